@@ -130,6 +130,17 @@ def test_three_steps_in_a_pool_whose_channels_lie_apart(backend, replay):
     assert_close(layer.decode(projected[3:], [2], slots, [2]), request.step(projected[3:], 2))
 
 
+@pytest.mark.parametrize(("steps", "replay"), [(1, True), (16, False), (16, True)])
+@pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
+def test_the_fewest_and_the_most_steps(backend, steps, replay):
+    layer = Layer(2, steps, steps, replay)
+    request, slots, accepted = Request(layer, 0), [0] if replay else [list(range(steps))], None
+    for keep in (steps, max(steps - 3, 1), 1):
+        projected = layer.project(steps)
+        assert_close(layer.decode(projected, [steps], slots, accepted), request.step(projected, keep))
+        accepted = [keep]
+
+
 def test_a_step_without_tokens_commits_the_records(backend):
     layer = Layer(2, 2, 4, replay=True)
     request, projected = Request(layer, 1), layer.project(5)

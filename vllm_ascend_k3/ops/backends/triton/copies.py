@@ -27,7 +27,7 @@ def move(
     distances: tensor, requests: tensor, sources: tensor, targets: tensor, drafts: tensor,
     slots: tensor, null_slot: tensor, parts: tensor,
     IN_PLACE: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-    SIZE: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr, EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     part, layer = tl.program_id(0) % parts, tl.program_id(1)
     request = tl.load(requests + tl.program_id(0) // parts).to(tl.int64)
@@ -47,8 +47,9 @@ def move(
         if holds(home, slots, null_slot) & holds(accepted, slots, null_slot) & holds(new, slots, null_slot):
             for first in range(part * BLOCK, SIZE, parts * BLOCK):
                 index = first + tl.arange(0, BLOCK)
-                values = tl.load(states + accepted * pool_slot + index, index < SIZE)
-                tl.store(states + new * pool_slot + index, values, index < SIZE)
+                inside = index < SIZE
+                values = tl.load(states + accepted * pool_slot + index, inside, eviction_policy=EVICTION)
+                tl.store(states + new * pool_slot + index, values, inside)
             WIDTH: tl.constexpr = BLOCK // KEPT
             for first in range(part * WIDTH, CHANNELS, parts * WIDTH):
                 rows, channels = tl.arange(0, KEPT)[:, None], first + tl.arange(0, WIDTH)[None, :]
@@ -88,5 +89,5 @@ def state_copy(
         *map(dense, (moves.requests, moves.sources, moves.targets, moves.drafts)),
         slots, moves.null_slot, parts,
         IN_PLACE=moves.in_place, UNIT=unit, ROWS=rows, CHANNELS=channels, SIZE=size,
-        KEPT=triton.next_power_of_2(rows), **settings.copy,
+        KEPT=triton.next_power_of_2(rows), EVICTION=settings.eviction, **settings.copy,
     )  # fmt: skip

@@ -3,10 +3,11 @@
 1. It convolves and activates all the sequence's tokens at once.
 2. It streams the state through, ROWS rows at a time. Each block takes the accepted records, if there are any,
    and then the tokens, while the next block is on its way.
-3. It normalises the outputs, and leaves the new records.
+3. It normalises the outputs.
 
-The stages hand over through the program's own notes in memory, [6, STEPS, D]. Any row of those can be loaded
-in any shape, which a tile in registers does not allow.
+The stages hand over through the program's own notes in memory, [PARTS, STEPS, D]. Any row of those can be
+loaded in any shape, which a tile in registers does not allow. A lone token's key, query and decay have the
+shape that stage 2 needs, and stay in registers.
 """
 
 import triton
@@ -22,8 +23,9 @@ from vllm_ascend_k3.ops.backends.triton.sequences import bounds, holds, zero_unu
 from vllm_ascend_k3.ops.backends.triton.settings import settings_for
 from vllm_ascend_k3.ops.operands import DecodeStep, StatePool
 
-# The first three are also the order of a record.
-_KEY, _UPDATE, _DECAY, _QUERY, _VALUE, _OUTPUT = (tl.constexpr(part) for part in range(6))
+# The parts of a record, and of the notes. In replay form, those end with a copy of the accepted records.
+_RECORD_KEY, _RECORD_UPDATE, _RECORD_DECAY = (tl.constexpr(part) for part in range(3))
+_VALUE, _OUTPUT, _KEY, _QUERY, _DECAY, _ACCEPTED = (tl.constexpr(part) for part in range(6))
 
 
 @triton.jit
@@ -32,29 +34,52 @@ def _unit(x: tensor) -> tensor:
 
 
 @triton.jit
+def _block(pool_row: tl.constexpr, ROWS: tl.constexpr, STRIPS: tl.constexpr, D: tl.constexpr) -> tuple:
+    """Where the entries of ROWS rows lie in a state, and their channels.
+
+    Rows cut into strips, [STRIPS, ROWS, D / STRIPS], lie in fewer threads of a GPU, so their sums need fewer
+    exchanges. The strips are loaded one below the other, which is what gives them that layout.
+    """
+    lines, channels = tl.arange(0, STRIPS * ROWS).to(tl.int64)[:, None], tl.arange(0, D // STRIPS)[None, :]
+    if STRIPS == 1:
+        offsets = lines * pool_row + channels
+    else:
+        offsets = lines % ROWS * pool_row + lines // ROWS * (D // STRIPS) + channels
+        channels = tl.arange(0, STRIPS)[:, None, None] * (D // STRIPS) + channels
+    return offsets, channels
+
+
+@triton.jit
+def _keep(entries: tensor, state: tensor) -> None:
+    tl.store(entries, rounded(state, entries.dtype.element_ty).reshape(entries.shape))
+
+
+@triton.jit
+def _times(state: tensor, x: tensor) -> tensor:
+    products = state * x
+    return tl.sum(products if len(state.shape) == 2 else tl.sum(products, 0), 1)
+
+
+@triton.jit
 def _fold(
-    state: tensor, records: tensor, part: tensor, count: tensor, rows: tensor, D: tl.constexpr
-) -> tensor:
-    channels = tl.arange(0, D)
+    state: tensor, records: tensor, count: tensor, rows: tensor, columns: tensor, PART: tl.constexpr,
+    D: tl.constexpr,
+) -> tensor:  # fmt: skip
     for step in range(count):
         record = records + step * D
-        key, decay = tl.load(record + _KEY * part + channels), tl.load(record + _DECAY * part + channels)
-        state = state * decay[None, :] + tl.load(record + _UPDATE * part + rows)[:, None] * key[None, :]
+        key = tl.load(record + _RECORD_KEY * PART + columns)
+        update = tl.load(record + _RECORD_UPDATE * PART + rows)
+        state = state * tl.load(record + _RECORD_DECAY * PART + columns) + update[:, None] * key
     return state
 
 
 @triton.jit
-def _token(
-    state: tensor, note: tensor, beta: tensor, rows: tensor, PART: tl.constexpr, D: tl.constexpr
-) -> tuple:
-    """The state after the token of `note`, and these rows of its update and output."""
-    channels = tl.arange(0, D)
-    key, query = tl.load(note + _KEY * PART + channels), tl.load(note + _QUERY * PART + channels)
-    value = tl.load(note + _VALUE * PART + rows)
-    state *= tl.load(note + _DECAY * PART + channels)[None, :]
-    update = beta * (value - tl.sum(state * key[None, :], 1))
-    state += update[:, None] * key[None, :]
-    return state, update, tl.sum(state * query[None, :], 1)
+def _token(state: tensor, key: tensor, query: tensor, decay: tensor, value: tensor, beta: tensor) -> tuple:
+    """The state after a token, and these rows of its update and output."""
+    state *= decay
+    update = beta * (value - _times(state, key))
+    state += update[:, None] * key
+    return state, update, _times(state, query)
 
 
 @triton.jit(
@@ -80,7 +105,8 @@ def decode(
     null_slot: tensor, slots: tensor, slots_sequence: tensor, slots_step: tensor, accepted: tensor,
     offsets: tensor, sequences: tensor, tokens: tensor,
     GATE: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, TAPS: tl.constexpr, OFFSETS: tl.constexpr,
-    MOST: tl.constexpr, STEPS: tl.constexpr, KEPT: tl.constexpr, ROWS: tl.constexpr,
+    MOST: tl.constexpr, STEPS: tl.constexpr, KEPT: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
+    STRIPS: tl.constexpr, EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence has at most MOST tokens, and STEPS is the power of two that holds them."""
     REPLAY: tl.constexpr = records is not None
@@ -104,8 +130,9 @@ def decode(
 
     if live & ((length > 0) | (count > 0) if REPLAY else length > 0):
         channels, steps = tl.arange(0, D)[None, :], tl.arange(0, STEPS)[:, None]
-        block = pool + head * pool_head + (tl.arange(0, ROWS).to(tl.int64)[:, None] * pool_row + channels)
-        coming = tl.load(block + source * pool_slot)
+        entries, columns = _block(pool_row, ROWS, STRIPS, D)
+        block = pool + head * pool_head + entries
+        coming = tl.load(block + source * pool_slot, eviction_policy=EVICTION)
 
         real, token = steps < length, (start + steps).to(tl.int64)
         gate = tl.load(g + token * g_token + head * g_head + channels, real, other=0.0)
@@ -134,13 +161,24 @@ def decode(
         kept_k = tape(x + WIDTH, qkv_token, length, old + apart, history_row, 1, oldest, KEPT, REACH)
         kept_v = tape(x + 2 * WIDTH, qkv_token, length, old + 2 * apart, history_row, 1, oldest, KEPT, REACH)
 
-        notes += tl.program_id(0).to(tl.int64) * (6 * PART)
+        notes += tl.program_id(0).to(tl.int64) * (PARTS * PART)
         page = notes + steps * D + channels
-        key = _unit(key)
-        tl.store(page + _QUERY * PART, _unit(query) * D**-0.5)
-        tl.store(page + _KEY * PART, key)
+        key, query = _unit(key), _unit(query) * D**-0.5
         tl.store(page + _VALUE * PART, value)
-        tl.store(page + _DECAY * PART, decay)
+        if STEPS > 1:
+            tl.store(page + _KEY * PART, key)
+            tl.store(page + _QUERY * PART, query)
+            tl.store(page + _DECAY * PART, decay)
+        if REPLAY:
+            # Fetched together, the records cost one wait for memory, and make room for the new ones.
+            ledger = records + record_home * record_slot + head * record_head
+            record, taken = ledger + steps * D + channels, steps < count.to(tl.int32)
+            old_key = tl.load(record + _RECORD_KEY * record_part, taken)
+            old_update = tl.load(record + _RECORD_UPDATE * record_part, taken)
+            old_decay = tl.load(record + _RECORD_DECAY * record_part, taken)
+            tl.store(page + (_ACCEPTED + _RECORD_KEY) * PART, old_key)
+            tl.store(page + (_ACCEPTED + _RECORD_UPDATE) * PART, old_update)
+            tl.store(page + (_ACCEPTED + _RECORD_DECAY) * PART, old_decay)
         tl.debug_barrier()
 
         kept = tl.arange(0, KEPT)[:, None]
@@ -148,37 +186,40 @@ def decode(
         tl.store(new, rounded(kept_q, histories.dtype.element_ty), filled)
         tl.store(new + apart, rounded(kept_k, histories.dtype.element_ty), filled)
         tl.store(new + 2 * apart, rounded(kept_v, histories.dtype.element_ty), filled)
-
         if REPLAY:
-            ledger = records + record_home * record_slot + head * record_head
+            tl.store(record + _RECORD_KEY * record_part, key, real)
+            tl.store(record + _RECORD_DECAY * record_part, decay, real)
+
         for first_row in range(0, D, ROWS):
             rows = first_row + tl.arange(0, ROWS)
             here = block + tl.cast(first_row, tl.int64) * pool_row
             state = coming.to(tl.float32)
+            if STRIPS > 1:
+                state = state.reshape(STRIPS, ROWS, D // STRIPS)
             if first_row + ROWS < D:
-                coming = tl.load(here + source * pool_slot + ROWS * pool_row)
+                coming = tl.load(here + source * pool_slot + ROWS * pool_row, eviction_policy=EVICTION)
             if REPLAY:
-                state = _fold(state, ledger, record_part, count.to(tl.int32), rows, D)
-                tl.store(here + home * pool_slot, rounded(state, pool.dtype.element_ty))
+                state = _fold(state, notes + _ACCEPTED * PART, count.to(tl.int32), rows, columns, PART, D)
+                _keep(here + home * pool_slot, state)
             for step in range(length if REPLAY or MOST > 1 else 1):
                 note = notes + step * D
+                k = key if STEPS == 1 else tl.load(note + _KEY * PART + columns)
+                q = query if STEPS == 1 else tl.load(note + _QUERY * PART + columns)
+                alpha = decay if STEPS == 1 else tl.load(note + _DECAY * PART + columns)
                 strength = tl.sum(tl.where(tl.arange(0, STEPS) == step, strengths, 0.0), 0)
                 target = home if REPLAY or MOST == 1 else tl.load(slots + step * slots_step).to(tl.int64)
-                state, update, output = _token(state, note, strength, rows, PART, D)
+                v = tl.load(note + _VALUE * PART + rows)
+                state, update, output = _token(state, k, q, alpha, v, strength)
                 if REPLAY:
-                    tl.store(note + _UPDATE * PART + rows, update)
+                    tl.store(ledger + _RECORD_UPDATE * record_part + step * D + rows, update)
                 elif holds(target, pool_slots, null_slot):
-                    tl.store(here + target * pool_slot, rounded(state, pool.dtype.element_ty))
+                    _keep(here + target * pool_slot, state)
                 tl.store(note + _OUTPUT * PART + rows, output)
         tl.debug_barrier()
 
         y = tl.load(page + _OUTPUT * PART, real, other=0.0)
         y *= tl.rsqrt(tl.sum(y * y, 1) / D + epsilon)[:, None] * gamma * sigmoid(output_gate.to(tl.float32))
         tl.store(out + token * WIDTH + head * D + channels, rounded(y, out.dtype.element_ty), real)
-        if REPLAY:
-            record = ledger + steps * D + channels
-            for part in tl.static_range(3):
-                tl.store(record + part * record_part, tl.load(page + part * PART, real), real)
     zero_unused(out + head * D + tl.arange(0, D), sequence, sequences, start, end, tokens, live, WIDTH)
 
 
@@ -187,7 +228,12 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
     assert slots is not None
     (tokens, heads, dim), sequences, taps = out.shape, slots.shape[0], step.conv_weight.shape[0]
     steps = triton.next_power_of_2(step.steps)
-    notes = step.norm_weight.new_empty(sequences, heads, 6, steps, dim)
+    parts = _ACCEPTED.value + (0 if records is None else 3)
+    notes = step.norm_weight.new_empty(sequences, heads, parts, steps, dim)
+    if steps == 1:
+        tuning = dict(settings.decode, STRIPS=1, EVICTION=settings.eviction)
+    else:
+        tuning = dict(settings.verify if records is None else settings.replay, EVICTION="")
     run(
         decode, (sequences * heads,), out.device,
         *strided(step.qkv, 1), *strided(gate.x[0], 2), *strided(step.beta, 2), *strided(step.output_gate, 2),
@@ -197,6 +243,5 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
         slots.stride(1) if slots.dim() == 2 else 0, dense(step.accepted), dense(step.cu_seqlens), sequences,
         tokens,
         GATE=gate.form.value, HEADS=heads, D=dim, TAPS=taps, OFFSETS=padded(sequences), MOST=step.steps,
-        STEPS=steps, KEPT=triton.next_power_of_2(taps - 2 + step.steps),
-        **(settings.decode if steps == 1 else settings.verify),
+        STEPS=steps, KEPT=triton.next_power_of_2(taps - 2 + step.steps), PARTS=parts, **tuning,
     )  # fmt: skip

@@ -15,10 +15,9 @@ from vllm_ascend_k3.ops.operands import Norm
 @triton.jit
 def normalised(x: tensor, weight: tensor, channels: tensor, epsilon: tensor, WIDTH: tl.constexpr) -> tensor:
     """Over the last axis, where `x` is zero past WIDTH."""
-    x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon)
-    if weight is not None:
-        x *= tl.load(weight + channels, channels < WIDTH, other=0.0).to(tl.float32)
-    return x
+    # Loaded first, the weight arrives while the threads add up.
+    gamma = 1.0 if weight is None else tl.load(weight + channels, channels < WIDTH, other=0.0)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon) * gamma
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -27,6 +26,7 @@ def normalise(
     residual_head: tensor, gate: tensor, gate_token: tensor, gate_head: tensor, weight: tensor,
     epsilon: tensor, total: tensor, out: tensor, tokens: tensor,
     SILU: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     head = (tl.program_id(0) % HEADS).to(tl.int64)
     rows, channels = (
@@ -34,9 +34,11 @@ def normalise(
         tl.arange(0, BLOCK)[None, :],
     )
     token, real = rows.to(tl.int64), (rows < tokens) & (channels < WIDTH)
-    y = tl.load(x + head * x_head + token * x_token + channels, real, other=0.0).to(tl.float32)
+    x += head * x_head + token * x_token
+    y = tl.load(x + channels, real, other=0.0, eviction_policy=EVICTION).to(tl.float32)
     if residual is not None:
-        y += tl.load(residual + head * residual_head + token * residual_token + channels, real, other=0.0)
+        residual += head * residual_head + token * residual_token
+        y += tl.load(residual + channels, real, other=0.0, eviction_policy=EVICTION)
     if gate is not None:
         z = tl.load(gate + head * gate_head + token * gate_token + channels, real, other=0.0).to(tl.float32)
     results = head * WIDTH + token * (HEADS * WIDTH) + channels
@@ -67,5 +69,6 @@ def rms_norm(
         normalise, (triton.cdiv(tokens, rows) * heads,), x.device, *inputs, *_by_head(residual),
         *_by_head(gate), dense(norm.weight), norm.epsilon, total, out, tokens,
         SILU=silu, HEADS=heads, WIDTH=width, ROWS=rows, BLOCK=block,
+        EVICTION="" if total is None else settings.eviction,
         **warps_for(rows * block, settings.per_warp.get("rms_norm", 0)),
     )  # fmt: skip

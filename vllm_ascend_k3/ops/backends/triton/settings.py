@@ -18,6 +18,7 @@ class Settings:
     decode: dict[str, Any]
     # With drafts, a program has several tokens' work for each row that it reads.
     verify: dict[str, Any]
+    replay: dict[str, Any]
     conv: dict[str, Any]
     group: dict[str, Any]
     attend: dict[str, Any]
@@ -32,6 +33,8 @@ class Settings:
     per_warp: dict[str, int] = field(default_factory=dict)
     route: dict[str, Any] = field(default_factory=dict)
     prepare: dict[str, Any] = field(default_factory=dict)
+    # For a kernel that writes as much as it reads, which Hopper runs faster if its writes leave L2 first.
+    eviction: str = ""
     # Sequences are cut into segments while their programs fit these, and while each keeps so many chunks.
     processors: int = 0
     segment_chunks: int = 16
@@ -46,7 +49,8 @@ NPU = Settings(
     scan=dict(ROWS=64, STAGES=1),
     crowded_scan=dict(ROWS=64, STAGES=1),
     decode=dict(ROWS=32),
-    verify=dict(ROWS=32),
+    verify=dict(ROWS=32, STRIPS=1),
+    replay=dict(ROWS=32, STRIPS=1),
     conv=dict(CHUNK=16, BLOCK=256),
     group=dict(TILE=8),
     attend=dict(TILE=32, STAGES=1),  # A5's compiler crashes on a tile of scores that is one 16 × 16 fractal.
@@ -65,7 +69,8 @@ INTERPRETER = Settings(
     scan=dict(ROWS=128, STAGES=1),
     crowded_scan=dict(ROWS=128, STAGES=1),
     decode=dict(ROWS=64),
-    verify=dict(ROWS=128),
+    verify=dict(ROWS=128, STRIPS=2),
+    replay=dict(ROWS=128, STRIPS=4),
     conv=dict(CHUNK=32, BLOCK=256),
     group=dict(TILE=256),
     attend=dict(TILE=32, STAGES=1),
@@ -94,8 +99,9 @@ def _cuda(device: torch.device) -> Settings:
         recur=dict(ROWS=4, num_warps=1),
         scan=dict(ROWS=64, STAGES=stages, num_warps=4),
         crowded_scan=dict(ROWS=128, STAGES=stages, num_warps=8),
-        decode=dict(ROWS=32, num_warps=8),
-        verify=dict(ROWS=128, num_warps=16),
+        decode=dict(ROWS=32, num_warps=8, maxnreg=80),  # three programs on a multiprocessor
+        verify=dict(ROWS=128, STRIPS=2, num_warps=8, maxnreg=128),  # two
+        replay=dict(ROWS=128, STRIPS=4, num_warps=8, maxnreg=128),
         conv=dict(CHUNK=32, BLOCK=64, num_warps=4),
         group=dict(TILE=8, num_warps=4),
         attend=dict(TILE=32, STAGES=3, num_warps=4),
@@ -106,6 +112,7 @@ def _cuda(device: torch.device) -> Settings:
         tile=2048,
         per_warp=dict(rms_norm=256, attn_residual=1024, situ_and_mul=256, moe_combine=1024),
         route=dict(num_warps=1),
-        prepare=dict(num_warps=4, maxnreg=168),  # three programs on a multiprocessor
+        prepare=dict(num_warps=4, maxnreg=168),  # three
+        eviction="evict_last",
         processors=properties.multi_processor_count,
     )
