@@ -58,7 +58,7 @@ def test_on_an_npu_a_row_has_all_three_times(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Isolated, "call", lambda self, function, *arguments: function(*arguments))
     monkeypatch.setattr(measure, "median_us", launches)
-    monkeypatch.setattr(measure, "peaks", lambda device: (1, 1, 1))
+    monkeypatch.setattr(measure, "peaks", lambda device, calls: (1, 1, 1))
     monkeypatch.setitem(DEFINITIONS, "cann_ops_nn.situ_mx_quant", lambda **arguments: None)
     assert cli.main(["selftest", "--op", "situ_mx_quant", "--report", str(tmp_path / "report.json")]) == 0
     report = json.loads((tmp_path / "report.json").read_text())

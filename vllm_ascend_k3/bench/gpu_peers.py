@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3.bench import compiled_peers
+from vllm_ascend_k3.bench.measure import MOST_CALLS
 
 _SPLITS = (64, 96, 128, 192, 256, 384)
 _FUSED = ("use_gate_in_kernel", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel")
@@ -96,7 +97,7 @@ def _fla_recurrent(initial_state: Tensor, ssm_state_indices: Tensor, **given: An
     return out[0], final
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(MOST_CALLS)
 def _fla_conv_operands(weight: Tensor, histories: Tensor) -> list[tuple[Tensor, Tensor]]:
     """For q, k and v, in its own layouts and made once. Its history has a column for each tap."""
     parts = zip(weight.T.chunk(3), torch.nn.functional.pad(histories.mT, (1, 0)).chunk(3, 1), strict=True)

@@ -1,6 +1,7 @@
 """Times a case on a subject: a backend on a chip, modelled in the twin or measured on a device."""
 
 import contextlib
+import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -59,7 +60,10 @@ def limit_us(work: Work, peaks: tuple[float, float, float]) -> float:
     return launch_us + max(work.compulsory_bytes / bytes_per_us, work.operations / operations_per_us)
 
 
-def time_case(case: Case, subject: Subject, *, trace: bool = False, guesses_doubled: bool = False) -> Row:
+def time_case(
+    case: Case, subject: Subject, *, trace: bool = False, guesses_doubled: bool = False, calls: int = 1
+) -> Row:
+    """A measured time is a share of so many `calls` in a row, each on tensors of its own."""
     device, peer = subject.device, subject.peer
     torch.manual_seed(0)
     work = case.work(Tensors(device or "cpu", filled=device is not None or peer is not None))
@@ -72,12 +76,12 @@ def time_case(case: Case, subject: Subject, *, trace: bool = False, guesses_doub
             function(**work.arguments)
         time_us, peaks = timing.time_us, model.peaks(subject.soc)
     else:
+        works = [work, *(case.work(Tensors(device, filled=True)) for _ in range(calls - 1))]
+        runs = [functools.partial(function, **each.arguments) for each in works]
         # The torch backend reads offsets on the host, which no graph can hold.
         with _environment(settings):
-            time_us = measure.median_us(
-                lambda: function(**work.arguments), device, graph=subject.backend != "torch"
-            )
-        peaks = measure.peaks(device)
+            time_us = measure.each_us(runs, device, graph=subject.backend != "torch")
+        peaks = measure.peaks(device, calls)
     return Row(case.op, case.name, subject.backend, subject.soc, time_us, limit_us(work, peaks), timing)
 
 

@@ -42,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also model vllm-ascend's kernels on an A3; on a GPU, time FlashKDA, fla and other peers",
     )
+    ops.add_argument(
+        "--calls",
+        type=int,
+        default=1,
+        metavar="N",
+        help="measure N calls in a row, each on its own tensors, and report the time of one (default: 1)",
+    )
     ops.add_argument("--json", action="store_true", help="print a list of rows")
     ops.add_argument("--trace", type=Path, metavar="FILE", help="write the modelled timelines for Perfetto")
     ops.add_argument(
@@ -74,14 +81,12 @@ def run(args: argparse.Namespace) -> None:
     _check(args, pairs)
     rows = []
     if not args.json:
-        print(
-            _COLUMNS.format(
-                *["op", "case", "backend", "soc", "kind"], "time µs", "limit µs", "x limit", "busiest"
-            )
-        )
+        print(_COLUMNS.format(*_HEADINGS))
     for case, subject in pairs:
         try:
-            row = time_case(case, subject, trace=bool(args.trace), guesses_doubled=args.double_guesses)
+            row = time_case(
+                case, subject, trace=bool(args.trace), guesses_doubled=args.double_guesses, calls=args.calls
+            )
         except (ValueError, RuntimeError) as error:
             if subject.peer and isinstance(error, NotImplementedError):
                 continue
@@ -94,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps([row.as_json() for row in rows], indent=1))
     for device in {subject.device for _, subject in pairs if subject.device}:
-        launch_us, bandwidth, rate = peaks(device)
+        launch_us, bandwidth, rate = peaks(device, args.calls)
         rates = f"a copy moves {bandwidth / 1e3:,.0f} GB/s and a product makes {rate / 1e6:,.1f} TFLOP/s"
         print(f"On this {device} device a launch takes {launch_us:.1f} µs, {rates}.", file=sys.stderr)
     if args.trace:
@@ -154,6 +159,10 @@ def _peers(ours: list[Subject]) -> list[Subject]:
 
 
 def _check(args: argparse.Namespace, pairs: list[tuple[Case, Subject]]) -> None:
+    from vllm_ascend_k3.bench.measure import MOST_CALLS
+
+    if not 1 <= args.calls <= MOST_CALLS:
+        raise CommandError(f"--calls: got {args.calls}, expected 1 to {MOST_CALLS}")
     if not pairs:
         raise CommandError("no chosen backend has a chosen operator on a chosen chip")
     if args.profile is not None and (args.json or args.profile < 1):
@@ -164,6 +173,8 @@ def _check(args: argparse.Namespace, pairs: list[tuple[Case, Subject]]) -> None:
                 raise CommandError(
                     f"--{option.replace('_', '-')} is for the model, and these runs are measured"
                 )
+    elif args.calls > 1 and not any(subject.device for _, subject in pairs):
+        raise CommandError("--calls is for measured runs, and these are modelled")
     if args.trace and (args.trace.is_dir() or not os.access(args.trace.parent, os.W_OK)):
         raise CommandError(f"--trace: cannot write {args.trace}")
 

@@ -129,6 +129,21 @@ def test_doubled_guesses_move_the_time_and_not_the_limit(bench):
     assert doubled["limit_us"] == plain["limit_us"]
 
 
+def test_calls_in_a_row_have_their_own_tensors_and_share_the_time(bench, monkeypatch):
+    """The clock here is the memory that the results take, at a microsecond for each separate one."""
+
+    def separate_results(run, device, graph):
+        return float(len({x.data_ptr() for x in run()}))
+
+    pools, launch = [], ops.npu_recurrent_kda
+    monkeypatch.setattr(ops, "npu_recurrent_kda", lambda **x: pools.append(x["initial_state"]) or launch(**x))
+    monkeypatch.setattr(measure, "median_us", separate_results)
+    monkeypatch.setattr(measure, "peaks", lambda device, calls: (1, 1, 1))
+    (row,) = json.loads(bench(*SMALL, "--backend", "torch", "--calls", 5, "--json"))
+    assert len({pool.data_ptr() for pool in pools}) == 5
+    assert row["time_us"] == 1
+
+
 def test_another_backend_is_measured_without_vllm_or_the_twin():
     script = (
         "import sys; from vllm_ascend_k3.cli import main\n"
@@ -154,6 +169,9 @@ def test_another_backend_is_measured_without_vllm_or_the_twin():
         (["--backend", "torch", "--soc", "a5"], "--soc is for the model"),
         (["--json", "--profile"], "does not go with --json"),
         (["--profile", "0"], "at least one line"),
+        (["--calls", "0"], "--calls: got 0, expected 1 to 256"),
+        (["--calls", "257", "--backend", "torch"], "--calls: got 257"),
+        (["--calls", "2"], "--calls is for measured runs"),
         (["--trace", "."], "cannot write"),
         (["--trace", "absent/trace.json"], "cannot write absent/trace.json"),
     ],
