@@ -13,6 +13,7 @@ import torch
 import triton
 
 from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.ut.ops.test_kda_decode import Layer, Request
 from tests.ut.ops.triton_backend import ON_GPU
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops.backends.triton import settings
@@ -178,3 +179,17 @@ def test_inputs_output_and_workspace_past_two_to_the_31_elements():
         out = held.through_pool(operator, pool, int32([tokens - live, tokens]).cuda(), int32([0]).cuda())
         assert_sequences(case, before, [0, live], [0], out[-live:], pool)
         assert not out[:-live].any()
+
+
+@on_gpu
+def test_records_whose_parts_lie_two_to_the_30_elements_apart():
+    layer, held = Layer(1, 1, 2, replay=True), torch.empty(2**32 + 2 * K, device="cuda")
+    # In the middle of the buffer, so that an offset which wraps stays inside it.
+    records = held.as_strided(layer.records.shape, (2 * K, 2 * K, 2**30, K, 1), 2**31).zero_()
+    held[: 2 * K] = 0
+    projected = layer.project(2)
+    arguments = [x.cuda() for x in layer.arguments(projected, [2], [0])]
+    assert_close(
+        ops.npu_kda_decode(*arguments, record_pool=records).cpu(), Request(layer, 0).step(projected, 2)
+    )
+    assert records.all() and not held[: 2 * K].any()

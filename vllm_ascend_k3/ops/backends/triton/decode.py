@@ -125,6 +125,7 @@ def decode(
     source = home if REPLAY or MOST == 1 else tl.load(slots + last * slots_step).to(tl.int64)
     live = fits & holds(home, pool_slots, null_slot) & holds(source, pool_slots, null_slot)
     if REPLAY:
+        record_part = tl.cast(record_part, tl.int64)
         record_home = tl.load(slots + slots_step).to(tl.int64)
         live &= holds(record_home, record_slots, -1)
 
