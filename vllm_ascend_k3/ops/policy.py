@@ -59,8 +59,9 @@ def _ranking(operator: str, device: str, *values: str | None) -> Ranking:
         return Ranking((name[0],), True, f"{BACKEND_VARIABLE}={name[0]}")
 
     reasons = [f"{PRIORITY_VARIABLE}'s order" if own_first or first else f"the default order on {device}"]
+    order = dict.fromkeys([*own_first, *first, *_DEFAULT_ORDER.get(device, ("torch",))])
     backends = []
-    for backend in dict.fromkeys([*own_first, *first, *_DEFAULT_ORDER.get(device, ("torch",))]):
+    for backend in order:
         if backend not in available:
             continue
         if backend not in (own_allowed or allowed or BACKENDS):
@@ -70,6 +71,10 @@ def _ranking(operator: str, device: str, *values: str | None) -> Ranking:
         else:
             backends.append(backend)
     if not backends:
+        unranked = (b for b in own_allowed or allowed if b in available and b not in order)
+        reasons += [
+            f"{b} is not in the default order on {device}: add it to {PRIORITY_VARIABLE}" for b in unranked
+        ]
         raise ValueError(f"No backend may run {operator} on {device}: {'; '.join(reasons[1:])}")
     return Ranking(tuple(backends), False, "; ".join(reasons))
 

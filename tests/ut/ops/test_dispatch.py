@@ -59,6 +59,10 @@ def test_the_order(configure, values, device, prefill, swap):
         (dict(PRIORITY="kda_layout_swap12=triton"), "expected ascendc or torch"),
         (dict(BACKEND="torch,triton"), "got both torch and triton for all"),
         (dict(ALLOW="torch", DENY="torch"), "ALLOW leaves out ascendc; VLLM_ASCEND_K3_DENY has torch"),
+        (
+            dict(ALLOW="triton"),
+            "triton is not in the default order on cpu: add it to VLLM_ASCEND_K3_PRIORITY",
+        ),
         (dict(DENY="torch"), "ascendc cannot serve this: q, k and v are torch.float32"),
         (dict(BACKEND="chunk_kda_fwd=ascendc"), "BACKEND=chunk_kda_fwd=ascendc cannot serve this"),
     ],
