@@ -102,6 +102,8 @@ def run(args: argparse.Namespace) -> None:
         launch_us, bandwidth, rate = peaks(device, args.calls)
         rates = f"a copy moves {bandwidth / 1e3:,.0f} GB/s and a product makes {rate / 1e6:,.1f} TFLOP/s"
         print(f"On this {device} device a launch takes {launch_us:.1f} µs, {rates}.", file=sys.stderr)
+    if args.calls > 1:
+        print(f"Each time, the launch's too, is the share of {args.calls} calls in a row.", file=sys.stderr)
     if args.trace:
         _write_trace(args.trace, rows)
 
@@ -173,8 +175,8 @@ def _check(args: argparse.Namespace, pairs: list[tuple[Case, Subject]]) -> None:
                 raise CommandError(
                     f"--{option.replace('_', '-')} is for the model, and these runs are measured"
                 )
-    elif args.calls > 1 and not any(subject.device for _, subject in pairs):
-        raise CommandError("--calls is for measured runs, and these are modelled")
+    elif args.calls > 1:
+        raise CommandError("--calls is for measured runs, and some of these are modelled")
     if args.trace and (args.trace.is_dir() or not os.access(args.trace.parent, os.W_OK)):
         raise CommandError(f"--trace: cannot write {args.trace}")
 

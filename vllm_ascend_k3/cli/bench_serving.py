@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ _COMMANDS = {
     "profile": ("Split a step's time into KDA, MLA, MoE, communication and the rest.", [1024], [8]),
 }
 _DEFAULT = "default"
+_FALLBACK = re.compile(r"\w+ runs on the \w+ backend, because .*")
 
 
 def add_parsers(subparsers: Any) -> None:
@@ -86,6 +88,7 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         with serve(model.resolve(), arguments, setting, forked=device == "cpu") as server:
             server.wait_until_ready()
             _check_room(server, max(args.input_len) + args.output_len)
+            told: set[str] = set()
             for length, streams in product(args.input_len, args.concurrency):
                 # Kernels compile at their first call with a shape.
                 send(server, model, Load(min(length, 128), 2, streams, streams), trusted)
@@ -93,6 +96,10 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
                     server.call(step_timer.StepTimes.path)
                 load = Load(length, args.output_len, streams, streams * args.rounds)
                 figures = send(server, model, load, trusted)
+                # The log is deleted, and with it the only sign that a row holds another backend's time.
+                for fallback in sorted(set(_FALLBACK.findall(server.log())) - told):
+                    print(fallback, file=sys.stderr, flush=True)
+                    told.add(fallback)
                 point = dict(model=model.resolve().name, backend=backend, device=device, input_len=length)
                 for row in server.call(step_timer.StepTimes.path) if profiled else [figures]:
                     yield point | {"concurrency": streams} | row

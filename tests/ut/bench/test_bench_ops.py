@@ -171,7 +171,7 @@ def test_another_backend_is_measured_without_vllm_or_the_twin():
         (["--profile", "0"], "at least one line"),
         (["--calls", "0"], "--calls: got 0, expected 1 to 256"),
         (["--calls", "257", "--backend", "torch"], "--calls: got 257"),
-        (["--calls", "2"], "--calls is for measured runs"),
+        (["--calls", "2", "--backend", "ascendc", "torch"], "--calls is for measured runs"),
         (["--trace", "."], "cannot write"),
         (["--trace", "absent/trace.json"], "cannot write absent/trace.json"),
     ],
