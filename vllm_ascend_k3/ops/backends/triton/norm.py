@@ -15,9 +15,10 @@ from vllm_ascend_k3.ops.operands import Norm
 @triton.jit
 def normalised(x: tensor, weight: tensor, channels: tensor, epsilon: tensor, WIDTH: tl.constexpr) -> tensor:
     """Over the last axis, where `x` is zero past WIDTH."""
-    # Loaded first, the weight arrives while the threads add up.
-    gamma = 1.0 if weight is None else tl.load(weight + channels, channels < WIDTH, other=0.0)
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon) * gamma
+    x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon)
+    if weight is not None:
+        x *= tl.load(weight + channels, channels < WIDTH, other=0.0).to(tl.float32)
+    return x
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -41,10 +42,12 @@ def normalise(
         y += tl.load(residual + channels, real, other=0.0, eviction_policy=EVICTION)
     if gate is not None:
         z = tl.load(gate + head * gate_head + token * gate_token + channels, real, other=0.0).to(tl.float32)
+    # Before the first store, so that it travels with the row.
+    gamma = 1.0 if weight is None else tl.load(weight + channels, channels < WIDTH, other=0.0)
     results = head * WIDTH + token * (HEADS * WIDTH) + channels
     if total is not None:
         tl.store(total + results, rounded(y, total.dtype.element_ty), real)
-    y = normalised(y, weight, channels, epsilon, WIDTH)
+    y = normalised(y, None, channels, epsilon, WIDTH) * gamma
     if gate is not None:
         y *= z * sigmoid(z) if SILU else sigmoid(z)
     tl.store(out + results, rounded(y, out.dtype.element_ty), real)
