@@ -11,12 +11,14 @@ from itertools import pairwise
 import pytest
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
 from tests.ut.ops.test_kda_decode import Layer, Request
 from tests.ut.ops.triton_backend import ON_GPU
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.backends.triton import settings
+from vllm_ascend_k3.ops.backends import NotLaunchedError
+from vllm_ascend_k3.ops.backends.triton import launch, settings
 
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 both = pytest.mark.parametrize("operator", ["chunk", "recurrent"])
@@ -78,6 +80,27 @@ def test_a_kernel_that_does_not_compile_leaves_the_call_to_torch(monkeypatch, ca
     out = case.through_pool("chunk", pool, offsets([70]), int32([0]))
     assert_sequences(case, before, [0, 70], [0], out, pool)
     assert "its kernel scan does not compile: out of resource: shared memory" in caplog.text
+
+
+def test_a_crash_of_the_compiler_counts_as_not_launched_and_one_of_the_launch_does_not():
+    def crash(*arguments):
+        raise RuntimeError("crashed")
+
+    class Kernel:
+        __name__ = "scan"
+
+        def __init__(self, start):
+            self.start = start
+
+        def __getitem__(self, grid):
+            return self.start
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(NotLaunchedError, match="not compile: crashed"):
+        patch.setattr(sys.modules[triton.compile.__module__], "make_backend", crash)
+        launch.run(Kernel(triton.compile), (1,), torch.device("cpu"), None, GPUTarget("cuda", 90, 32))
+    with pytest.raises(RuntimeError, match=r"^crashed$") as caught:
+        launch.run(Kernel(crash), (1,), torch.device("cpu"))
+    assert not isinstance(caught.value, NotLaunchedError)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the tensors are on the CPU")

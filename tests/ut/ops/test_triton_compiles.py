@@ -44,7 +44,7 @@ def compile_kernels():
             seen.add(case.op)
             work = case.work(Tensors("cpu", filled=False))
             work.function(**work.arguments)
-    print(json.dumps(shared))
+    json.dump(shared, sys.stdout)
 
 
 def test_every_kernel_compiles_for_hopper_and_fits_its_shared_memory():

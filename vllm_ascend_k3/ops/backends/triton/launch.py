@@ -4,6 +4,7 @@ An operator changes state only in its last kernel. So it has changed nothing if 
 """
 
 import math
+import traceback
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,17 @@ def run(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: An
     try:
         with context:
             kernel[grid](*arguments, **constants)
-    except InterpreterError:
-        raise
-    except triton.TritonError as error:
+    except Exception as error:
+        if not _from_the_compiler(error):
+            raise
         raise NotLaunchedError(f"its kernel {kernel.__name__} does not compile: {error}") from error
+
+
+def _from_the_compiler(error: Exception) -> bool:
+    if isinstance(error, triton.TritonError):
+        return not isinstance(error, InterpreterError)
+    # A pass that crashes raises the same RuntimeError as a failed launch.
+    return any(frame.f_code is triton.compile.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def dense(x: Tensor | None) -> Tensor | None:
