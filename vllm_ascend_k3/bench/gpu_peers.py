@@ -104,6 +104,16 @@ def _fla_conv_operands(weight: Tensor, histories: Tensor) -> list[tuple[Tensor, 
     return [(taps.contiguous(), history.contiguous()) for taps, history in parts]
 
 
+@functools.lru_cache(1)
+def _retune_fla_conv(shape: torch.Size) -> None:
+    """It would keep the tile that it chose for the first batch, however slow that is for a larger one."""
+    from fla.modules.causal_conv1d.ops import causal_conv1d_update_kernel
+
+    tuner = causal_conv1d_update_kernel.fn
+    tuner.cache_results = False
+    tuner.cache.clear()
+
+
 @torch.no_grad()
 def _fla_decode(qkv: Tensor, gate: Tensor, state_pool: Tensor, **given: Any) -> tuple[Tensor, Tensor]:
     """As in fla's own layer: a convolution each for q, k and v, the recurrence, and the gated norm."""
@@ -112,6 +122,7 @@ def _fla_decode(qkv: Tensor, gate: Tensor, state_pool: Tensor, **given: Any) -> 
 
     if given["conv_pool"].shape[1] >= len(given["conv_weight"]):
         raise NotImplementedError("fla's convolution takes no drafts")
+    _retune_fla_conv(qkv.shape)
     operands = _fla_conv_operands(given["conv_weight"], given["conv_pool"])
     q, k, v = (
         causal_conv1d_update(x, history, weight=taps, activation="silu")[0].view_as(gate)
