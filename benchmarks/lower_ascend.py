@@ -19,10 +19,8 @@ from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
+from triton_launches import CHOSEN, cases_of, launch
 
-from vllm_ascend_k3.bench.cases import CASES, Tensors
-from vllm_ascend_k3.ops import dispatch
-from vllm_ascend_k3.ops.backends import triton as backend
 from vllm_ascend_k3.ops.backends.triton import settings
 
 
@@ -47,21 +45,6 @@ CHIPS = {
         _BOTH | {"auto-multi-buffer": False, "auto-bind-sub-block": False}, b"Cannot find hivmc-a5",
     ),
 }  # fmt: skip
-# Between them, these launch every kernel in each form that serving uses.
-CHOSEN = {
-    "chunk_kda_fwd": ["h6_t8192"],
-    "recurrent_kda": ["b8_h6_t8"],
-    "causal_conv1d": ["h6_t8192"],
-    "kda_decode": ["b32_h6_t1", "b32_h6_t8", "b32_h6_t8_replay"],
-    "rms_norm": ["h12_t8192_gated", "w7168_t8192_add"],
-    "attn_residual": ["e4_t8192"],
-    "situ_and_mul": ["w3072_t8192"],
-    "moe_route": ["t32"],
-    "moe_group": ["t32", "t8192"],
-    "moe_combine": ["t32"],
-    "state_copy": ["b1_h12"],
-    "mla_decode": ["b32_h12_even"],
-}
 
 stopped: list[JITFunction] = []
 
@@ -120,13 +103,6 @@ def lower(
     print(f"    {kernel.__name__:<16} reaches {reached}", flush=True)
 
 
-def _serving_options(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    if operator not in ("chunk_kda_fwd", "causal_conv1d"):
-        return {}
-    slots = arguments["state_indices"]
-    return {"has_initial_state": slots > 0, "checkpoint_offsets": slots, "checkpoint_indices": slots}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", metavar="OPERATOR", help=f"of {', '.join(CHOSEN)}")
@@ -134,14 +110,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.operators) - set(CHOSEN):
         parser.error(f"got {', '.join(sorted(unknown))}, expected some of {', '.join(CHOSEN)}")
-    settings.INTERPRETER = settings.NPU  # The tensors lie on the CPU.
-    dispatch.launch = lambda operator, device, needs, *operands: getattr(backend, operator)(*operands)
     JITFunction.run = partialmethod(lower, CHIPS[args.soc])
-    for case in CASES:
-        if case.name in CHOSEN.get(case.op, ()) and case.op in (args.operators or CHOSEN):
-            print(case.op, case.name)
-            work = case.work(Tensors("cpu", filled=False))
-            work.function(**work.arguments | _serving_options(case.op, work.arguments))
+    for case in cases_of({name: CHOSEN[name] for name in args.operators or CHOSEN}):
+        print(case.op, case.name)
+        launch(case, settings.NPU)
     sys.exit(bool(stopped))
 
 

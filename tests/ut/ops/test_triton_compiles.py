@@ -4,23 +4,24 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vllm_ascend_k3.bench.cases import CASES, Tensors
-from vllm_ascend_k3.ops import dispatch
-from vllm_ascend_k3.ops.backends import triton as backend
 from vllm_ascend_k3.ops.backends.triton import settings
 
 HOPPER = SimpleNamespace(shared_memory_per_block_optin=227 * 1024, multi_processor_count=132)
-FORMS = ("b32_h6_t8", "b32_h6_t8_replay", "h96_t8192", "w7168_t8192_add", "t8192")
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
 def compile_kernels():
-    """Prints the shared memory that each takes, in an operator's first case and in its other FORMS."""
+    """Prints the shared memory that each takes."""
+    sys.path.insert(0, str(BENCHMARKS))
+    from triton_launches import CHOSEN, cases_of, launch
+
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
@@ -29,9 +30,7 @@ def compile_kernels():
         )
     )
     torch.cuda.get_device_properties = lambda device: HOPPER
-    settings.INTERPRETER = settings.settings_for(torch.device("cuda"))  # The tensors lie on the CPU.
-    dispatch.launch = lambda operator, device, needs, *operands: getattr(backend, operator)(*operands)
-    run, shared, seen = triton.JITFunction.run, [], set()
+    run, shared = triton.JITFunction.run, []
 
     def compile_only(kernel, *arguments, **options):
         shared.append(
@@ -39,11 +38,9 @@ def compile_kernels():
         )
 
     triton.JITFunction.run = compile_only
-    for case in CASES:
-        if hasattr(backend, case.op) and (case.op not in seen or case.name in FORMS):
-            seen.add(case.op)
-            work = case.work(Tensors("cpu", filled=False))
-            work.function(**work.arguments)
+    # Only a GPU has other tiles for many heads.
+    for case in cases_of(CHOSEN | {"chunk_kda_fwd": [*CHOSEN["chunk_kda_fwd"], "h96_t8192"]}):
+        launch(case, settings.settings_for(torch.device("cuda")))
     json.dump(shared, sys.stdout)
 
 
