@@ -20,7 +20,12 @@ def is_off() -> bool:
 
 
 def wanted_layers() -> tuple[str, ...]:
-    setting = os.environ.get(LAYERS_VARIABLE, "").strip()
+    return parse_layers(os.environ.get(LAYERS_VARIABLE, ""))
+
+
+def parse_layers(setting: str) -> tuple[str, ...]:
+    """Raises ValueError for a misspelt setting."""
+    setting = setting.strip()
     if setting in ("none", "stock"):
         return ()
     names = tuple(name.strip() for name in setting.split(",") if name.strip())

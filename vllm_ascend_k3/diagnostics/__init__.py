@@ -1,0 +1,1 @@
+"""What a user runs to check an installation or a server."""
