@@ -1,8 +1,6 @@
-"""The two commands that look at a machine, and the process that they keep their probes in."""
+"""`selftest` on the twin, and the settings that it advises."""
 
 import json
-import os
-import time
 
 import pytest
 
@@ -26,21 +24,6 @@ def in_this_process(monkeypatch):
     monkeypatch.delenv("VLLM_PLUGINS", raising=False)
     for variable in policy.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
-
-
-def test_a_hang_a_crash_and_an_error_each_cost_only_their_call():
-    with Isolated(timeout=60) as apart:
-        first = apart.call(os.getpid)
-        assert first == apart.call(os.getpid) != os.getpid()
-        apart.timeout = 0.1
-        with pytest.raises(IsolatedError, match=r"no answer in 0\.1 s"):
-            apart.call(time.sleep, 60)
-        apart.timeout = 60
-        with pytest.raises(IsolatedError, match="ended with SIGKILL"):
-            apart.call(os.kill, apart.call(os.getpid), 9)
-        with pytest.raises(IsolatedError, match="ValueError: invalid literal"):
-            apart.call(int, "x")
-        assert apart.call(os.getpid) != first
 
 
 def test_every_operator_has_a_case(in_this_process, monkeypatch):
@@ -100,15 +83,3 @@ def test_the_settings_pick_the_faster_and_are_accepted(monkeypatch):
     }
     monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", settings["VLLM_ASCEND_K3_PRIORITY"])
     assert policy.ranking("kda_decode", "npu").backends[0] == "triton"
-
-
-def test_doctor_names_each_operators_backend(in_this_process, monkeypatch, capsys):
-    monkeypatch.setattr("vllm_ascend_k3.deploy.doctor._mooncake", lambda on_ascend: [])
-    assert cli.main(["doctor"]) == 0
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["ok", "kda_decode", "ascendc"] in lines and {line[1] for line in lines} >= set(policy.operators())
-
-    monkeypatch.setenv("VLLM_ASCEND_K3_DENY", "cuda")
-    assert cli.main(["doctor"]) == 1
-    printed = capsys.readouterr()
-    assert "VLLM_ASCEND_K3_DENY: got 'cuda'" in printed.out and "problems with operators" in printed.err
