@@ -2,6 +2,8 @@
 #pragma once
 
 #include "common/chip.h"
+// On A3, the code that CANN generates around a mixed kernel calls matmul::clearWorkspace.
+#include "lib/matmul_intf.h"
 
 namespace k3 {
 
