@@ -8,8 +8,9 @@ do. Triton kernels run in `interpreter`.
 
 def install():
     """Called at the end of `import torch`."""
-    from tests.ascend.npu import device, interpreter, libraries
+    from tests.ascend.npu import device, device_checks, interpreter, libraries
 
     libraries.install()
     device.install()
+    device_checks.install()
     interpreter.install()

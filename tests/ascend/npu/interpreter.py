@@ -7,7 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from tests.ascend.npu.graph import as_one_call
 
@@ -38,6 +38,23 @@ def cast(self, x, dtype):
     return _rounded(_widened(x)) if dtype.scalar == tl.bfloat16 else _cast(self, _widened(x), dtype)
 
 
+def get_bf16(self, value):
+    """The interpreter has constants of every type but this one."""
+    return _rounded(self.get_fp32(value))
+
+
+class CompiledKernel:
+    """What `warmup` gives on a device. A launch passes all arguments by position, the constants too."""
+
+    def __init__(self, function):
+        self.function = function
+        constants = GridExecutor(function.fn, function.arg_names, None).constexprs
+        self.src = SimpleNamespace(signature=dict.fromkeys(constants, "constexpr"))
+
+    def __getitem__(self, grid):
+        return self.function[grid]
+
+
 def arange(self, start, end, *, ret_ty=None):
     """triton-ascend's blocks need not be powers of two."""
     ret_ty = ret_ty or tl.block_type(tl.int32, [end - start])
@@ -57,6 +74,8 @@ def patch_lang_once(function):
 
 def install():
     InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl = binary_op, cast
+    InterpreterBuilder.get_bf16 = get_bf16
+    InterpretedFunction.warmup = lambda self, *args, grid, **kwargs: CompiledKernel(self)
     GridExecutor.__call__ = as_one_call(GridExecutor.__call__)
     tl.semantic.TritonSemantic.arange = arange
     triton._utils.is_power_of_two = lambda size: True
