@@ -7,6 +7,10 @@ from torch import Tensor
 
 from vllm_ascend_k3 import ops
 
+# Of `q_a_layernorm` and `kv_a_layernorm`. Moonshot AI's modeling code leaves them at its default, where
+# vLLM gives them the config's rms_norm_eps.
+INNER_NORM_EPS = 1e-6
+
 
 @dataclass(frozen=True)
 class MlaProlog:

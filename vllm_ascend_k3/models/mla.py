@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.kimi_k3.amd.mla import KimiK3MultiHeadLatentAttentionWrapper
 
-from vllm_ascend_k3.layers.mla_prolog import MlaProlog
+from vllm_ascend_k3.layers.mla_prolog import INNER_NORM_EPS, MlaProlog
 from vllm_ascend_k3.layers.packed_linear import matrices, release
 from vllm_ascend_k3.ops.mla_operands import PrologWidths
 from vllm_ascend_k3.quantization.integer import Int8Channels
@@ -18,9 +18,6 @@ from vllm_ascend_k3.quantization.scheme import PLAIN, Activations
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
 
-# Moonshot AI's modeling code leaves the two inner norms at its default, where vLLM
-# gives them the config's rms_norm_eps.
-INNER_NORM_EPS = 1e-6
 # The schemes of q_a, kv_a and q_b, by the operator's `weight_quant_mode`.
 _PROLOG_MODES = [(PLAIN,) * 3, (PLAIN, PLAIN, Int8Channels()), (Int8Channels(),) * 3]
 
