@@ -15,6 +15,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3_mtp import AscendKimiK3MTP
 from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts
 
 from vllm_ascend_k3.platforms.ascend import kda, mla, mla_decode, residual, router, situ, state, support
+from vllm_ascend_k3.platforms.ascend.mla_norms import use_published_eps
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
@@ -38,6 +39,7 @@ def install_layers(model: nn.Module, config: VllmConfig) -> None:
     if reason := support.other_model(target.hf_text_config):
         logger.info_once("vllm-ascend-k3 leaves all layers to vllm-ascend, because %s", reason)
         return
+    use_published_eps(model)
     if isinstance(model, AscendKimiLinearForCausalLM):
         state.guard_placeholders(model, config)
     for name in support.wanted_layers():
