@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -21,7 +22,9 @@ def start_padded_prompts_as_decodes(
     padded = batch.is_prefilling_np & (batch.num_draft_tokens_per_req > 0) & ~batch.prefill_runs_as_decode_np
     for row in np.flatnonzero(padded):
         batch.prefill_runs_as_decode_np[row] = True
-        for conv_pool, state_pool, table in zip(conv_pools, state_pools, block_tables, strict=True):
-            slot = table[int(batch.idx_mapping_np[row]), :1].long()
-            conv_pool.index_fill_(0, slot, 0)
-            state_pool.index_fill_(0, slot, 0)
+        request = int(batch.idx_mapping_np[row])
+        # This waits for the device, in a rare step. With a tensor as the index, CANN would copy each pool.
+        slots = torch.stack([table[request, 0] for table in block_tables]).tolist()
+        for conv_pool, state_pool, slot in zip(conv_pools, state_pools, slots, strict=True):
+            conv_pool[slot].zero_()
+            state_pool[slot].zero_()

@@ -5,6 +5,7 @@ So, as on a device, a count or a tensor that Python chose during the capture sta
 
 import contextlib
 import functools
+import sys
 import traceback
 
 import torch
@@ -45,15 +46,16 @@ def as_one_call(function):
     return call
 
 
-def _caller():
-    """Only our reads are refused: vLLM's are of host tensors, which look the same here."""
-    modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
-    return next(name for name in modules if not name.startswith(("torch.", __name__)))
+def called_by_us():
+    """Only our calls are refused: vLLM's may be on host tensors, which look the same here."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    between = ("torch.", __name__, f"{__package__}.indexing")
+    return next(name for name in modules if not name.startswith(between)).startswith("vllm_ascend_k3.")
 
 
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if str(function.overloadpacket) in _READS_BACK and _caller().startswith("vllm_ascend_k3."):
+        if str(function.overloadpacket) in _READS_BACK and called_by_us():
             raise RuntimeError(f"{function} reads a value back during a capture")
         if function.namespace == "vllm":  # Python functions, which launch operators of their own.
             with self:

@@ -32,8 +32,12 @@ def _write(pool: Tensor, keys: Tensor, cache: PagedCache) -> None:
     slots = cache.slots.long()
     live = (slots >= 0) & (slots < pages * page_size)
     rows = pool.view(pages, -1, page_size, CACHE_CHUNK).transpose(1, 2) if cache.nz else pool
-    slots = slots[live]
-    rows[slots // page_size, slots % page_size] = keys[live].to(pool.dtype).view(-1, *rows.shape[2:])
+    slots, keys = slots[live], keys[live].to(pool.dtype).view(-1, *rows.shape[2:])
+    targets, offsets = slots // page_size, slots % page_size
+    # Page by page: CANN copies all of a strided tensor that is indexed with a tensor.
+    for page in set(targets.tolist()):
+        here = targets == page
+        rows[page][offsets[here]] = keys[here]
 
 
 def mla_prolog_v3(p: Prolog, cache: PagedCache, out: PrologOutputs) -> None:
