@@ -12,13 +12,21 @@ from pathlib import Path
 
 CHIPS = ("a3", "a5")
 CHIP_VARIABLE = "MOCKED_NPU"
+PINNED_VARIABLE = "MOCKED_NPU_PINNED"
 
 ROOT = Path(__file__).parents[2]
 _REQUIREMENTS = Path(__file__).with_name("requirements.txt")
-_STAMP = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:8]
-FOLDER = ROOT / "build" / "ascend" / _STAMP
+PINNED_REQUIREMENTS = Path(__file__).with_name("pinned.txt")
+
+
+def _folder_for(requirements):
+    return ROOT / "build" / "ascend" / hashlib.sha256(requirements.read_bytes()).hexdigest()[:8]
+
+
+FOLDER = _folder_for(_REQUIREMENTS)
 SITE = FOLDER / "site"
 REAL_TORCH_NPU = FOLDER / "torch_npu"
+PINNED_SITE = _folder_for(PINNED_REQUIREMENTS)
 
 
 def mocked_chip():
@@ -26,32 +34,57 @@ def mocked_chip():
     return os.environ.get(CHIP_VARIABLE)
 
 
-def install():
+def is_pinned():
+    return os.environ.get(PINNED_VARIABLE) == "1"
+
+
+def _make_once(folder, fill):
     from filelock import FileLock
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            draft = folder.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            fill(draft)
+            draft.rename(folder)
+
+
+def install():
+    _make_once(FOLDER, _install_vllm_ascend)
+    if is_pinned():
+        _make_once(PINNED_SITE, _install_pinned)
+
+
+def _install_vllm_ascend(folder):
     from uv import find_uv_bin
 
-    FOLDER.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(FOLDER.with_suffix(".lock")):
-        if FOLDER.exists():
-            return
-        draft = FOLDER.with_suffix(".draft")
-        shutil.rmtree(draft, ignore_errors=True)
-        site = draft / SITE.name
-        options = ["--quiet", "--no-deps", "--python", sys.executable, "--target", site]
-        subprocess.run([find_uv_bin(), "pip", "install", *options, "-r", _REQUIREMENTS], check=True)
+    site = folder / SITE.name
+    options = ["--quiet", "--no-deps", "--python", sys.executable, "--target", site]
+    subprocess.run([find_uv_bin(), "pip", "install", *options, "-r", _REQUIREMENTS], check=True)
 
-        # The wheel is built for A2. Only this file says so.
-        _replace(
-            site / "vllm_ascend/_build_info.py",
-            f"import os\n__device_type__ = os.environ['{CHIP_VARIABLE}'].upper()\n",
-        )
-        # Importing torch loads the mock through the entry point that would load torch_npu.
-        (site / "torch_npu").rename(draft / REAL_TORCH_NPU.name)
-        _replace(
-            next(site.glob("torch_npu-*/entry_points.txt")),
-            "[torch.backends]\ntorch_npu = tests.ascend.npu:install\n",
-        )
-        draft.rename(FOLDER)
+    # The wheel is built for A2. Only this file says so.
+    _replace(
+        site / "vllm_ascend/_build_info.py",
+        f"import os\n__device_type__ = os.environ['{CHIP_VARIABLE}'].upper()\n",
+    )
+    # Importing torch loads the mock through the entry point that would load torch_npu.
+    (site / "torch_npu").rename(folder / REAL_TORCH_NPU.name)
+    _replace(
+        next(site.glob("torch_npu-*/entry_points.txt")),
+        "[torch.backends]\ntorch_npu = tests.ascend.npu:install\n",
+    )
+
+
+def _install_pinned(site):
+    """With pip, which takes torch's build for CPUs where its settings offer one, and else PyPI's for CUDA.
+
+    That one needs its own libraries. For the other packages, the dependencies in .venv will do.
+    """
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+    pip += ["--target", site, "--constraint", PINNED_REQUIREMENTS]
+    subprocess.run([*pip, "torch"], check=True)
+    subprocess.run([*pip, "--no-deps", "--upgrade", "torchvision", "transformers"], check=True)
 
 
 def _replace(path, text):
@@ -66,7 +99,7 @@ def variables(chip, **more):
     return {
         **inherited,
         CHIP_VARIABLE: chip,
-        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, SITE))),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, SITE] + [PINNED_SITE] * is_pinned())),
         "HOME": str(FOLDER / "home"),  # vllm-ascend writes its settings and logs there.
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",

@@ -1,10 +1,12 @@
 """The ground that the other tests here stand on."""
 
 import importlib
+from importlib import metadata
 
 import pytest
 import torch
 
+from tests.ascend import environment
 from tests.ascend.npu import libraries
 
 
@@ -21,6 +23,15 @@ def test_vllm_runs_on_the_real_package_with_this_chips_profile(ascend_platform, 
 )
 def test_its_modules_import(ascend_platform, module):
     importlib.import_module(f"vllm_ascend.{module}")
+
+
+def test_with_pinned_the_versions_are_those_that_vllm_ascend_asks_for(chip):
+    asked = {line.partition("+")[0] for line in metadata.requires("vllm-ascend")}
+    pins = [line for line in environment.PINNED_REQUIREMENTS.read_text().splitlines() if line[0] != "#"]
+    assert set(pins) <= asked
+    if environment.is_pinned():
+        for name, version in (pin.split("==") for pin in pins):
+            assert importlib.import_module(name).__version__.partition("+")[0] == version
 
 
 def test_a_call_must_fit_the_real_schema(chip, monkeypatch):

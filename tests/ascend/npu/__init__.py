@@ -8,8 +8,11 @@ do. Triton kernels run in `interpreter`. `indexing` refuses what would copy a wh
 
 def install():
     """Called at the end of `import torch`."""
-    from tests.ascend.npu import device, device_checks, indexing, interpreter, libraries
+    from tests.ascend.environment import is_pinned
+    from tests.ascend.npu import device, device_checks, indexing, interpreter, libraries, pinned
 
+    if is_pinned():
+        pinned.install()
     libraries.install()
     device.install()
     device_checks.install()
