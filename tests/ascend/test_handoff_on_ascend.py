@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import traceback
+import weakref
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from tests.ascend.engine import OPTIONS, errors, our_log
 from tests.e2e.disaggregation import wait_for
 from tests.k3_reference import ReferenceK3
+from tests.random_k3 import TP16_MLA, write_checkpoint
 from tests.transfer_seams import assert_overrides
 from vllm_ascend_k3.deploy.network import private_network
 from vllm_ascend_k3.kv_transfer.reader import use_tcp
@@ -38,7 +40,7 @@ def request(prompt, tokens, params):
 class Side:
     """An engine, whose methods a `Remote` calls."""
 
-    def __init__(self, model, role, port, **options):
+    def __init__(self, model, role, port, settings=(), **options):
         from vllm import LLM
 
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -46,7 +48,7 @@ class Side:
         use_tcp(SETTINGS["transfer_timeout"])
         gc.freeze()  # vLLM collects a dozen times while it starts.
         transfer = {"kv_connector": "K3MooncakeConnector", "kv_role": role, "kv_port": port}
-        transfer["kv_connector_extra_config"] = dict(SETTINGS)
+        transfer["kv_connector_extra_config"] = SETTINGS | dict(settings)
         self.log = our_log()
         self.llm = LLM(str(model), **OPTIONS | options, kv_transfer_config=transfer, enforce_eager=True)
         self.llm.llm_engine.vllm_config.__post_init__()  # As an engine in a process of its own does.
@@ -87,6 +89,30 @@ class Side:
     def count(self, name, **labels):
         metrics = (x for x in self.llm.get_metrics() if x.name == f"vllm:k3_transfer_{name}")
         return sum(x.value for x in metrics if labels.items() <= x.labels.items())
+
+    def uses_flash_mla(self):
+        layers = self.llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        return any(getattr(getattr(layer, "impl", None), "use_flashmla", False) for layer in layers)
+
+    def claim_layout(self, layout):
+        import msgspec
+
+        connector = self.llm.llm_engine.engine_core.engine_core.scheduler.connector
+        connector.identity = msgspec.structs.replace(connector.identity, layout=layout)
+
+    def recover(self):
+        """What vllm-ascend does for the connector after a device fault. Says if the old engine is gone."""
+        from vllm_ascend.worker.sentinel import mooncake_recovery as recovery
+
+        core = self.llm.llm_engine.engine_core.engine_core
+        runner = core.model_executor.driver_worker.worker.model_runner
+        workers = recovery.get_connector_workers(runner)
+        old = weakref.ref(workers[0].engine)
+        regions = recovery.release_kv_transfer_resources(workers, timeout=60)
+        is_gone = old() is None
+        recovery.restore_kv_transfer_resources(runner, workers, regions)
+        core._set_kv_connector_handshake_metadata()
+        return is_gone
 
     def last_line(self):
         return self.log[-1]
@@ -136,8 +162,8 @@ def remote(network, folder, *args, **options):
 def start(tiny_k3, tmp_path):
     with private_network() as network, ExitStack() as stack:
         ports = iter(range(9000, 9900, 20))
-        yield lambda role, **options: stack.enter_context(
-            remote(network, tmp_path, tiny_k3, role, next(ports), **options)
+        yield lambda role, model=tiny_k3, **options: stack.enter_context(
+            remote(network, tmp_path, model, role, next(ports), **options)
         )
 
 
@@ -217,10 +243,46 @@ def test_a_handoff_to_an_engine_with_drafts_and_what_may_go_wrong(start, tiny_k3
     assert all(errors(output, reference).mean() < MEAN_ERROR for output in outputs.values())
     assert decode.count("tokens") == before + 2 * (len(prompt) - 1)
 
+    # Each side gets a new engine. Decode learns prefill's new address from the one read that fails.
+    assert decode.recover()
+    assert_is_followed(prompt, prefill.offer(prompt))
+    assert prefill.recover()
+    assert_falls_back(prefill.offer(prompt), "transfer")
+    assert_is_followed(prompt, prefill.offer(prompt))
+
     last = prefill.offer(prompt)
     os.kill(prefill.pid, signal.SIGKILL)
     assert_falls_back(last, "transfer")
-    assert decode.count("failures") == 8 and decode.used_once_idle() == 0
+    assert decode.count("failures") == 9 and decode.used_once_idle() == 0
+
+
+@pytest.mark.chips("a5")
+@forking
+def test_flash_mla_stays_on_and_its_pages_meet_no_others(start, tmp_path_factory):
+    from tests.ascend import flash_mla  # noqa: F401
+
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 8)
+    mla = TP16_MLA | heads | {"hidden_size": 128, "q_lora_rank": 64}
+    kda = {"num_heads": 2, "short_conv_kernel_size": 4, "kda_layers": [1], "full_attn_layers": [2]}
+    model = write_checkpoint(
+        tmp_path_factory.mktemp("heads"), mxfp4=False, kda=kda, num_hidden_layers=2, **mla
+    )
+    prefill, decode = start("kv_producer", model), start("kv_consumer", model)
+    plain = start("kv_producer", model, settings={"flash_mla": False})
+    reference, prompt = ReferenceK3(model), TEXT[:140]
+    assert prefill.uses_flash_mla() and decode.uses_flash_mla() and not plain.uses_flash_mla()
+
+    def assert_right(offer, tokens, **reason):
+        assert errors(decode.generate(prompt, 3, offer), reference).mean() < MEAN_ERROR
+        assert (decode.count("tokens"), decode.count("fallbacks", **reason)) == (tokens, len(reason))
+
+    assert_right(offer := prefill.offer(prompt), 139)
+    assert_right(plain.offer(prompt), 139, reason="layout")
+    assert "component-major pages" in decode.last_line() and '"flash_mla": false' in decode.last_line()
+    # The handshake names one layer's pages, and a draft's may differ. So each read checks them all:
+    # these two have the same length, and the stock code would copy one over the other.
+    plain.claim_layout(offer["k3_identity"]["layout"])
+    assert_right(plain.offer(prompt), 139, reason="transfer")
 
 
 @pytest.mark.long

@@ -1,7 +1,7 @@
 """Prefill/decode disaggregation and a shared prefix cache, over Mooncake.
 
 `handoff`, `handshake`, `lease`, `plan`, `reader`, `lanes` and `metrics` know no platform. `on_vllm`
-fits them to vLLM's Mooncake connector, and `on_ascend` to vllm-ascend's.
+fits them to vLLM's Mooncake connector, and `on_ascend`, with the `ascend_` modules, to vllm-ascend's.
 """
 
 from functools import cache
@@ -17,9 +17,22 @@ def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.platforms import current_platform
 
-    adapter = "on_ascend" if current_platform.device_type == "npu" else "on_vllm"
+    adapter = "on_vllm"
+    if current_platform.device_type == "npu":
+        from vllm_ascend_k3.kv_transfer import ascend_fallback
+
+        ascend_fallback.register()
+        adapter = "on_ascend"
     KVConnectorFactory.register_connector(CONNECTOR, f"{__name__}.{adapter}", CONNECTOR)
     KVConnectorFactory.register_connector(STORE_CONNECTOR, f"{__name__}.store", STORE_CONNECTOR)
+
+
+def prepare_ascend_model(config: Any) -> None:
+    """Called before K3 is built on Ascend, where the choice of attention depends on the connector."""
+    if getattr(config.kv_transfer_config, "kv_connector", None) == CONNECTOR:
+        from vllm_ascend_k3.kv_transfer import ascend_pages
+
+        ascend_pages.allow_flash_mla()
 
 
 def other_connectors(transfer: Any) -> list[str]:

@@ -92,6 +92,10 @@ class Handoff(KVConnectorBase_V1):
         """Has prefill answer to this name for the lease that the stock connector has just begun."""
         raise NotImplementedError
 
+    def compare(self, prefill: Identity) -> tuple[str, str] | None:
+        """Why this server cannot decode from that one's cache: the reason's name, and a sentence."""
+        return self.identity.refusal(prefill)
+
     def check_route(self, route: Any) -> None:
         """Raises `msgspec.ValidationError` for a route of the right types that cannot be followed."""
 
@@ -110,7 +114,7 @@ class Handoff(KVConnectorBase_V1):
         """What the stock connector may see of an offer. It releases a refused one of our protocol."""
         try:
             offer = msgspec.convert(given, Offer)
-            refusal = self.identity.refusal(offer.k3_identity)
+            refusal = self.compare(offer.k3_identity)
         except msgspec.ValidationError as error:
             self._fall_back(request, "offer", f"kv_transfer_params is not a K3 prefill's answer ({error})")
             return {}
@@ -164,6 +168,7 @@ class Handoff(KVConnectorBase_V1):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, Params | None]:
         self._refused.discard(request.request_id)
+        self._loading.pop(request.request_id, None)  # Recovery from a fault reports no end of a read.
         status = request.status
         if (request.kv_transfer_params or {}).get("do_remote_decode"):
             # The stock connectors offer nothing if prefill's one token, which nobody uses, is a stop token.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
-PROTOCOL = 2
+PROTOCOL = 3
 SAMPLES, SAMPLE_BYTES = 16, 4096
 
 Text = Annotated[str, Meta(max_length=500)]

@@ -1,4 +1,4 @@
-"""The handoff over vllm-ascend's pull connector, and the only module that knows its private parts.
+"""The handoff over vllm-ascend's pull connector, and the only module that knows that one's private parts.
 
 Its handshake service, leases, transport and its mapping of MLA pages, with pipeline and context
 parallelism, are used as they are. The KDA state goes by our plan, since the stock one needs the same
@@ -7,11 +7,14 @@ draft length on both sides. Every read is checked, and counts only if prefill th
 
 import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Annotated, Any
 from unittest.mock import patch
+from weakref import WeakSet
 
 import msgspec
 import numpy as np
@@ -20,15 +23,17 @@ from cachetools import TTLCache
 from msgspec import Meta
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
 from vllm.utils.network_utils import make_zmq_path
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 from vllm.v1.request import Request
 from vllm_ascend import platform
 from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.device.device_config import get_ascend_device_type
 from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake import connector, pull_scheduler, pull_worker, utils
+from vllm_ascend.worker.sentinel import mooncake_recovery
 
+from vllm_ascend_k3.kv_transfer import ascend_pages
 from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_rows, logger
-from vllm_ascend_k3.kv_transfer.handshake import Text
+from vllm_ascend_k3.kv_transfer.handshake import Identity, Text
 from vllm_ascend_k3.kv_transfer.lanes import FORGET_AFTER_S, MAX_PEERS, Lanes
 from vllm_ascend_k3.kv_transfer.lease import key_of, objection, vouched_keys
 from vllm_ascend_k3.kv_transfer.metrics import Events
@@ -57,6 +62,17 @@ def _check_policy(config: Any) -> None:
 
 
 platform._validate_kv_load_failure_policy = _check_policy
+_stock_recovery = mooncake_recovery._transfer_recovery_handlers
+
+
+def _recovery(worker: Any, require_supported: bool = True) -> Any:
+    """After a device fault vllm-ascend rebuilds Mooncake's engine, for workers whose exact type it knows."""
+    if isinstance(worker, Worker):
+        return Worker.release_engine, Worker.restore_engine
+    return _stock_recovery(worker, require_supported)
+
+
+mooncake_recovery._transfer_recovery_handlers = _recovery
 
 
 class Route(BaseRoute):
@@ -85,6 +101,12 @@ class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
         order = "NZ" if get_ascend_config().enable_kv_nz else "ND"
         return f"vllm-ascend {get_ascend_device_type().name} {order}"
 
+    def compare(self, prefill: Identity) -> tuple[str, str] | None:
+        differs = super().compare(prefill)
+        if differs and differs[0] == "layout" and prefill.layout.startswith(self.layout()):
+            return "layout", f"{differs[1]}. {ascend_pages.ADVICE}"
+        return differs
+
     def route(self, request: Request, blocks: tuple[list[int], ...], stock: Params | None) -> Params:
         assert stock is not None
         return stock | {"transfer_id": request.kv_transfer_params["transfer_id"]}
@@ -109,6 +131,9 @@ class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
             super().set_xfer_handshake_metadata_pp_aware(metadata)
         if leases := self.connector_scheduler._sending_thread:
             leases.events = self.events
+        # Only the workers know the layout of a page, since they choose it layer by layer.
+        pages = ascend_pages.target_layout(self.kv_cache_config, metadata.values())
+        self.identity = msgspec.structs.replace(self.identity, layout=f"{self.layout()}, {pages} pages")
 
 
 class Tick(KVConnectorWorkerMetadata):
@@ -198,17 +223,30 @@ class Worker(pull_worker.MooncakePullConnectorWorker):
 
     def _create_recving_thread(self, ready_event: Any) -> "Dispatcher":
         timeout = Settings.of(self.vllm_config).transfer_timeout
-        engine = _CheckedEngine(Reader(self.engine, self._memory, timeout), self.events)
 
         def new_receiver() -> Receiver:
             receiver: Receiver = self._build_recving_thread(Receiver, ready_event)
-            receiver.events, receiver.timeout, receiver.engine = self.events, timeout, engine
+            receiver.events, receiver.timeout = self.events, timeout
+            receiver.engine = _CheckedEngine(Reader(self.engine, self._memory, timeout), self.events)
             return receiver
 
         dispatcher: Dispatcher = self._build_recving_thread(
             Dispatcher, ready_event, new_receiver=new_receiver
         )
         return dispatcher
+
+    def release_engine(self, timeout: float) -> None:
+        """Waits for every read, and lets go of the engine. Raises if that takes over `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        if self._recving_thread is not None:
+            for receiver in self._recving_thread.take_receivers():
+                owner = SimpleNamespace(engine=self.engine)  # The stock code empties it.
+                left = max(deadline - time.monotonic(), 0)
+                mooncake_recovery.release_mooncake_transfer_resources(owner, receiver, left)
+        mooncake_recovery._release_pull_transfers(self, timeout)
+
+    def restore_engine(self) -> None:
+        mooncake_recovery._restore_pull_transfers(self)
 
 
 class Dispatcher(pull_worker.MooncakePullRecvingThread):
@@ -221,6 +259,7 @@ class Dispatcher(pull_worker.MooncakePullRecvingThread):
         super().__init__(**kwargs)
         self._new_receiver = new_receiver
         self._receivers: TTLCache[tuple[str, int], Receiver] = TTLCache(MAX_PEERS, FORGET_AFTER_S)
+        self._alive: WeakSet[Receiver] = WeakSet()  # One that is forgotten may still be reading.
         self._lanes = Lanes("k3-receive", initializer=partial(platform.NPUPlatform.set_device, self.device))
 
     def add_requests(self, engine_id: str, requests: dict[str, Any]) -> None:
@@ -231,9 +270,17 @@ class Dispatcher(pull_worker.MooncakePullRecvingThread):
             if (receiver := self._receivers.get(peer)) is None:
                 receiver = self._new_receiver()
                 receiver.finished_requests = self.finished_requests
+                self._alive.add(receiver)
             self._receivers[peer] = receiver  # Starts its time anew.
             receiver.add_requests(engine_id, its_requests)
             self._lanes.submit(peer, receiver._process_next)
+
+    def take_receivers(self) -> list["Receiver"]:
+        """Later requests get new ones."""
+        receivers = list(self._alive)
+        self._receivers.clear()
+        self._alive.clear()
+        return receivers
 
 
 class _CheckedEngine:
@@ -276,6 +323,18 @@ class Receiver(pull_worker.MooncakePullRecvingThread):
             room = pages * stage.layer_block_sizes[index] * stage.layer_dcp_sizes[index]
             if room < tokens and self._holds_every_token(name):
                 raise TransferError(f"the offer's {pages} pages cannot hold {tokens} tokens")
+            self._check_layout(name, stage.block_shapes[index])
+
+    def _check_layout(self, layer: str, their_shapes: Sequence[Sequence[int]]) -> None:
+        """The handshake names only the target's. The stock code compares no more than lengths."""
+        spec = self.layer_name_to_spec_index.get(layer)
+        if spec is None or not isinstance(self.kv_cache_specs[spec], MLAAttentionSpec):
+            return
+        ours = ascend_pages.page_layout(self.block_shapes[self.layer_names.index(layer)])
+        if ours != (theirs := ascend_pages.page_layout(their_shapes)):
+            raise TransferError(
+                f"the peer's {layer} has {theirs} pages, and ours {ours}. {ascend_pages.ADVICE}"
+            )
 
     def _holds_every_token(self, layer: str) -> bool:
         if (index := self.layer_name_to_group_index.get(layer)) is None:
@@ -310,6 +369,8 @@ class Receiver(pull_worker.MooncakePullRecvingThread):
         failed = failed or not self._is_held(request)
         if failed:
             self.events.add("failures")
+            with self.remote_metadata_lock:  # A peer that recovers from a fault has a new address.
+                self.remote_metadata.pop(request.remote_engine_id, None)
         super()._finish_request(request_id, request, failed)
 
     def _is_held(self, request: Any) -> bool:

@@ -16,6 +16,8 @@ class Settings(Struct, frozen=True):
     transfer_timeout: Annotated[int, Meta(ge=1)] = 10
     # Stands in for the checkpoint's fingerprint.
     model_id: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    # Whether a server on A5 may take FlashMLA's layout of a page, which its peers must then have too.
+    flash_mla: bool = True
 
     @classmethod
     def of(cls, config: "VllmConfig") -> "Settings":

@@ -1,0 +1,64 @@
+"""Keeps a decode server on Ascend able to prefill, which it does whenever a handoff fails.
+
+Two of vllm-ascend's settings take it that a decode server never sees a prompt.
+"""
+
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from vllm_ascend_k3.kv_transfer import CONNECTOR
+
+# vLLM prints only the loggers below its own.
+logger = init_logger("vllm.ascend_k3")
+
+_RECOMPUTE = "recompute_scheduler_enable"
+
+
+def register() -> None:
+    """vllm-ascend acts on the settings while it checks a configuration, before any connector exists."""
+    check_stock = current_platform.check_and_update_config
+
+    def check(config: Any) -> None:
+        transfer = config.kv_transfer_config
+        if transfer is not None and transfer.kv_role == "kv_consumer" and transfer.has_connector(CONNECTOR):
+            _keep_engines_in_step(config)
+            _keep_prefill_weights(config)
+        check_stock(config)
+
+    current_platform.check_and_update_config = check
+
+
+def _keep_engines_in_step(config: Any) -> None:
+    """Under the recompute scheduler, DP engines do not tell each other the size of a step.
+
+    One that prefills would then enter another collective for its experts than the rest, and all would hang.
+    """
+    settings = config.additional_config or {}
+    # The second is the deprecated place, which the first outranks.
+    holders = settings.get("scheduler_config") or {}, settings
+    holder = next((holder for holder in holders if _RECOMPUTE in holder), None)
+    if holder is None or not _is_on(holder, _RECOMPUTE):
+        return
+    holder[_RECOMPUTE] = False
+    logger.warning(
+        "Turning %s off: with %s decode prefills when a handoff fails, and under that scheduler this can "
+        "hang a DP group. For a feature that needs the scheduler, use vllm-ascend's MooncakeConnectorV2",
+        _RECOMPUTE,
+        CONNECTOR,
+    )
+
+
+def _keep_prefill_weights(config: Any) -> None:
+    """With up to 1,024 batched tokens on A3, the stock prolog frees the projections that a prompt needs."""
+    settings = {"enable_mlapo": True} | (config.additional_config or {})
+    # vllm-ascend refuses the setting where it would do nothing, as in the configuration of a GQA draft.
+    applies = _is_on(settings, "enable_mlapo") and getattr(config.model_config, "is_deepseek_mla", False)
+    config.additional_config = (config.additional_config or {}) | {"mlapo_keep_prefill_weights": applies}
+
+
+def _is_on(settings: dict[str, Any], name: str) -> bool:
+    from vllm_ascend.ascend_config import validate_additional_config_bool
+
+    return bool(validate_additional_config_bool(settings[name], f"additional_config.{name}"))
