@@ -4,15 +4,16 @@ vLLM imports this module in each of its processes, on every platform, so it load
 neither torch nor vLLM until one of the two entry points below is called.
 """
 
-from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3 import envs, npu_package
 
-npu_package.announce()
+npu_package.announce_unless_off()
 
 
 def select_platform() -> str | None:
     """The `vllm.platform_plugins` entry point: the host platform, where it applies."""
     from vllm_ascend_k3.platforms import host
 
+    npu_package.withdraw_unless_used()
     return host.activate() if host.is_wanted() else None
 
 
@@ -21,6 +22,8 @@ def register() -> None:
     from vllm_ascend_k3 import kv_transfer
     from vllm_ascend_k3.platforms import ascend, host
 
+    npu_package.withdraw_unless_used()
+    envs.register()
     kv_transfer.register()
     if host.is_active():
         host.register()

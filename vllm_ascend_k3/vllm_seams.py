@@ -6,6 +6,8 @@ replaced through vLLM's own registry are listed in `platforms/host/kernels`.
 
 import inspect
 import logging
+import pkgutil
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -62,6 +64,24 @@ def _draft_config(config: Any, *args: Any, **kwargs: Any) -> Any:
     if config.model_type == "kimi_linear" and config.num_nextn_predict_layers:
         config.model_type = "kimi_k3"
     return _stock_draft_config()(config, *args, **kwargs)
+
+
+@cache
+def add_middleware(name: str) -> None:
+    """As `--middleware NAME` does, if this process is about to serve HTTP.
+
+    An endpoint plugin loads only if VLLM_PLUGINS names it, and a statistics plugin would undo
+    `--disable-log-stats` for every model.
+    """
+    if (launcher := sys.modules.get("vllm.entrypoints.launchers.app")) is None:
+        return
+    add_stock = launcher.init_entrypoints_middleware
+
+    def add_both(args: Any, app: Any, *others: Any) -> None:
+        app.add_middleware(pkgutil.resolve_name(name))
+        add_stock(args, app, *others)
+
+    launcher.init_entrypoints_middleware = add_both  # type: ignore[attr-defined]
 
 
 def sleep_between_polls() -> None:

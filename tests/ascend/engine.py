@@ -79,8 +79,11 @@ def worker_of(config):
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm.config import set_current_vllm_config
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
-    from vllm_ascend.worker.worker import NPUWorker
+    from vllm.utils.import_utils import resolve_obj_by_qualname
 
+    from vllm_ascend_k3.platforms.ascend.trial import ranks as other_ranks
+
+    other_ranks.agree = lambda own, *others: own
     ranks = config.parallel_config.world_size
     torch.distributed.init_process_group(backend="fake", store=FakeStore(), rank=0, world_size=ranks)
     new_group = torch.distributed.new_group
@@ -89,7 +92,7 @@ def worker_of(config):
     torch.distributed.ProcessGroup._get_backend = lambda group, device: hccl
     MessageQueue.create_from_process_group = lambda *args, **kwargs: None
     with set_current_vllm_config(config):
-        worker = NPUWorker(config, 0, 0, "unused://")
+        worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)(config, 0, 0, "unused://")
         worker.init_device()
         worker.load_model()
     return worker

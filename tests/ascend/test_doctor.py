@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_ascend_k3.deploy import doctor
-from vllm_ascend_k3.deploy.isolated import Isolated
+from vllm_ascend_k3.diagnostics import doctor
+from vllm_ascend_k3.isolated import Isolated
 
 pytestmark = [pytest.mark.usefixtures("ascend_platform"), pytest.mark.chips("a3")]
 

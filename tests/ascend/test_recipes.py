@@ -26,13 +26,17 @@ RECIPES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def parser(worker_imports):
+def serve_parser():
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     ServeSubcommand().subparser_init((top := FlexibleArgumentParser()).add_subparsers(dest="subparser"))
     return top
+
+
+@pytest.fixture(scope="module")
+def parser(worker_imports):
+    return serve_parser()
 
 
 def config_of(process, parser):
@@ -61,7 +65,7 @@ def test_every_command_builds_a_config(name, point, parser, tmp_path):
         parallel, text = config.parallel_config, config.model_config.hf_text_config
         assert (text.hidden_size, text.num_hidden_layers) == (7168, recipe.model.layers or 93)
         assert (parallel.tensor_parallel_size, parallel.data_parallel_size) == (role.tp, role.dp)
-        assert parallel.worker_cls.startswith("vllm_ascend.") and parallel.enable_expert_parallel
+        assert parallel.worker_cls.endswith(".K3Worker") and parallel.enable_expert_parallel
         assert config.num_speculative_tokens == (recipe.draft.tokens if recipe.draft else 0)
         assert (config.kv_transfer_config is not None) == recipe.uses_mooncake
         engines += [

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vllm_ascend_k3.deploy.doctor import examine
+    from vllm_ascend_k3.diagnostics.doctor import examine
 
     problems = []
     for topic, found, fix in examine():

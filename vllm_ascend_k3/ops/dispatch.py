@@ -30,6 +30,7 @@ if os.environ.get(LOG_VARIABLE) == "1":
         logger.addHandler(logging.StreamHandler())
 
 _launches: Counter[tuple[str, str]] = Counter()
+_fallbacks: Counter[tuple[str, str]] = Counter()
 # By operator, backend, device and needs: why a call did not get as far as its launch.
 _not_launched: dict[tuple[str, str, str, object], str] = {}
 
@@ -40,6 +41,14 @@ class Choice(NamedTuple):
     fallback: str  # why better backends could not serve, or ""
 
 
+class NoBackendError(ValueError):
+    """No allowed backend takes a call. `reasons` has each one's."""
+
+    def __init__(self, message: str, reasons: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.reasons = reasons or {}
+
+
 def choose(operator: str, device: str, needs: object, refused: Mapping[str, str] | None = None) -> Choice:
     """`needs` holds what a backend may refuse, such as dtypes and widths. Raises ValueError if all refuse.
 
@@ -47,6 +56,7 @@ def choose(operator: str, device: str, needs: object, refused: Mapping[str, str]
     """
     ranking = policy.ranking(operator, device)
     refusals: list[str] = []
+    reasons = {}
     for backend in ranking.backends:
         module = backend_module(backend)
         if device not in (module.DEVICES or (device,)):
@@ -59,9 +69,10 @@ def choose(operator: str, device: str, needs: object, refused: Mapping[str, str]
             refusal = refused.get(backend, "")
         if not refusal:
             return Choice(backend, ranking.reason, "; ".join(refusals))
+        reasons[backend] = refusal
         refusals.append(f"{ranking.reason if ranking.named else backend} cannot serve this: {refusal}")
     settings = "" if ranking.named else f" ({ranking.reason})"
-    raise ValueError(f"{operator}: {'; '.join(refusals)}{settings}")
+    raise NoBackendError(f"{operator}: {'; '.join(refusals)}{settings}", reasons)
 
 
 def choose_kda_backend(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[str, str]:
@@ -88,6 +99,8 @@ def launch(operator: str, device: torch.device, needs: object, *operands: object
             _not_launched[operator, choice.backend, kind, needs] = str(error)
         else:
             _launches[operator, choice.backend] += 1
+            if choice.fallback:
+                _fallbacks[operator, choice.backend] += 1
             return
 
 
@@ -101,3 +114,8 @@ def _log_once(operator: str, device: str, choice: Choice) -> None:
 def launch_counts() -> dict[tuple[str, str], int]:
     """How often this process has run each (operator, backend)."""
     return dict(_launches)
+
+
+def fallback_counts() -> dict[tuple[str, str], int]:
+    """How many of those calls ran there because a better backend could not serve them."""
+    return dict(_fallbacks)

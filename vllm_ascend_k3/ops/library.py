@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 
+from vllm_ascend_k3 import npu_package
+
+# vLLM may have imported the plugin first, which took the package off CANN's path.
+npu_package.announce_unless_off()
+
 _LIBRARY = torch.library.Library("vllm_ascend_k3", "DEF")
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from vllm_ascend_k3 import cli
-from vllm_ascend_k3.deploy.isolated import Isolated, IsolatedError
+from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.ops import policy
 
 
@@ -40,7 +40,7 @@ def test_a_hang_a_crash_and_an_error_each_cost_only_their_call():
 
 
 def test_doctor_names_each_operators_backend(in_this_process, monkeypatch, capsys):
-    monkeypatch.setattr("vllm_ascend_k3.deploy.doctor._mooncake", lambda on_ascend: [])
+    monkeypatch.setattr("vllm_ascend_k3.diagnostics.doctor._mooncake", lambda on_ascend: [])
     assert cli.main(["doctor"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["ok", "kda_decode", "ascendc"] in lines and {line[1] for line in lines} >= set(policy.operators())

@@ -3,10 +3,15 @@
 vLLM calls `register` in each of its processes, also for other models, so it imports no layer.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
+
+_STOCK_WORKER = "vllm_ascend.worker.worker.NPUWorker"
+_WORKER = f"{__name__}.worker.K3Worker"
 
 # vllm-ascend's multimodal K3 looks its text model up under the first name.
 _MODELS = {
@@ -29,8 +34,11 @@ def is_active() -> bool:
 
 @cache  # vLLM may call a plugin twice.
 def register() -> None:
-    if problem := support.version_problem() or support.chip_problem(support.built_chip()):
-        _refuse_k3(problem)
+    if not envs.skips_version_check() and (problem := support.version_problem()):
+        _after_stock_config(partial(_step_aside, f"{problem}. {envs.SKIP_VERSION_CHECK}=1 tries them anyway"))
+        return
+    if problem := support.chip_problem(support.built_chip()):
+        _after_stock_config(partial(_step_aside, problem))
         return
 
     import vllm_ascend.models
@@ -45,6 +53,7 @@ def register() -> None:
     vllm_ascend.models.register_model = register_both
     _register_models()
     _keep_released_format()
+    _after_stock_config(_choose_worker)
 
 
 def _keep_released_format() -> None:
@@ -61,16 +70,40 @@ def _register_models() -> None:
         ModelRegistry.register_model(architecture, f"{__name__}.models:{name}")
 
 
-def _refuse_k3(problem: str) -> None:
-    """Makes K3's configuration fail, in the front end and before any worker starts. Other models start."""
+def _after_stock_config(update: Callable[[Any], None]) -> None:
+    """For K3 and its relatives only. It runs in the front end, before any worker starts."""
     from vllm.platforms import current_platform
 
     check_stock = current_platform.check_and_update_config
 
     def check(vllm_config: Any) -> None:
-        model = vllm_config.model_config
-        if model is not None and not support.other_model(model.hf_text_config):
-            raise ValueError(f"{problem}. {support.OFF_SWITCH} serves K3 with vllm-ascend alone.")
         check_stock(vllm_config)
+        model = vllm_config.model_config
+        if model is not None and model.hf_text_config.model_type == support.MODEL_TYPE:
+            update(vllm_config)
 
     current_platform.check_and_update_config = check
+
+
+def _step_aside(reason: str, vllm_config: Any) -> None:
+    from vllm.logger import init_logger
+
+    if named := support.named_layers():
+        raise support.cannot_serve(named, reason)
+    # vLLM prints only the loggers below its own.
+    logger = init_logger("vllm.ascend_k3")
+    logger.warning_once("vllm-ascend-k3 leaves all layers to vllm-ascend, because %s", reason)
+
+
+def _choose_worker(vllm_config: Any) -> None:
+    from vllm_ascend_k3.vllm_seams import add_middleware
+
+    if reason := support.other_model(vllm_config.model_config.hf_text_config):
+        _step_aside(reason, vllm_config)
+        return
+    envs.trial_timeout()  # Refuses a bad setting before any worker starts.
+    parallel = vllm_config.parallel_config
+    if parallel.worker_cls == _STOCK_WORKER:
+        parallel.worker_cls = _WORKER
+    if parallel.worker_cls == _WORKER:
+        add_middleware("vllm_ascend_k3.platforms.metrics.Metrics")

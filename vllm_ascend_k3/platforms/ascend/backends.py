@@ -1,15 +1,31 @@
-"""Whether an operator of ours should run in place of vllm-ascend's."""
+"""Whether an operator of ours should run in place of vllm-ascend's, and what then becomes of a layer."""
 
-from collections.abc import Callable, Mapping
-from types import ModuleType
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_ascend_k3.ops import dispatch, policy
-from vllm_ascend_k3.ops.backends import NotLaunchedError
+from vllm_ascend_k3.platforms.ascend.trial.run import Verdicts
 
-# By operator and needs. A model has many layers of a kind, and Triton does not remember a failed compilation.
-_failures: dict[tuple[str, object], str] = {}
+# Of the start-up trial, the same on every rank. Our worker sets them.
+verdicts: Verdicts | None = None
+
+
+class Outcome(NamedTuple):
+    # `unused`: this deployment has no such work, for either side.
+    served_by: Literal["ours", "partly ours", "vllm-ascend's", "unused"]
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return self.served_by + (self.reason and f", because {self.reason}")
+
+
+OURS = Outcome("ours")
+
+
+def stock(reason: str) -> Outcome:
+    return Outcome("vllm-ascend's", reason)
 
 
 def first(reasons: dict[str, object]) -> str:
@@ -17,42 +33,46 @@ def first(reasons: dict[str, object]) -> str:
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
+def failed_trial(operators: Iterable[str]) -> str:
+    """What went wrong when one of these ran at start-up, or ""."""
+    if verdicts is None:
+        return "--worker-cls names a worker that runs no trial: derive it from K3Worker"
+    for operator in operators:
+        if operator not in verdicts:
+            return f"{operator} was not tried at start-up"
+        if verdicts[operator].status == "failed":
+            return f"{operator} failed its trial: {verdicts[operator].reason}"
+    return ""
+
+
 def refusal(
-    config: VllmConfig,
-    device: str,
-    needs: Mapping[str, object],
-    *,
-    breaks_graphs: bool = True,
-    trial: Callable[[ModuleType], object] | None = None,
+    config: VllmConfig, device: str, needs: Mapping[str, object], *, breaks_graphs: bool = True
 ) -> str:
     """Why not, or "". `needs` has an entry for each operator of a layer.
 
     `breaks_graphs` says that their torch backend would read values back inside the model's forward pass.
-    `trial` calls a backend's function on dummies: only that shows whether a Triton kernel compiles here.
 
     vllm-ascend's kernel is a better second choice than our next backend. Raises ValueError, and so before any
     weight is read, if a setting names a backend that cannot serve.
     """
     for operator, its_needs in needs.items():
+        ranking = policy.ranking(operator, device)
+        if reason := failed_trial([operator]) or _unsupported(operator):
+            if ranking.named:
+                raise ValueError(f"{ranking.reason} cannot be met: {reason}")
+            return reason
         choice = dispatch.choose(operator, device, its_needs)
         if choice.fallback:
             return choice.fallback
-        if choice.backend == "triton" and trial and (failure := _failure(operator, its_needs, trial)):
-            if policy.ranking(operator, device).named:
-                raise ValueError(f"{operator}: {choice.reason} cannot serve this: {failure}")
-            return f"triton cannot serve {operator}: {failure}"
         if choice.backend == "torch":
             if breaks_graphs and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
                 return f"{operator} would run on the torch backend, which a graph cannot capture"
-            if device != "cpu" and not policy.ranking(operator, device).named:
+            if device != "cpu" and not ranking.named:
                 return f"{operator} would run on the torch backend, which is slow on a device"
     return ""
 
 
-def _failure(operator: str, needs: object, trial: Callable[[ModuleType], object]) -> str:
-    if (operator, needs) not in _failures:
-        try:
-            trial(policy.backend_module("triton"))
-        except NotLaunchedError as error:
-            _failures[operator, needs] = str(error)
-    return _failures.get((operator, needs), "")
+def _unsupported(operator: str) -> str:
+    assert verdicts is not None
+    status, backend, reason, _ = verdicts[operator]
+    return f"{backend} cannot serve {operator}: {reason}" if status == "unsupported" else ""

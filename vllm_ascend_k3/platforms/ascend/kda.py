@@ -12,7 +12,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE, KdaCore
-from vllm_ascend_k3.ops.operands import ConvNeeds, DecodeNeeds, KdaNeeds
+from vllm_ascend_k3.ops.operands import ConvNeeds, DecodeNeeds, KdaNeeds, RowNeeds
 from vllm_ascend_k3.platforms.ascend import backends, kda_step, seams
 
 
@@ -59,23 +59,30 @@ class ChunkDeltaAttention(seams.ChunkKdaOnly):
         return out
 
 
-def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> str:
+def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.Outcome:
     """Puts in as much of ours as applies, and says what that is."""
     dtype, device = config.model_config.dtype, layer.A_log.device.type
     if layer.pcp_size > 1:
-        return "vllm-ascend's, because prefill context parallelism is on"
+        return backends.stock("prefill context parallelism is on")
     chunk = KdaNeeds(dtype, layer.head_dim, layer.head_dim)
-    if reason := backends.refusal(config, device, {"chunk_kda_fwd": chunk}):
-        return f"vllm-ascend's, because {reason}"
+    # A kernel that goes wrong on this device casts doubt on those that share its code.
+    if reason := backends.refusal(config, device, {"chunk_kda_fwd": chunk}) or backends.failed_trial(
+        ("causal_conv1d", "kda_decode", "rms_norm")
+    ):
+        return backends.stock(reason)
 
     dtypes, channels = (dtype, layer.get_state_dtype()[0]), 3 * layer.local_projection_size
     conv = ConvNeeds(dtypes, layer.conv_size, channels, channels_last=True)
     needs = {"causal_conv1d": conv, "kda_decode": DecodeNeeds(conv, layer.head_dim, layer.num_spec + 1)}
-    if reason := _decode_refusal(layer) or backends.refusal(config, device, needs):
+    if reason := (
+        _decode_refusal(layer)
+        or backends.refusal(config, device, needs)
+        or backends.refusal(config, device, {"rms_norm": RowNeeds(layer.head_dim)}, breaks_graphs=False)
+    ):
         seams.recast(layer, ChunkDeltaAttention)
-        return f"ours for the prefill's recurrence and otherwise vllm-ascend's, because {reason}"
+        return backends.Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")
     seams.recast(layer, DeltaAttention)
-    return "ours"
+    return backends.OURS
 
 
 def _decode_refusal(layer: AscendKimiK3DeltaAttention) -> str:

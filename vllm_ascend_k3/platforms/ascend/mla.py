@@ -92,14 +92,16 @@ def _is_int8(layer: Any) -> bool:
     return type(getattr(layer.quant_method, "quant_method", None)) is AscendW8A8DynamicLinearMethod
 
 
-def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> str:
+def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outcome:
     """Puts in our prolog if it applies, and says so."""
-    impl = layer.impl
+    impl, transfer = layer.impl, config.kv_transfer_config
+    if transfer is not None and not transfer.is_kv_consumer:
+        return backends.Outcome("unused", "this server only prefills")
     if reason := _deployment_refusal(impl, config) or _layer_refusal(impl, config):
-        return f"vllm-ascend's, because {reason}"
+        return backends.stock(reason)
     impl.enable_mlapo = False  # CANN's prolog, which would pack a third copy of the weights.
     seams.recast(impl, MlaImpl)
-    return "ours"
+    return backends.OURS
 
 
 def cache_reasons(impl: Any) -> dict[str, object]:
@@ -115,10 +117,8 @@ def cache_reasons(impl: Any) -> dict[str, object]:
 
 
 def _deployment_refusal(impl: Any, config: VllmConfig) -> str:
-    transfer = config.kv_transfer_config
     reasons = {
         **cache_reasons(impl),
-        "this server only prefills": transfer is not None and not transfer.is_kv_consumer,
         "LoRA is on": config.lora_config is not None,
         "weights are offloaded": not isinstance(get_offloader(), NoopOffloader),
         "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,

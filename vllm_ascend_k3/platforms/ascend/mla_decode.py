@@ -4,11 +4,8 @@ CANN's attention takes the lengths as a list, so the host must update each layer
 Ours reads them on the device.
 """
 
-from functools import partial
-from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
@@ -16,7 +13,7 @@ from vllm_ascend.attention.mla_v1 import AscendMLABackend
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.operands import AttentionNeeds, LatentCache
+from vllm_ascend_k3.ops.operands import AttentionNeeds
 from vllm_ascend_k3.platforms.ascend import backends, mla, seams
 
 
@@ -28,7 +25,7 @@ class MlaImpl(seams.OpenMlaDecode):
         return ops.npu_mla_decode(query, query_rope, *cache, decode.block_table[:tokens], lengths, self.scale)
 
 
-def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> str:
+def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
     impl, device = layer.impl, next(layer.parameters()).device
     reasons = {
@@ -38,21 +35,7 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> str:
     }
     [page] = AscendMLABackend.get_supported_kernel_block_sizes()
     needs = AttentionNeeds(impl.dtype, (impl.kv_lora_rank, impl.qk_rope_head_dim), page)
-    trial = partial(_attend_to_nothing, config.scheduler_config.max_num_seqs, impl.num_heads, needs, device)
-    if reason := backends.first(reasons) or backends.refusal(
-        config, device.type, {"mla_decode": needs}, trial=trial
-    ):
-        return f"vllm-ascend's, because {reason}"
+    if reason := backends.first(reasons) or backends.refusal(config, device.type, {"mla_decode": needs}):
+        return backends.stock(reason)
     seams.extend(impl, MlaImpl)
-    return "ours"
-
-
-def _attend_to_nothing(
-    requests: int, heads: int, needs: AttentionNeeds, device: torch.device, backend: ModuleType
-) -> None:
-    """The largest batch takes the most programs, and the most of the UB."""
-    zeros = partial(torch.zeros, dtype=needs.dtype, device=device)
-    query, query_rope = (zeros(requests, heads, width) for width in needs.widths)
-    kv, kr = (zeros(1, needs.page, width) for width in needs.widths)
-    cache = LatentCache(kv, kr, zeros(requests, 1, dtype=torch.int32), zeros(requests, dtype=torch.int64))
-    backend.mla_decode(query, query_rope, cache, 1.0, torch.empty_like(query))
+    return backends.OURS

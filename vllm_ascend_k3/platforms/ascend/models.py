@@ -14,7 +14,19 @@ from vllm_ascend.models.kimi_k3.kimi_k3_dspark import AscendK3DSparkForCausalLM
 from vllm_ascend.models.kimi_k3.kimi_k3_mtp import AscendKimiK3MTP
 from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts
 
-from vllm_ascend_k3.platforms.ascend import kda, mla, mla_decode, residual, router, situ, state, support
+from vllm_ascend_k3 import kv_transfer
+from vllm_ascend_k3.platforms import status
+from vllm_ascend_k3.platforms.ascend import (
+    backends,
+    kda,
+    mla,
+    mla_decode,
+    residual,
+    router,
+    situ,
+    state,
+    support,
+)
 from vllm_ascend_k3.platforms.ascend.mla_norms import use_published_eps
 
 # vLLM prints only the loggers below its own.
@@ -30,27 +42,43 @@ _INSTALLERS = {
     "router": (AscendRoutedExperts, router.install),
     "mla_decode": (AscendKimiMLAAttention, mla_decode.install),
 }
+# As `/metrics` has them.
+_LABELS = {"ours": "ours", "partly ours": "partly", "vllm-ascend's": "stock", "unused": "unused"}
 
 
 def install_layers(model: nn.Module, config: VllmConfig) -> None:
     """Runs before any weight is read, and logs one line for each kind of layer and outcome."""
     drafts = config.speculative_config
     target = config.model_config if drafts is None else drafts.target_model_config
-    if reason := support.other_model(target.hf_text_config):
-        logger.info_once("vllm-ascend-k3 leaves all layers to vllm-ascend, because %s", reason)
+    if support.other_model(target.hf_text_config):
         return
     use_published_eps(model)
     if isinstance(model, AscendKimiLinearForCausalLM):
         state.guard_placeholders(model, config)
-    for name in support.wanted_layers():
-        kind, install = _INSTALLERS[name]
-        for module in model.modules():
-            if isinstance(module, kind):
-                logger.info_once("%s of %s: %s", name, type(model).__name__, install(module, config))
+    for name, (kind, install) in _INSTALLERS.items():
+        wanted = name in support.wanted_layers()
+        modules = [module for module in model.modules() if isinstance(module, kind)]
+        outcomes = [install(module, config) if wanted else backends.stock("") for module in modules]
+        if wanted:
+            for outcome in dict.fromkeys(outcomes):
+                _report(name, model, outcome)
+        if kinds := {outcome.served_by for outcome in outcomes}:
+            served_by = _LABELS[kinds.pop() if len(kinds) == 1 else "partly ours"]
+            status.layers[type(model).__name__, name] = served_by, wanted
+
+
+def _report(name: str, model: nn.Module, outcome: backends.Outcome) -> None:
+    # Not for a draft: no setting could then ask for the target's layer alone.
+    is_required = name in support.named_layers() and isinstance(model, AscendKimiLinearForCausalLM)
+    if is_required and outcome.served_by == "vllm-ascend's":
+        raise support.cannot_serve([name], outcome.reason)
+    log = logger.info_once if outcome.served_by in ("ours", "unused") else logger.warning_once
+    log("%s of %s: %s", name, type(model).__name__, str(outcome))
 
 
 class K3ForCausalLM(AscendKimiLinearForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        kv_transfer.prepare_ascend_model(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         install_layers(self, vllm_config)
 

@@ -41,12 +41,12 @@ def attn_res_fwd_with_expert_add(
     return attn_res_fwd(prefix_sum, shared + routed, *others)[:2]
 
 
-def install(model: Any, config: VllmConfig) -> str:
+def install(model: Any, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
     device, needs = next(model.parameters()).device.type, RowNeeds(model.config.hidden_size)
     if reason := backends.refusal(config, device, {"attn_residual": needs}, breaks_graphs=False):
-        return f"vllm-ascend's, because {reason}"
+        return backends.stock(reason)
     enable_custom_op()
     for function in (attn_res_fwd, attn_res_fwd_with_expert_add):
         seams.replace_operator(function.__name__, function)
-    return "ours"
+    return backends.OURS

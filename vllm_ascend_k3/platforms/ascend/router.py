@@ -17,11 +17,11 @@ def _route(router: AscendFusedTopKRouter, logits: Tensor) -> tuple[Tensor, Tenso
     return ops.npu_moe_route(logits, router.e_score_correction_bias, router.top_k, **options)
 
 
-def install(experts: Any, config: VllmConfig) -> str:
+def install(experts: Any, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
     router, device = experts.router, next(experts.parameters()).device.type
     if type(router) is not AscendFusedTopKRouter:
-        return "vllm-ascend's, because its own fused router does not apply either"
+        return backends.stock("its own fused router does not apply either")
     reasons = {
         "the scores are not a sigmoid": router.scoring_func != "sigmoid",
         "the experts are chosen by group": router.num_expert_group not in (None, 1),
@@ -29,6 +29,6 @@ def install(experts: Any, config: VllmConfig) -> str:
     }
     needs = {"moe_route": RowNeeds(router.global_num_experts)}
     if reason := backends.first(reasons) or backends.refusal(config, device, needs, breaks_graphs=False):
-        return f"vllm-ascend's, because {reason}"
+        return backends.stock(reason)
     seams.replace_routing(router, partial(_route, router))
-    return "ours"
+    return backends.OURS

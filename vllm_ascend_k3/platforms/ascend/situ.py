@@ -42,16 +42,16 @@ _OURS = {
 }
 
 
-def install(experts: Any, config: VllmConfig) -> str:
+def install(experts: Any, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
     scheme, model = getattr(experts.quant_method, "quant_method", None), config.model_config.hf_text_config
     if type(scheme) not in _OURS or model.hidden_act != "situ":
-        return "vllm-ascend's, because the experts are not SiTU in W4A8 or MXFP4"
+        return backends.stock("the experts are not SiTU in W4A8 or MXFP4")
     subclass, operator = _OURS[type(scheme)]
     needs = SituNeeds(
         model.activation_situ_beta or 1.0, model.activation_situ_linear_beta or 0.0, subclass is Mxfp8Experts
     )
     if reason := backends.refusal(config, next(experts.parameters()).device.type, {operator: needs}):
-        return f"vllm-ascend's, because {reason}"
+        return backends.stock(reason)
     seams.recast(scheme, subclass)
-    return "ours"
+    return backends.OURS

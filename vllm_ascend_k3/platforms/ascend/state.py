@@ -1,10 +1,7 @@
 """vllm-ascend's handling of KDA's state between steps, on our state copy."""
 
-from functools import partial
-from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -13,7 +10,6 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 from vllm_ascend.models.kimi_k3.model_state import AscendKimiModelState
 
 from vllm_ascend_k3.layers.state_copy import StateCopy
-from vllm_ascend_k3.ops.operands import StateMoves
 from vllm_ascend_k3.platforms.ascend import backends, seams
 from vllm_ascend_k3.spec_decode.placeholders import start_padded_prompts_as_decodes
 
@@ -67,11 +63,12 @@ def guard_placeholders(model: Any, config: VllmConfig) -> None:
         model.get_model_state_cls = lambda: PlaceholderGuard
 
 
-def install(model: Any, config: VllmConfig) -> str:
+def install(model: Any, config: VllmConfig) -> backends.Outcome:
     """Makes the runner take our class if it applies, and says so."""
+    if not config.cache_config.enable_prefix_caching:
+        return backends.Outcome("unused", "prefix caching is off")
     parallel = config.parallel_config
     reasons = {
-        "prefix caching is off": not config.cache_config.enable_prefix_caching,
         "replay is on": config.cache_config.use_replayssm,
         "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
         "prefill context parallelism is on": parallel.prefill_context_parallel_size > 1,
@@ -79,19 +76,8 @@ def install(model: Any, config: VllmConfig) -> str:
     }
     device = next(model.parameters()).device
     if reason := backends.first(reasons) or backends.refusal(
-        config, device.type, {"state_copy": None}, breaks_graphs=False, trial=partial(_copy_nothing, model)
+        config, device.type, {"state_copy": None}, breaks_graphs=False
     ):
-        return f"vllm-ascend's, because {reason}"
+        return backends.stock(reason)
     model.get_model_state_cls = lambda: ModelState
-    return "ours"
-
-
-def _copy_nothing(model: Any, backend: ModuleType) -> None:
-    layer = next(x for x in model.modules() if isinstance(x, AscendKimiK3DeltaAttention))
-    zeros = partial(torch.zeros, device=layer.A_log.device)
-    kinds = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
-    conv, state = (zeros(1, *shape, dtype=dtype) for shape, dtype in kinds)
-    zero = zeros(1, dtype=torch.int32)
-    for in_place in (False, True):
-        moves = StateMoves(zero, zero, zero, zero, in_place, NULL_BLOCK_ID)
-        backend.state_copy([conv], [state], [zero[None]], moves)
+    return backends.OURS

@@ -1,14 +1,19 @@
 """What the extension supports on Ascend, and which of its layers are wanted. Loads neither torch nor vLLM."""
 
 import os
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
+
+from vllm_ascend_k3 import envs, npu_package
 
 # Exact, because `seams` overrides private methods.
 VERSIONS = {"vllm": "0.35.0", "vllm-ascend": "0.35.0rc1"}
 CHIPS = ("A3", "A5")
+MODEL_TYPE = "kimi_linear"
+_PACKAGES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-ascend", "transformers")
 
-LAYERS_VARIABLE = "VLLM_ASCEND_K3_LAYERS"
+LAYERS_VARIABLE = envs.LAYERS
 OFF_SWITCH = f"{LAYERS_VARIABLE}=none"
 DEFAULT_LAYERS = ("kda", "mla_prolog", "state_copy")
 # vllm-ascend has fused operators for the others, so they are ours only when asked for.
@@ -36,6 +41,23 @@ def parse_layers(setting: str) -> tuple[str, ...]:
     return tuple(name for name in LAYERS if name in names) or DEFAULT_LAYERS
 
 
+def named_layers() -> tuple[str, ...]:
+    """Those that the user has asked for by name, and which therefore may not fall back."""
+    return wanted_layers() if os.environ.get(LAYERS_VARIABLE, "").strip(", ") else ()
+
+
+def cannot_serve(layers: Sequence[str], reason: str) -> ValueError:
+    return ValueError(
+        f"{LAYERS_VARIABLE} names {', '.join(layers)}, which vllm-ascend-k3 cannot serve, because {reason}."
+        " Take that out of the list, or unset the variable, and vllm-ascend serves it."
+    )
+
+
+def installed_versions() -> dict[str, str | None]:
+    versions = {package: installed_version(package) for package in ("vllm-ascend-k3", *_PACKAGES)}
+    return versions | {"CANN": npu_package.cann_version(), "driver": npu_package.driver_version()}
+
+
 def installed_version(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -48,7 +70,7 @@ def version_problem(*packages: str) -> str:
         found = installed_version(package)
         # vLLM's builds for other devices end in a tag such as +empty.
         if found is None or found.partition("+")[0] != VERSIONS[package]:
-            return f"vllm-ascend-k3 needs {package} {VERSIONS[package]}, and found {found or 'none'}"
+            return f"it is tested with {package} {VERSIONS[package]}, and found {found or 'none'}"
     return ""
 
 
@@ -62,12 +84,12 @@ def built_chip() -> str:
 def chip_problem(chip: str) -> str:
     if chip in CHIPS:
         return ""
-    return f"vllm-ascend-k3 runs on {' and '.join(CHIPS)}, and this vllm-ascend is built for {chip}"
+    return f"it runs on {' and '.join(CHIPS)}, and this vllm-ascend is built for {chip}"
 
 
 def other_model(text_config: Any) -> str:
     """Why this is not K3, or "". Its relatives share its architectures' names."""
-    if text_config.model_type != "kimi_linear":
+    if text_config.model_type != MODEL_TYPE:
         return f"this is a {text_config.model_type} model"
     if getattr(text_config, "dsa_config", None) is not None or getattr(text_config, "is_kimi_k31", False):
         return "this is K3.1"

@@ -4,11 +4,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
 from vllm_ascend_k3.platforms.host.support import DTYPES, check_supported, check_vllm_version
+from vllm_ascend_k3.vllm_seams import add_middleware
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -47,14 +47,6 @@ class HostPlatform(CpuPlatform):
         return False
 
     @classmethod
-    def validate_environ(cls, hard_fail: bool) -> None:
-        # vLLM reports every VLLM_* variable that it does not know.
-        for name in os.environ:
-            if name.startswith("VLLM_ASCEND_K3_"):
-                envs.environment_variables[name] = lambda name=name: os.getenv(name)
-        super().validate_environ(hard_fail)
-
-    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
@@ -78,6 +70,7 @@ class HostPlatform(CpuPlatform):
         vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{_PACKAGE}.worker.HostWorker"
+        add_middleware("vllm_ascend_k3.platforms.metrics.Metrics")
         for name, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
 

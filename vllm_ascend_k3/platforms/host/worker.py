@@ -15,8 +15,8 @@ from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_ascend_k3 import ops
 from vllm_ascend_k3.platforms.host.platform import kda_backend
+from vllm_ascend_k3.platforms.status import WorkerStatus
 from vllm_ascend_k3.quantization.loading import format_of
 from vllm_ascend_k3.spec_decode.rotation import keep_draft_in_plain_basis
 from vllm_ascend_k3.vllm_seams import WorkerWithoutMemoryPool
@@ -27,7 +27,7 @@ logger = init_logger("vllm.ascend_k3")
 DEFAULT_CACHE_BYTES = GiB_bytes
 
 
-class HostWorker(WorkerWithoutMemoryPool, CPUWorker):
+class HostWorker(WorkerStatus, WorkerWithoutMemoryPool, CPUWorker):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         # CPUWorker's constructor binds NUMA memory through a compiled op.
         Worker.__init__(self, vllm_config, *args, **kwargs)
@@ -73,10 +73,3 @@ class HostWorker(WorkerWithoutMemoryPool, CPUWorker):
             format_gib(size),
         )
         return size
-
-    def launch_counts(self) -> list[dict[str, str | int]]:
-        """How often each operator has run in this worker, by backend."""
-        return [
-            {"operator": operator, "backend": backend, "calls": calls}
-            for (operator, backend), calls in ops.launch_counts().items()
-        ]

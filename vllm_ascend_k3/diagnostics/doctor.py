@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_ascend_k3.deploy.isolated import Isolated, IsolatedError
+from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.platforms.host import PLUGIN_NAME
 

@@ -1,14 +1,19 @@
 """Calls in a process of their own, for work that may hang a device or crash its library."""
 
+import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
 
 Result = TypeVar("Result")
+
+_PR_SET_PDEATHSIG = 1
 
 
 class IsolatedError(Exception):
@@ -20,22 +25,15 @@ class Isolated:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._running: tuple[BaseProcess, Connection] | None = None
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        if self._running is None:
-            ours, theirs = multiprocessing.Pipe()
-            child = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,), daemon=True)
-            child.start()
-            theirs.close()
-            self._running = child, ours
-        process, pipe = self._running
+        process, pipe = self._running = self._running or _start()
         try:
             pipe.send((function, arguments))
             failure, result = pipe.recv() if pipe.poll(self.timeout) else (self._late(), None)
         except (EOFError, OSError):
-            process.join()
-            code = process.exitcode or 0
+            code = process.wait()
             failure = f"its process ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}"
         if failure:
             self.close()
@@ -49,7 +47,9 @@ class Isolated:
         if self._running is not None:
             (process, pipe), self._running = self._running, None
             process.kill()
-            process.join(self.timeout)  # A driver that hangs may hold even a killed process.
+            # A driver that hangs may hold even a killed process.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(self.timeout)
             pipe.close()
 
     def __enter__(self) -> Self:
@@ -59,9 +59,23 @@ class Isolated:
         self.close()
 
 
+def _start() -> tuple[subprocess.Popen[bytes], Connection]:
+    """Not through multiprocessing, which allows vLLM's workers no children, and reruns a user's script."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # Libraries chatter, and the parent's output may be a table or JSON.
+        )
+    return process, ours
+
+
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
-    os.dup2(2, 1)  # Libraries chatter, and the parent's output may be a table or JSON.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A call that hangs must not keep the device.
     while True:
         try:
             function, arguments = pipe.recv()
@@ -71,3 +85,7 @@ def _serve(pipe: Connection) -> None:
         except Exception as error:
             answer = f"{type(error).__name__}: {error}", None
         pipe.send(answer)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

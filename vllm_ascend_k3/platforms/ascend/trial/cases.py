@@ -1,0 +1,218 @@
+"""The trial's calls, on CPU tensors. Each function has its operator's name, and takes its entry of a plan.
+
+They have what a step has and a kernel can get wrong: ragged lengths, padding, views of a packed projection,
+and pools with gaps between their slots.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_k3 import ops
+from vllm_ascend_k3.layers.kda import CHUNK_SIZE
+from vllm_ascend_k3.layers.mla_prolog import MlaProlog
+
+# A function, and its keywords.
+Calls = Iterator[tuple[Callable[..., object], dict[str, Any]]]
+
+_NULL_SLOT = 0
+_EPSILON = 1e-5
+_PAGE = 128
+# Several chunks and a tail, one token, a chunk and a tail, and padding.
+_PROMPTS, _PROMPT_SLOTS = (300, 1, 67, 5), (3, 1, 4, _NULL_SLOT)
+_TOKENS = sum(_PROMPTS)
+
+
+def _random(*shape: int, dtype: str = "float32", scale: float = 1.0) -> Tensor:
+    return (scale * torch.randn(shape)).to(getattr(torch, dtype))
+
+
+def _ints(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _pool(slots: int, *shape: int, dtype: str, scale: float = 1.0) -> Tensor:
+    """A page of the cache is longer than its state, and the rest belongs to others."""
+    size = math.prod(shape)
+    return _random(slots, size + 512, dtype=dtype, scale=scale)[:, 256 : 256 + size].unflatten(1, shape)
+
+
+def _prompts() -> dict[str, Any]:
+    return {
+        "cu_seqlens": _ints([0, *accumulate(_PROMPTS)]),
+        "state_indices": _ints(_PROMPT_SLOTS),
+        "has_initial_state": torch.tensor([True, True, False, False]),
+        "null_slot": _NULL_SLOT,
+    }
+
+
+def _gate(heads: int, dim: int, lower_bound: float | None) -> dict[str, Any]:
+    """With that bias, some channels remember a whole chunk."""
+    return {
+        "A_log": _random(heads, scale=0.5),
+        "dt_bias": _random(heads * dim) - 3,
+        "lower_bound": lower_bound,
+    }
+
+
+def chunk_kda_fwd(heads: int, dim: int, dtype: str, state_dtype: str, lower_bound: float | None) -> Calls:
+    q, k, v, g = _random(_TOKENS, 4, heads, dim, dtype=dtype).unbind(1)
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": _random(_TOKENS, heads, dtype=dtype)}
+    others = _prompts() | _gate(heads, dim, lower_bound)
+    others |= {"scale": dim**-0.5, "chunk_size": CHUNK_SIZE, "safe_gate": lower_bound is not None}
+    others |= {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True}
+    others["state_pool"] = _pool(6, heads, dim, dim, dtype=state_dtype, scale=0.1)
+    yield ops.npu_chunk_kda_fwd, tokens | others | {"layout": "TND", "use_beta_sigmoid_in_kernel": True}
+    # Beside vllm-ascend's decode, its layer has taken the sigmoid, and has the lengths on the host.
+    tokens = {name: x[None] for name, x in tokens.items()} | {"beta": torch.rand(1, _TOKENS, heads)}
+    yield (
+        ops.npu_chunk_kda_fwd,
+        tokens | others | {"layout": "BSND", "cu_seqlens": [0, *accumulate(_PROMPTS)]},
+    )
+
+
+def causal_conv1d(heads: int, dim: int, dtype: str, taps: int) -> Calls:
+    channels = 3 * heads * dim
+    x, pool = (
+        _random(_TOKENS, channels + dim, dtype=dtype)[:, :channels],
+        _pool(6, taps, channels, dtype=dtype),
+    )
+    yield ops.npu_causal_conv1d, {"x": x, "weight": _random(taps, channels), "conv_pool": pool, **_prompts()}
+
+
+def kda_decode(
+    heads: int, dim: int, dtype: str, taps: int, state_dtype: str, lower_bound: float | None, steps: int
+) -> Calls:
+    """With 6 heads, 13 requests are more tasks than a chip has cores. The last one is padding."""
+    requests, channels = 13, 3 * heads * dim
+    for most in sorted({1, steps}):
+        lengths = [most - request % most for request in range(requests)]
+        slots = (torch.randperm(requests * most, dtype=torch.int32) + 1).view(requests, most)
+        slots[-1] = _NULL_SLOT
+        packed = _random(sum(lengths), 5, heads, dim, dtype=dtype)
+        arguments = {
+            "qkv": packed[:, :3].flatten(1),
+            "gate": packed[:, 3],
+            "beta": _random(sum(lengths), heads, dtype=dtype),
+            "output_gate": packed[:, 4],
+            "conv_weight": _random(taps, channels, scale=0.5),
+            "norm_weight": _random(dim),
+            "conv_pool": _pool(slots.numel() + 1, taps - 2 + steps, channels, dtype=dtype),
+            "state_pool": _pool(slots.numel() + 1, heads, dim, dim, dtype=state_dtype, scale=0.1),
+            "cu_seqlens": _ints([0, *accumulate(lengths)]),
+            "state_indices": slots if most > 1 else slots[:, 0],
+            "num_accepted_tokens": _ints(lengths[::-1]) if most > 1 else None,
+            "null_slot": _NULL_SLOT,
+        }
+        yield ops.npu_kda_decode, arguments | _gate(heads, dim, lower_bound)
+
+
+def rms_norm(heads: int, dim: int, dtype: str) -> Calls:
+    x, gate = _random(_TOKENS, heads, dim, dtype=dtype), _random(_TOKENS, 2, heads, dim, dtype=dtype)[:, 1]
+    yield ops.npu_rms_norm, {"x": x, "weight": _random(dim), "epsilon": _EPSILON, "gate": gate}
+
+
+def _prolog(weights: dict[str, Any], **step: Any) -> object:
+    return MlaProlog(**weights)(**step)
+
+
+def mla_prolog_v3(layers: list[dict[str, Any]], dtype: str) -> Calls:
+    for layer in layers:
+        yield from _prolog_calls(**layer, dtype=dtype)
+
+
+def _prolog_calls(widths: list[int], rotates: bool, int8: bool, dtype: str) -> Calls:
+    hidden, q_rank, kv_rank, heads, nope_dim, rope_dim = widths
+
+    def rows(count: int, depth: int, scale: float) -> tuple[Tensor, Tensor | None]:
+        if not int8:
+            return _random(count, depth, dtype=dtype, scale=scale), None
+        return torch.randint(-127, 128, (count, depth), dtype=torch.int8), (
+            1 + torch.rand(count)
+        ) * scale / 100
+
+    shapes = (q_rank, hidden), (kv_rank + rope_dim, hidden), (heads * (nope_dim + rope_dim), q_rank)
+    (q_a, kv_a, q_b), scales = zip(*(rows(*shape, shape[1] ** -0.5) for shape in shapes), strict=True)
+    up_k = _random(heads, nope_dim, kv_rank, dtype=dtype, scale=nope_dim**-0.5)
+    gammas = _random(q_rank, dtype=dtype), _random(kv_rank, dtype=dtype)
+    weights = vars(MlaProlog.pack(q_a, kv_a, q_b, up_k, *gammas, _EPSILON, *scales))
+    for tokens in (3, 150):  # The kernel splits a few tokens' work in another way than many.
+        kv, kr = _random(2, _PAGE, 1, kv_rank + rope_dim, dtype=dtype).split([kv_rank, rope_dim], dim=-1)
+        slots = torch.randperm(2 * _PAGE)[:tokens]
+        slots[1] = -1
+        step: dict[str, Any] = {"weights": weights, "kv_cache": kv, "kr_cache": kr, "slots": slots}
+        step["hidden"], step["hidden_scales"] = rows(tokens, hidden, 1.0)
+        if rotates:
+            angles = _random(tokens, rope_dim // 2).repeat(1, 2)
+            step |= {"sin": angles.sin().to(kv.dtype), "cos": angles.cos().to(kv.dtype)}
+        yield _prolog, step
+
+
+def state_copy(heads: int, dim: int, dtype: str, taps: int, state_dtype: str, steps: int) -> Calls:
+    """Of three requests, one enters a column, one stays in its own, and one is not in the step."""
+    table = (torch.arange(3 * (steps + 1), dtype=torch.int32) + 1).view(3, -1)
+    slots = table.numel() + 1
+    arguments = {
+        "conv_pools": [_pool(slots, taps - 2 + steps, 3 * heads * dim, dtype=dtype) for _ in range(2)],
+        "state_pools": [_pool(slots, heads, dim, dim, dtype=state_dtype) for _ in range(2)],
+        "block_tables": [table, table.flip(0)],
+        "requests": _ints([2, 0]),
+        "source_columns": _ints([0, 0, 0]),
+        "target_columns": _ints([steps, 1, 0]),
+        "accepted_drafts": _ints([steps // 2, 0, steps - 1]),
+        "null_slot": _NULL_SLOT,
+    }
+    for in_place in (False, True):
+        yield ops.npu_state_copy, arguments | {"in_place": in_place}
+
+
+def attn_residual(width: int, dtype: str) -> Calls:
+    new = partial(_random, dtype=dtype)
+    arguments = {"running_sum": new(33, width), "delta": new(33, width), "bank": new(33, 4, width)}
+    weights = {
+        "norm_weight": new(width),
+        "proj_weight": new(width, scale=width**-0.5),
+        "out_weight": new(width),
+    }
+    yield ops.npu_attn_residual, arguments | weights | {"blocks": 3, "write_index": 3, "epsilon": _EPSILON}
+
+
+def dequant_situ_quant(width: int, beta: float, linear_beta: float) -> Calls:
+    arguments = {
+        "x": _random(100, 2 * width, dtype="bfloat16", scale=4),
+        "beta": beta,
+        "linear_beta": linear_beta,
+    }
+    yield ops.npu_dequant_situ_quant, arguments | {"group_index": torch.tensor([40, 0, 57])}
+
+
+def _situ_in_mxfp8(**arguments: Any) -> Tensor:
+    """As values, since a block near a power of two may take either of two scales."""
+    values, scales = (x.cpu().float() for x in ops.npu_situ_mx_quant(**arguments, activate_left=True))
+    return values * scales.flatten(1).repeat_interleave(32, dim=1)[:, : values.shape[1]]
+
+
+def situ_mx_quant(width: int, beta: float, linear_beta: float) -> Calls:
+    x = _random(100, 2 * width, dtype="bfloat16", scale=4)
+    yield _situ_in_mxfp8, {"x": x, "beta": beta, "linear_beta": linear_beta}
+
+
+def moe_route(experts: int, top_k: int) -> Calls:
+    """No two scores are so close that rounding could choose between them."""
+    logits = torch.linspace(-3, 3, experts)[torch.rand(33, experts).argsort()]
+    yield ops.npu_moe_route, {"logits": logits, "bias": torch.randint(2, (experts,)).float(), "top_k": top_k}
+
+
+def mla_decode(heads: int, widths: list[int], requests: int, dtype: str) -> Calls:
+    """The largest batch takes the most programs, and the most of the UB."""
+    query, query_rope = (_random(requests, heads, width, dtype=dtype) for width in widths)
+    kv, kr = _random(8, _PAGE, 1, sum(widths), dtype=dtype).split(widths, dim=-1)
+    arguments = {"query": query, "query_rope": query_rope, "kv_cache": kv, "kr_cache": kr}
+    arguments["block_table"] = torch.randint(8, (requests, 4), dtype=torch.int32)
+    arguments["seq_lens"] = torch.tensor([3 * _PAGE + 7, 1, _PAGE, *[0] * requests][:requests])
+    yield ops.npu_mla_decode, arguments | {"scale": sum(widths) ** -0.5}

@@ -1,0 +1,50 @@
+"""One verdict on each operator for all ranks, so that they all build the same layers."""
+
+import itertools
+import json
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from vllm_ascend_k3.platforms.ascend.trial.run import Verdict, Verdicts
+
+# Each rank has finished its trial before it joins the group, so only one without the plugin is late.
+WAIT = timedelta(seconds=60)
+
+# A process may start one engine after another on the same group.
+_rounds = itertools.count()
+
+
+def agree(own: Verdicts, store: dist.Store, rank: int, world_size: int) -> Verdicts:
+    """Through the group's store: a collective would hang on a node that has the plugin off."""
+    store = dist.PrefixStore(f"vllm_ascend_k3/trial/{next(_rounds)}", store)
+    store.set(str(rank), json.dumps(own))
+    keys = [str(other) for other in range(world_size)]
+    try:
+        store.wait(keys, WAIT)
+    except dist.DistStoreError:
+        absent = ", ".join(key for key in keys if not store.check([key]))
+        worst = dict.fromkeys(
+            own, Verdict("failed", reason=f"vllm-ascend-k3 is not active on ranks {absent}")
+        )
+    else:
+        worst = _worst([_parse(store.get(key)) for key in keys])
+    # The first rank's conclusion holds, even if another has seen more by now.
+    return _parse(store.compare_set("verdicts", "", json.dumps(worst)))
+
+
+def _parse(text: bytes) -> Verdicts:
+    return {operator: Verdict(*fields) for operator, fields in json.loads(text).items()}
+
+
+def _worst(ranks: list[Verdicts]) -> Verdicts:
+    missing = Verdict("failed", reason="it was not tried, as the layers differ between the nodes")
+    order = ("failed", "unsupported", "passed")
+    worst = {}
+    for operator in dict.fromkeys(itertools.chain(*ranks)):
+        verdicts = [rank.get(operator, missing) for rank in ranks]
+        verdict = min(verdicts, key=lambda each: order.index(each.status))
+        if verdict.reason and verdicts.count(verdict) < len(verdicts):
+            verdict = verdict._replace(reason=f"on rank {verdicts.index(verdict)}, {verdict.reason}")
+        worst[operator] = verdict
+    return worst

@@ -1,0 +1,70 @@
+"""vllm-ascend's worker, with the trial of our operators before it starts its device."""
+
+import time
+from typing import Any
+
+import torch.distributed as dist
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm_ascend.utils import bootstrap_custom_op_env
+from vllm_ascend.worker.worker import NPUWorker
+
+from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3.platforms.ascend import backends, support
+from vllm_ascend_k3.platforms.ascend.trial import ranks, run
+from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
+from vllm_ascend_k3.platforms.status import WorkerStatus
+
+# vLLM prints only the loggers below its own.
+logger = init_logger("vllm.ascend_k3")
+
+
+class K3Worker(WorkerStatus, NPUWorker):
+    def __init__(self, vllm_config: VllmConfig, local_rank: int, *args: Any, **kwargs: Any) -> None:
+        # First, because the constructor starts CANN, which then reads its search path for good.
+        self.verdicts = _run_trial(vllm_config, local_rank)
+        if any((each.status, each.backend) == ("passed", "ascendc") for each in self.verdicts.values()):
+            npu_package.announce()
+        else:
+            npu_package.withdraw()
+        super().__init__(vllm_config, local_rank, *args, **kwargs)
+
+    def init_device(self) -> None:
+        super().init_device()
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        backends.verdicts = ranks.agree(self.verdicts, store, dist.get_rank(), dist.get_world_size())
+
+
+def _run_trial(config: VllmConfig, local_rank: int) -> run.Verdicts:
+    if (assigned := config.parallel_config.assigned_physical_gpu_ids) is not None:
+        set_assigned_physical_gpu_ids(assigned)
+    device = f"npu:{current_platform.logical_device_id_to_visible_device_id(local_rank)}"
+    bootstrap_custom_op_env()  # CANN must load our package together with vllm-ascend's.
+    plan = plan_for(support.wanted_layers(), _deployment(config))
+    start = time.monotonic()
+    verdicts = run.cached(plan, device)
+    if plan and local_rank == 0:
+        passed = sum(verdict.status == "passed" for verdict in verdicts.values())
+        seconds = time.monotonic() - start
+        logger.getChild("trial").info(
+            "%d of %d operators of vllm-ascend-k3 passed their trial (%.1f s)", passed, len(plan), seconds
+        )
+    return verdicts
+
+
+def _deployment(config: VllmConfig) -> Deployment:
+    model, drafts = config.model_config, config.speculative_config
+    draft = drafts and drafts.draft_model_config
+    state_dtype = config.cache_config.mamba_ssm_cache_dtype
+    return Deployment(
+        model=model.hf_text_config.to_dict(),
+        tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+        draft=draft and draft.hf_text_config.to_dict(),
+        num_speculative_tokens=config.num_speculative_tokens,
+        max_num_seqs=config.scheduler_config.max_num_seqs,
+        is_quantized=bool(model.quantization or (draft and draft.quantization)),
+        dtype=str(model.dtype).removeprefix("torch."),
+        state_dtype="float32" if state_dtype == "auto" else state_dtype,
+    )
