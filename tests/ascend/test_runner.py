@@ -1,7 +1,7 @@
 """tiny-k3 through vllm-ascend's worker, runner and graphs. Our operators run on the twin."""
 
-import json
 import os
+from statistics import mean
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from tests.ascend import environment
 from tests.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker, logprobs, our_log
 from tests.ascend.npu.graph import Graph
 from tests.ascend.npu.libraries import DEFINITIONS
+from tests.ascend.serving import MEAN_ERROR, PUBLISHED, compare_with_published
 from tests.k3_reference import ReferenceK3
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.fixtures import drafts
@@ -17,8 +18,6 @@ from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
-# In bfloat16, as `check-endpoint --bf16` has it.
-MEAN_ERROR, NEAR_TIE = 0.03, 0.5
 ON_THE_TWIN = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
 TEXT = b'The "if" statement is used for conditional execution. The "for" statement is used to iterate. '
 
@@ -31,21 +30,26 @@ def assert_ours_ran(engine):
 
 
 @forked
-def test_the_published_outputs(shared):
-    cases = json.loads((shared / "checkpoints/tiny-k3.expected.json").read_text())
+def test_the_published_outputs_and_a_grammar(tiny_k3):
+    from vllm.sampling_params import StructuredOutputsParams
+
     engine = Engine(
-        shared / "checkpoints/tiny-k3",
+        tiny_k3,
         max_num_seqs=10,
         max_num_batched_tokens=512,
         compilation_config={"cudagraph_capture_sizes": [4, 10]},
+        skip_tokenizer_init=False,
     )
-    results = engine.generate([case["prompt"].encode() for case in cases], 16)
-    differences, strays = [], 0
-    for case, result in zip(cases, results, strict=True):
-        same = torch.tensor(result.outputs[0].token_ids).eq(torch.tensor(case["greedy"])).cumprod(0).sum()
-        strays += same < 16 and case["greedy_margins"][same] >= NEAR_TIE
-        differences.append((logprobs(result) - torch.tensor(case["greedy_logprobs"]))[:same].abs())
-    assert strays <= 1 and torch.cat(differences).mean() < MEAN_ERROR
+    results = engine.generate([case["prompt"].encode() for case in PUBLISHED], 16)
+    answers = [
+        compare_with_published(case, result.outputs[0].token_ids, logprobs(result).tolist())
+        for case, result in zip(PUBLISHED, results, strict=True)
+    ]
+    assert sum(strays for strays, _ in answers) <= 1
+    assert mean(error for _, errors in answers for error in errors) < MEAN_ERROR
+
+    [result] = engine.generate([TEXT[:30]], 3, structured_outputs=StructuredOutputsParams(regex="[0-9]+"))
+    assert bytes(result.outputs[0].token_ids).isdigit()
     assert engine.kinds >= {"prefill", "prefill+decode", "decode", "decode+padding"} and Graph.replays
     assert_ours_ran(engine)
 
@@ -118,6 +122,30 @@ def test_drafts(tiny_k3, tmp_path, kind):
     assert line in engine.log and ("attn_residual", "torch") in ops.launch_counts()
 
 
+def mla_layers(model):
+    impls = {module.impl for module in model.modules() if hasattr(module, "impl")}
+    assert impls
+    return impls
+
+
+def assert_inner_norms_use(eps, model):
+    """On a latent so small that the epsilon decides its scale."""
+    for impl in mla_layers(model):
+        for norm in (impl.q_a_layernorm, impl.kv_a_layernorm):
+            latent = torch.full_like(norm.weight[None], 2**-10)
+            want = norm.weight[None] * (2**-10 / (2**-20 + eps) ** 0.5)
+            torch.testing.assert_close(norm(latent), want)
+        if prolog := getattr(impl, "prolog", None):
+            assert prolog.eps == eps
+
+
+@pytest.mark.chips("a3")
+@forked
+def test_stock_layers_get_the_published_epsilon_too(tiny_k3):
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "stock"
+    assert_inner_norms_use(1e-6, loaded_worker(tiny_k3).model_runner.model)
+
+
 @pytest.mark.parametrize(
     "kind",
     [
@@ -129,11 +157,10 @@ def test_drafts(tiny_k3, tmp_path, kind):
 def test_the_other_draft_loads(tiny_k3, tmp_path, kind):
     model, options, line = speculation(kind, tiny_k3, tmp_path)
     log = our_log()
-    worker = loaded_worker(model, **options)
-    impls = [
-        module.impl for module in worker.model_runner.speculator.model.modules() if hasattr(module, "impl")
-    ]
-    assert line in log and impls and all(impl.prolog is not None for impl in impls)
+    runner = loaded_worker(model, **options).model_runner
+    assert line in log and all(impl.prolog is not None for impl in mla_layers(runner.speculator.model))
+    assert_inner_norms_use(1e-6, runner.model)
+    assert_inner_norms_use({"mtp": 1e-6, "dspark": 1e-5}[kind], runner.speculator.model)
 
 
 @pytest.mark.chips("a3")
