@@ -33,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inspect = add("inspect", "Report the format, the layers, a rank's bytes and every fault.", writes=False)
     inspect.add_argument("--tp", type=_positive, default=1, help="the tensor-parallel size")
     inspect.add_argument("--ep", type=_positive, default=1, help="the ranks that share the experts out whole")
+    inspect.add_argument(
+        "--checksums",
+        action="store_true",
+        help="also read every file, and check the sums in k3_manifest.json",
+    )
 
     shrink = add("shrink", "Copy the first layers and experts, in the same format.", writes=True)
     shrink.add_argument("--layers", type=_positive, metavar="N", help="all by default")
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         source = Checkpoint(args.path)
         if args.action == "inspect":
-            return _inspect(source, args.tp, args.ep)
+            return _inspect(source, args.tp, args.ep, args.checksums)
         with _progress() as progress:
             if args.action == "shrink":
                 shrink(source, args.out, args.layers, args.experts, progress)
@@ -65,10 +70,11 @@ def run(args: argparse.Namespace) -> None:
                 quantize(source, args.out, args.format, args.quarot, progress)
     except (CheckpointError, OSError) as error:
         raise CommandError(str(error)) from error
-    print(f"Wrote {args.out}")
+    print(f"Wrote {args.out.resolve()}")
 
 
-def _inspect(checkpoint: "Checkpoint", tp: int, ep: int) -> None:
+def _inspect(checkpoint: "Checkpoint", tp: int, ep: int, checksums: bool) -> None:
+    from vllm_ascend_k3.quantization.checkpoint import download
     from vllm_ascend_k3.quantization.checkpoint.footprint import bytes_per_rank
 
     text, weights = layout.text_config(checkpoint.config), checkpoint.manifest.layout
@@ -90,7 +96,11 @@ def _inspect(checkpoint: "Checkpoint", tp: int, ep: int) -> None:
         "Per rank": f"{_size(sum(per_rank.values()))} at TP{tp}, EP{ep}",
         **{f"  {group}": _size(count) for group, count in per_rank.items()},
     }
-    faults = checkpoint.faults()
+    faults = checkpoint.faults() + download.companion_faults(checkpoint)
+    if checksums:
+        mismatches = list(download.checksum_faults(checkpoint.path))
+        rows["Checksums"] = f"{len(mismatches):,} differ" if mismatches else "all match"
+        faults += mismatches
     if (checkpoint.path / "config.json").read_bytes().startswith(codecs.BOM_UTF8):
         faults.append("config.json starts with a byte order mark, which vLLM refuses; save it without one")
     for label, value in (rows | {"Faults": f"{len(faults):,}" if faults else "none"}).items():

@@ -91,7 +91,7 @@ def read_json(path: Path) -> Config:
         found = json.loads(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path.name} is not JSON: {error}") from error
     if not isinstance(found, dict):
         raise CheckpointError(f"{path.name} holds no JSON object")

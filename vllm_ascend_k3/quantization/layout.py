@@ -9,6 +9,8 @@ LANGUAGE_MODEL = "language_model."
 # Eleven times the released model's. Every name is held in memory.
 MAX_EXPERTS_IN_ALL = 1_000_000
 MAX_LAYERS = 1024
+# Of any one width or count. The largest of the released model is its context of a million.
+MAX_SIZE = 2**31 - 1
 
 Config = dict[str, Any]
 ROWS, COLUMNS = 0, 1
@@ -40,13 +42,17 @@ def size(config: Config, name: str, default: int | None = None) -> int:
     """A positive integer of the config. One whose default is 0 may be 0."""
     found = config.get(name, default)
     if type(found) is not int or found < (0 if default == 0 else 1):
-        raise CheckpointError(f"config.json: {name} is {found!r}, and K3 has a positive integer there")
+        raise CheckpointError(f"config.json: {name} is {found!r:.80}, and K3 has a positive integer there")
+    if found > MAX_SIZE:
+        raise CheckpointError(f"config.json: {name} is above the limit of {MAX_SIZE:,}")
     return found
 
 
 def is_kda_layer(text: Config, index: int) -> bool:
     if not isinstance(layers := section(text, "linear_attn_config").get("kda_layers"), list):
         raise CheckpointError(f"config.json: kda_layers is {layers!r}, and K3 has a list there")
+    if len(layers) > MAX_LAYERS:
+        raise CheckpointError(f"config.json: kda_layers is longer than the limit of {MAX_LAYERS:,}")
     return index + 1 in layers
 
 
@@ -185,11 +191,11 @@ def vision_layout(config: Config, *, rotated: bool = False) -> Layout:
     qkv, patch = size(vision, "qkv_hidden_size", 1536), size(vision, "patch_size", 14)
     grid = (size(vision, f"init_pos_emb_{side}", 64) for side in ("height", "width"))
     match vision.get("merge_kernel_size", (2, 2)):
-        case (int(down), int(across)):
+        case (int(down), int(across)) if 0 < min(down, across) <= max(down, across) <= MAX_SIZE:
             merged = hidden * down * across
         case found:
             raise CheckpointError(
-                f"config.json: merge_kernel_size is {found!r}, and K3 has two integers there"
+                f"config.json: merge_kernel_size is {found!r:.80}, and K3 has two small integers there"
             )
     shapes: dict[str, tuple[int, ...]] = {
         "vision_tower.patch_embed.proj": (hidden, 3, patch, patch),

@@ -13,6 +13,8 @@ from vllm_ascend_k3.quantization.errors import CheckpointError
 
 # The library's own limit.
 MAX_HEADER_BYTES = 100_000_000
+# K3's tensors have up to four. A product of many large sizes would take minutes.
+MAX_AXES = 16
 CHUNK_BYTES = 16 << 20
 _LENGTH_BYTES = 8
 
@@ -101,11 +103,16 @@ def read_header(path: Path) -> dict[str, Stored]:
 
 def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
     match entry:
+        case {"shape": list(axes)} if len(axes) > MAX_AXES:
+            raise CheckpointError(f"{path.name}: {name} has {len(axes):,} axes, and the limit is {MAX_AXES}")
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
             dtype in DTYPES
         ):
             header = Header(tuple(shape), DTYPES[dtype])
-            if all(type(size) is int and size >= 0 for size in shape) and header.nbytes == end - begin:
+            if (
+                all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
+                and header.nbytes == end - begin
+            ):
                 return Stored(header, path, start + begin)
     raise CheckpointError(f"{path.name}: {name} has the unusable header {entry!r:.200}")
 

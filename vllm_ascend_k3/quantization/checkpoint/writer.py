@@ -1,10 +1,7 @@
 """Writes a checkpoint tensor by tensor, into a folder that gets its name only when it is whole."""
 
-import hashlib
 import json
-import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -14,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_ascend_k3.quantization.checkpoint.destination import digest, staged
 from vllm_ascend_k3.quantization.checkpoint.folder import (
     CONFIG,
     INDEX_SUFFIX,
@@ -77,15 +75,7 @@ def writing(
     progress: Progress,
 ) -> Iterator[Writer]:
     """The caller puts every tensor of `headers`. `record` says how they were made."""
-    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise CheckpointError(f"{out} exists, and is never overwritten")
-    out = Path(os.path.realpath(out))
-    # An empty folder is filled and not replaced: it may be a mount point, or somebody's working directory.
-    home = out if out.is_dir() else out.parent
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name[:100]}.partial-", dir=home) as scratch:
-        folder = Path(scratch, "checkpoint")  # Has the usual permissions, which the scratch folder lacks.
-        folder.mkdir()
+    with staged(out) as folder:
         writer = Writer(folder, headers, "model" if description is None else "quant_model_weights", progress)
         yield writer
         writer.put_json(CONFIG, config)
@@ -97,7 +87,7 @@ def writing(
         assert not writer.unwritten
         written = Checkpoint(folder)
         written.require_sound()
-        files = {str(p.relative_to(folder)): _digest(p) for p in sorted(folder.rglob("*")) if p.is_file()}
+        files = {str(p.relative_to(folder)): digest(p) for p in sorted(folder.rglob("*")) if p.is_file()}
         origin = {
             "writer": f"vllm-ascend-k3 {version('vllm-ascend-k3')}",
             "source": source.path.resolve().name,
@@ -106,11 +96,6 @@ def writing(
             RECORD,
             {"version": RECORD_VERSION, **origin, **record, "format": written.format.name, "files": files},
         )
-        if home != out:
-            folder.rename(out)
-            return
-        for path in sorted(folder.iterdir(), key=lambda path: path.name == CONFIG):
-            path.rename(out / path.name)
 
 
 def _shards(headers: dict[str, Header]) -> Iterator[dict[str, Header]]:
@@ -123,8 +108,3 @@ def _shards(headers: dict[str, Header]) -> Iterator[dict[str, Header]]:
         shard[name] = header
         size += header.nbytes
     yield shard
-
-
-def _digest(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
