@@ -60,11 +60,13 @@ def forked(test):
     return run
 
 
-def our_log():
+def our_log(level=logging.INFO):
     """A list that takes the plugin's lines from now on."""
     lines = []
     # A filter, because vLLM drops the handlers when an engine starts.
-    logging.getLogger("vllm.ascend_k3").addFilter(lambda record: lines.append(record.getMessage()) or True)
+    logging.getLogger("vllm.ascend_k3").addFilter(
+        lambda record: record.levelno < level or lines.append(record.getMessage()) or True
+    )
     return lines
 
 

@@ -1,15 +1,14 @@
 """What each deployment gets of our layers. All must load, and the log must say why a layer is not ours."""
 
 import json
+import logging
 import os
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests.ascend.engine import AS_RELEASED, forked, loaded_worker, our_log
-from vllm_ascend_k3 import ops
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.ops.backends.ascendc import twin
 
@@ -76,13 +75,15 @@ def is_ours(cls):
 def test_a_deployment(tiny_k3, case):
     options, environment, reasons = CASES[case]
     os.environ.update(environment)
-    log = our_log()
+    log, warned = our_log(), our_log(logging.WARNING)
     built = classes(loaded_worker(tiny_k3, **options))
     outcomes = dict(line.split(" of K3ForCausalLM: ") for line in log)
     assert len(log) == len(outcomes) == len(built)
     for name, outcome in outcomes.items():
         assert reasons[name] in outcome.partition("because")[2] if name in reasons else outcome == "ours"
-        assert is_ours(built[name]) == outcome.startswith("ours")
+        assert is_ours(built[name]) == ("ours" in outcome.partition(",")[0])
+    # A layer that has no work has not fallen back.
+    assert warned == [line for line in log if ": ours" not in line and ": unused" not in line]
 
 
 @forked
@@ -118,13 +119,20 @@ def test_k31_is_left_alone(tiny_k3, tmp_path):
     assert log == ["vllm-ascend-k3 leaves all layers to vllm-ascend, because this is K3.1"]
 
 
+def tried_but_not_installed(model, layers):
+    from vllm_ascend_k3.platforms.ascend import models
+
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = layers
+    with patch.object(models, "install_layers"):
+        return loaded_worker(model)
+
+
 @forked
 def test_the_other_reasons_and_then_new_weights(tiny_k3):
     """On one loaded model, whose layers are told what those deployments would tell them."""
     from vllm_ascend_k3.platforms.ascend import kda, mla
 
-    os.environ["VLLM_ASCEND_K3_LAYERS"] = "state_copy"
-    worker = loaded_worker(tiny_k3)
+    worker = tried_but_not_installed(tiny_k3, "kda,mla_prolog")
     config, layers = worker.vllm_config, worker.model_runner.model.model.layers
     delta, latent = layers[0].self_attn, layers[2].self_attn
     for change, reason in (
@@ -137,16 +145,18 @@ def test_the_other_reasons_and_then_new_weights(tiny_k3):
         (patch.object(mla.envs, "VLLM_BATCH_INVARIANT", True), "VLLM_BATCH_INVARIANT"),
     ):
         with change:
-            assert reason in mla.install(latent, config) and not is_ours(type(latent.impl))
+            assert reason in mla.install(latent, config).reason and not is_ours(type(latent.impl))
     with patch.object(delta, "qkv_layout", object()):
-        assert "fine-grained TP" in kda.install(delta, config) and type(delta) is kda.ChunkDeltaAttention
+        assert (
+            "fine-grained TP" in kda.install(delta, config).reason and type(delta) is kda.ChunkDeltaAttention
+        )
     config.model_config.dtype = torch.float16
     named = patch.dict(os.environ, VLLM_ASCEND_K3_BACKEND="ascendc")
     with named, pytest.raises(ValueError, match=r"VLLM_ASCEND_K3_BACKEND.*float16"):
         kda.install(layers[1].self_attn, config)
 
     # Graphs hold the packed weights' addresses, so a reload must fill them in place.
-    assert mla.install(latent, config) == "ours"
+    assert mla.install(latent, config).served_by == "ours"
     latent.impl.process_weights_after_loading(torch.bfloat16)
     packed = latent.impl.prolog.up_q
     before = packed.clone()
@@ -159,11 +169,10 @@ def test_the_other_reasons_and_then_new_weights(tiny_k3):
 def test_the_router_and_the_decode_attention_say_why_they_stay_out(tiny_k3):
     from vllm_ascend_k3.platforms.ascend import mla_decode, router
 
-    os.environ["VLLM_ASCEND_K3_LAYERS"] = "stock"
-    worker = loaded_worker(tiny_k3)
+    worker = tried_but_not_installed(tiny_k3, "router,mla_decode")
     config, layer = worker.vllm_config, worker.model_runner.model.model.layers[2]
     latent, experts = layer.self_attn, layer.mlp.experts.routed_experts
-    assert "a graph cannot capture" in mla_decode.install(latent, config)
+    assert "a graph cannot capture" in mla_decode.install(latent, config).reason
     for owner, name, value, reason in (
         (config, "speculative_config", object(), "drafts"),
         (latent.impl, "use_dcp", True, "context parallelism"),
@@ -172,42 +181,57 @@ def test_the_router_and_the_decode_attention_say_why_they_stay_out(tiny_k3):
         (latent.impl, "enable_kv_nz", True, "enable_kv_nz"),
     ):
         with patch.object(owner, name, value):
-            assert reason in mla_decode.install(latent, config) and not is_ours(type(latent.impl))
+            assert reason in mla_decode.install(latent, config).reason and not is_ours(type(latent.impl))
     for name, value, reason in (
         ("scoring_func", "softmax", "sigmoid"),
         ("num_expert_group", 2, "by group"),
         ("eplb_state", object(), "replicas"),
     ):
         with patch.object(experts.router, name, value):
-            assert reason in router.install(experts, config)
+            assert reason in router.install(experts, config).reason
     assert "_compute_native_routing" not in vars(experts.router)
 
 
-@pytest.mark.parametrize("outcome", ["K3ForCausalLM: ours", "does not compile", "more than 0 programs"])
 @forked
-def test_a_triton_kernel_is_tried_before_its_layer_goes_in(tiny_k3, outcome):
-    import triton
+def test_a_named_layer_refuses_to_start_before_any_weight_is_read(tiny_k3):
+    from vllm_ascend_k3.platforms.ascend.models import K3ForCausalLM
 
-    from vllm_ascend_k3.ops.backends.triton import attention, copies, settings
-    from vllm_ascend_k3.platforms.ascend import state
+    os.environ.update(VLLM_ASCEND_K3_LAYERS="kda,state_copy", VLLM_SSM_CONV_STATE_LAYOUT="DS")
+    K3ForCausalLM.load_weights = None
+    with pytest.raises(ValueError, match=r"VLLM_ASCEND_K3_LAYERS names state_copy, .* is DS"):
+        loaded_worker(tiny_k3)
 
-    class Refused:
-        __name__ = "refused"
 
-        def __getitem__(self, grid):
-            raise triton.OutOfResources(300_000, 200_000, "the UB")
+@forked
+def test_what_each_verdict_of_the_trial_costs_the_kda_layer(tiny_k3):
+    from vllm_ascend_k3.platforms.ascend import backends, kda
+    from vllm_ascend_k3.platforms.ascend.trial.run import Verdict
 
-    if "compile" in outcome:
-        copies.move = attention.merge = Refused()
-    elif "programs" in outcome:
-        settings.INTERPRETER = replace(settings.NPU, most_programs=0)
-    os.environ.update(VLLM_ASCEND_K3_LAYERS="state_copy,mla_decode", VLLM_ASCEND_K3_PRIORITY="triton")
-    log = our_log()
-    worker = loaded_worker(tiny_k3)
-    _, latent, copy = map(is_ours, classes(worker).values())
-    assert latent == copy == ("ours" in outcome) and [outcome in line for line in log] == [True, True]
-    assert not ops.launch_counts()
-    if not copy:
-        os.environ["VLLM_ASCEND_K3_BACKEND"] = "triton"
-        with pytest.raises(ValueError, match=f"BACKEND=triton cannot serve this: .*{outcome}"):
-            state.install(worker.model_runner.model, worker.vllm_config)
+    worker = tried_but_not_installed(tiny_k3, "kda")
+    config, layer = worker.vllm_config, worker.model_runner.model.model.layers[0].self_attn
+    stock = type(layer)
+    for operator in ("chunk_kda_fwd", "causal_conv1d", "kda_decode", "rms_norm"):
+        for status in ("failed", "unsupported"):
+            layer.__class__ = stock
+            with patch.dict(backends.verdicts, {operator: Verdict(status, "ascendc", "the cause")}):
+                outcome = kda.install(layer, config)
+            keeps_prefill = status == "unsupported" and operator != "chunk_kda_fwd"
+            assert type(layer) is (kda.ChunkDeltaAttention if keeps_prefill else stock)
+            assert operator in outcome.reason and "the cause" in outcome.reason
+
+    failed = patch.dict(backends.verdicts, chunk_kda_fwd=Verdict("failed", reason="the cause"))
+    os.environ["VLLM_ASCEND_K3_BACKEND"] = "ascendc"
+    with failed, pytest.raises(ValueError, match=r"BACKEND=ascendc cannot be met: .*the cause"):
+        kda.install(layer, config)
+
+
+@forked
+def test_a_worker_without_the_trial_gets_no_layer(tiny_k3):
+    from vllm_ascend.worker import worker
+
+    worker.OwnWorker = type("OwnWorker", (worker.NPUWorker,), {})
+    warned = our_log(logging.WARNING)
+    built = classes(loaded_worker(tiny_k3, worker_cls=f"{worker.__name__}.OwnWorker"))
+    assert (
+        not any(map(is_ours, built.values())) and ["runs no trial" in line for line in warned] == [True] * 3
+    )

@@ -1,11 +1,12 @@
 """The two plugins side by side, in forks of a process that has loaded neither."""
 
+import logging
 import os
 from importlib import metadata
 
 import pytest
 
-from tests.ascend.engine import forked
+from tests.ascend.engine import forked, our_log
 
 pytestmark = [pytest.mark.chips("a3"), pytest.mark.usefixtures("no_plugins")]
 
@@ -53,8 +54,8 @@ def test_our_models_win_in_either_order(ours_first):
 
 def pretend_another_version():
     version = metadata.version
-    metadata.version = lambda package: "0.36.0" if package == "vllm-ascend" else version(package)
-    return "needs vllm-ascend 0.35.0rc1, and found 0.36.0"
+    metadata.version = lambda package: "0.35.0" if package == "vllm-ascend" else version(package)
+    return "tested with vllm-ascend 0.35.0rc1, and found 0.35.0"
 
 
 def pretend_another_chip():
@@ -68,12 +69,34 @@ def pretend_another_chip():
 
 @pytest.mark.parametrize("pretend", [pretend_another_version, pretend_another_chip])
 @forked
-def test_k3_is_refused_at_its_configuration_and_another_model_is_not(pretend, tiny_k3, kimi_linear):
-    cause = pretend()
-    load_plugins()
-    with pytest.raises(ValueError, match=f"{cause}. VLLM_ASCEND_K3_LAYERS=none serves K3"):
+def test_it_steps_aside_with_a_warning_unless_a_layer_is_named(pretend, tiny_k3):
+    cause, warned = pretend(), our_log(logging.WARNING)
+    assert all(module.startswith("vllm_ascend.models.") for module in load_plugins())
+    assert configure(tiny_k3).parallel_config.worker_cls.startswith("vllm_ascend.")
+    assert [cause in line for line in warned] == [True]
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "kda"
+    with pytest.raises(ValueError, match=f"VLLM_ASCEND_K3_LAYERS names kda, .*{cause}"):
         configure(tiny_k3)
-    configure(kimi_linear)
+
+
+@forked
+def test_a_user_may_opt_in_to_another_version(tiny_k3):
+    os.environ["VLLM_ASCEND_K3_SKIP_VERSION_CHECK"] = "1"
+    pretend_another_version()
+    assert load_plugins() == {"vllm_ascend_k3.platforms.ascend.models"}
+    assert configure(tiny_k3).parallel_config.worker_cls.endswith(".K3Worker")
+
+
+@forked
+def test_vllm_knows_our_variables_and_not_a_misspelt_one():
+    from vllm.platforms import current_platform
+
+    os.environ.update(VLLM_ASCEND_K3_LAYERS="none", VLLM_ASCEND_K3_DENY="triton")
+    load_plugins()
+    current_platform.validate_environ(hard_fail=True)
+    os.environ["VLLM_ASCEND_K3_LAYER"] = "kda"
+    with pytest.raises(ValueError, match="VLLM_ASCEND_K3_LAYER"):
+        current_platform.validate_environ(hard_fail=True)
 
 
 @forked

@@ -1,20 +1,33 @@
-"""What stands between this installation and serving K3. Only the probes, run apart, load torch."""
+"""What stands between this installation and serving K3. Only the checks that run apart load torch."""
 
 import importlib
 import os
-import re
-from collections.abc import Callable, Iterator
+import platform
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from vllm_ascend_k3 import build_info, envs, npu_package
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.platforms.ascend import support
+from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
 from vllm_ascend_k3.platforms.host import PLUGIN_NAME
 
-PROBE_SECONDS = 120
+REPORT_VERSION = 1
+CHECK_SECONDS = 120
 _REINSTALL = "source CANN's set_env.sh, then run `pip install -v .` in the checkout again"
+_REPORT = (
+    "report this with the output of `vllm-ascend-k3 doctor --json`. vllm-ascend serves that work meanwhile"
+)
+# The tensor parallelism of the presets.
+_RANKS = {"a3": 16, "a5": 8}
+_OTHER_VARIABLES = (
+    "ASCEND_HOME_PATH",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    npu_package.PATH_VARIABLE,
+    "VLLM_PLUGINS",
+)
 
 
 class Finding(NamedTuple):
@@ -23,36 +36,64 @@ class Finding(NamedTuple):
     fix: str = ""  # Only a problem has one.
 
 
-def examine() -> Iterator[Finding]:
+def examine(require_npu: bool = False) -> Iterator[Finding]:
     on_ascend = support.installed_version("vllm-ascend") is not None
-    yield Finding("platform", "Ascend, through vllm-ascend" if on_ascend else "no vllm-ascend, so no NPU")
+    if on_ascend:
+        yield Finding("platform", "Ascend, through vllm-ascend")
+    else:
+        fix = "run this on an Ascend host that has vllm-ascend" if require_npu else ""
+        yield Finding("platform", "no vllm-ascend, so no NPU", fix)
     yield from _versions(on_ascend)
     yield _plugin()
+    layers: tuple[str, ...] = ()
     if on_ascend:
         yield _cann()
-        yield _layers()
-    with Isolated(PROBE_SECONDS) as apart:
+        layers, finding = _layers(require_npu)
+        yield finding
+    with Isolated(CHECK_SECONDS) as apart:
 
-        def probe(topic: str, function: Callable[[bool], list[Finding]], fix: str) -> list[Finding]:
+        def check(topic: str, function: Callable[[bool], list[Finding]], fix: str) -> list[Finding]:
             try:
                 return apart.call(function, on_ascend)
             except IsolatedError as error:
                 return [Finding(topic, str(error), fix)]
 
+        chip = []
         if on_ascend:
-            yield from probe(
-                "chip", _chip, "check the driver with `npu-smi info`, and source CANN's set_env.sh"
-            )
+            chip = check("chip", _chip, "check the driver with `npu-smi info`, and source CANN's set_env.sh")
+            yield from chip
         if find_spec("torch"):
-            yield from probe("operators", _operators, "correct what that message names")
-        yield from probe("Mooncake", _mooncake, "install libibverbs1, libnuma1 and libcurl4, or their like")
+            yield from check("operators", _operators, "correct what that message names")
+        yield from check("Mooncake", _mooncake, "install libibverbs1, libnuma1 and libcurl4, or their like")
+        soc = apart.call(_soc) if chip and not chip[0].fix else None
+    if soc:
+        yield from _build(soc)
+        yield from _trial(layers, soc)
+
+
+def report(findings: Iterable[Finding]) -> dict[str, Any]:
+    """All that a bug report needs."""
+    others = {name: os.environ[name] for name in _OTHER_VARIABLES if name in os.environ}
+    return {
+        "version": REPORT_VERSION,
+        "commit": build_info.commit(),
+        "build": build_info.build_id(),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "versions": support.installed_versions(),
+        "environment": envs.given() | others,
+        "findings": [finding._asdict() for finding in findings],
+    }
 
 
 def _versions(on_ascend: bool) -> Iterator[Finding]:
     for package in support.VERSIONS if on_ascend else ["vllm"]:
-        wanted = f"{package}=={support.VERSIONS[package]}"
-        fix = f"install {wanted}" if on_ascend else "pip install 'vllm-ascend-k3[cpu]'"
-        problem = support.version_problem(package)
+        problem, fix = support.version_problem(package), "pip install 'vllm-ascend-k3[cpu]'"
+        if on_ascend:
+            fix = f"install {package}=={support.VERSIONS[package]}"
+            if support.installed_version(package):
+                is_skipped = os.environ.get(envs.SKIP_VERSION_CHECK) == "1"
+                fix = "" if is_skipped else f"{fix}, or try our layers with {envs.SKIP_VERSION_CHECK}=1"
         yield Finding(package, problem or str(support.installed_version(package)), problem and fix)
     if on_ascend:
         torch, npu = (support.installed_version(name) for name in ("torch", "torch-npu"))
@@ -79,26 +120,26 @@ def _cann() -> Finding:
     home = os.environ.get("ASCEND_HOME_PATH")
     if not home:
         return Finding("CANN", "ASCEND_HOME_PATH is not set", "source /usr/local/Ascend/cann/set_env.sh")
-    record = Path(home) / "compiler" / "version.info"
-    text = record.read_text(errors="replace") if record.is_file() else ""
-    version = re.search(r"^Version=(\S+)", text, re.MULTILINE)
+    version = npu_package.cann_version()
     fix = (
-        ""
-        if version and version[1].startswith("9.")
-        else "install CANN 9's toolkit, and source its set_env.sh"
+        "" if version and version.startswith("9.") else "install CANN 9's toolkit, and source its set_env.sh"
     )
-    return Finding("CANN", f"{version[1] if version else 'no toolkit'} in {home}", fix)
+    return Finding("CANN", f"{version or 'no toolkit'} in {home}", fix)
 
 
-def _layers() -> Finding:
+def _layers(required: bool) -> tuple[tuple[str, ...], Finding]:
     try:
-        without = "none: the extension is off" if support.is_off() else "vllm-ascend's"
-        return Finding("layers", ", ".join(support.wanted_layers()) or without)
+        layers = support.wanted_layers()
     except ValueError as error:
-        return Finding("layers", str(error), f"correct or unset {support.LAYERS_VARIABLE}")
+        return (), Finding("layers", str(error), f"correct or unset {envs.LAYERS}")
+    if layers:
+        return layers, Finding("layers", ", ".join(layers))
+    found = "none: the extension is off" if support.is_off() else "vllm-ascend's"
+    return (), Finding("layers", found, f"unset {envs.LAYERS}" if required else "")
 
 
 def _chip(on_ascend: bool) -> list[Finding]:
+    npu_package.announce()  # Even with the layers off, to say whether they could be on.
     npu = importlib.import_module("torch_npu").npu
     if not npu.is_available():
         raise RuntimeError("torch_npu finds no NPU")
@@ -108,8 +149,48 @@ def _chip(on_ascend: bool) -> list[Finding]:
     except RuntimeError as error:
         return [Finding("chip", f"{found}. {error}", "install the build of vllm-ascend for this chip")]
     if problem := support.chip_problem(support.built_chip()):
-        return [Finding("chip", f"{found}: {problem}", f"set {support.OFF_SWITCH}")]
+        return [Finding("chip", f"{found}: {problem}", f"set {support.OFF_SWITCH}, or uninstall it")]
     return [Finding("chip", found)]
+
+
+def _soc() -> str:
+    return support.built_chip().lower()
+
+
+def _build(soc: str) -> Iterator[Finding]:
+    try:
+        failures = build_info.failures(soc)
+    except ValueError as error:
+        yield Finding("build", str(error), _REINSTALL)
+        return
+    for operator, message in failures.items():
+        yield Finding(f"build of {operator}", message, _REPORT)
+
+
+def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
+    """The trial of a server's start, for one rank of the released model, and never from the cache."""
+    from vllm_ascend_k3.deploy.recipes import released
+    from vllm_ascend_k3.platforms.ascend.trial import run
+
+    model = released.target()["text_config"]
+    plan = plan_for(layers, Deployment(model, _RANKS[soc], num_speculative_tokens=7, is_quantized=True))
+    if soc != "a5":
+        plan.pop("situ_mx_quant", None)
+    try:
+        for operator, verdict in run.try_all(plan, "npu:0"):
+            topic = f"trial of {operator}"
+            if verdict.status == "failed":
+                yield Finding(topic, verdict.reason, _REPORT)
+            elif verdict.status == "unsupported":
+                yield Finding(topic, f"{verdict.backend} cannot serve it: {verdict.reason}", _REPORT)
+            elif verdict.backend == "torch":
+                yield Finding(topic, "it would run on the slow torch backend", "allow one of its kernels")
+            else:
+                yield Finding(topic, f"passed on {verdict.backend}")
+    except ValueError as error:
+        yield Finding("trial", str(error), "correct what that message names")
+    for file, reason in run.cached_failures().items():
+        yield Finding("an earlier start", reason, f"delete {file}, and the next start tries it again")
 
 
 def _operators(on_ascend: bool) -> list[Finding]:

@@ -70,7 +70,7 @@ def version_problem(*packages: str) -> str:
         found = installed_version(package)
         # vLLM's builds for other devices end in a tag such as +empty.
         if found is None or found.partition("+")[0] != VERSIONS[package]:
-            return f"it is tested with {package} {VERSIONS[package]}, and found {found or 'none'}"
+            return f"the plugin is tested with {package} {VERSIONS[package]}, and found {found or 'none'}"
     return ""
 
 
@@ -84,7 +84,7 @@ def built_chip() -> str:
 def chip_problem(chip: str) -> str:
     if chip in CHIPS:
         return ""
-    return f"it runs on {' and '.join(CHIPS)}, and this vllm-ascend is built for {chip}"
+    return f"the plugin runs on {' and '.join(CHIPS)}, and this vllm-ascend is built for {chip}"
 
 
 def other_model(text_config: Any) -> str:

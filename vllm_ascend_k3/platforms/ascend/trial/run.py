@@ -123,8 +123,6 @@ def _read(file: Path) -> Verdict | None:
 
 def installation(device: str) -> dict[str, object]:
     """All that a verdict depends on, besides its sizes. Asking does not start the device."""
-    import torch
-
     package = Path(npu_package.__file__).parent
     # The twin's libraries, and the Python around a kernel, change without a new version in a checkout.
     sources = [
@@ -137,12 +135,19 @@ def installation(device: str) -> dict[str, object]:
         if path.suffix in (".py", ".so")
     ]
     return {
-        "chip": torch.get_device_module("npu").get_device_name(torch.device(device).index or 0),
+        "chip": _chip(device),
         "versions": support.installed_versions(),
         "build": build_info.build_id(),
         "sources": _digest(sources),
         "settings": {name: value for name, value in envs.given().items() if name not in _IGNORED_SETTINGS},
     }
+
+
+def _chip(device: str) -> str:
+    import torch
+
+    # Without an index it would ask for the current device, which starts CANN.
+    return torch.get_device_module("npu").get_device_name(torch.device(device).index)
 
 
 def _digest(*values: object) -> str:
