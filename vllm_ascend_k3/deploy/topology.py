@@ -18,6 +18,14 @@ from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR
 
 STORE_BYTES = 512 << 20
+LOADING_TIMEOUT_S = 4 * 3600
+# By default the router cuts a reply off after 30 minutes, even a stream, and waits ten for its servers.
+ROUTER_TIMEOUTS = (
+    "--request-timeout-secs",
+    str(24 * 3600),
+    "--worker-startup-timeout-secs",
+    str(LOADING_TIMEOUT_S),
+)
 
 Kind = Literal["prefill", "decode", "both"]
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
@@ -116,7 +124,7 @@ class Deployment:
         port = self.network.port()
         command = [sys.executable, "-m", "vllm_router.launch_router", "--host", LOOPBACK, "--port", str(port)]
         command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(self.network.port())]
-        command += ["--policy", "round_robin", "--worker-startup-check-interval", "1"]
+        command += ["--policy", "round_robin", "--worker-startup-check-interval", "1", *ROUTER_TIMEOUTS]
         urls = ([self._inner_urls[server.url] for server in servers] for servers in (prefills, decodes))
         router = self.launch([*command, *router_arguments(*urls), *arguments], port)
         router.wait_until_ready()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from vllm_router.launch_router import parse_router_args
 
 from tests.full_size import DEPLOYMENTS, SHIPPED, label
 from vllm_ascend_k3.cli import main
@@ -92,3 +93,67 @@ def test_the_router_knows_every_server():
 def test_a_single_node_stays_on_loopback():
     [server] = processes(loading.read("a3-1node").at())
     assert value(server, "--host") == "127.0.0.1"
+
+
+def handoffs(name, point, *changes):
+    """Of each server's first node."""
+    servers = [x for x in processes(loading.read(name).at(point, changes)) if x.port and x.environment]
+    transfers = [json.loads(value(server, "--kv-transfer-config")) for server in servers]
+    return [x["kv_connector_extra_config"].get("connectors", [x])[0] for x in transfers]
+
+
+OFF = {"environment": {"VLLM_ASCEND_K3_LAYERS": "none"}}
+
+
+@pytest.mark.parametrize("off", [OFF, {"roles": {"decode": OFF}}], ids=["everywhere", "on decode"])
+def test_the_off_switch_gives_both_sides_the_stock_connector(off):
+    settings = {"connector": {"kv_lease_duration": 60, "transfer_timeout": 5}}
+    found = [
+        (x["kv_connector"], x["kv_connector_extra_config"]) for x in handoffs("a3-xpyd", None, off, settings)
+    ]
+    assert found == [("MooncakeConnectorV2", {"kv_lease_duration": 60})] * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "allowed"),
+    [
+        ({}, True),
+        ({"store": {"gib_per_npu": 1}}, False),
+        ({"roles": {"decode": {"tp": 4}}}, False),
+        ({"roles": {"decode": {"options": {"decode_context_parallel_size": 2}}}}, False),
+        (
+            {
+                "roles": {"decode": {"options": {"decode_context_parallel_size": 8}}},
+                "connector": {"flash_mla": True},
+            },
+            True,
+        ),
+    ],
+    ids=["alike", "store", "tp", "dcp", "asked for"],
+)
+def test_flash_mla_is_on_for_both_sides_or_for_neither(changes, allowed):
+    a5 = {"chip": "a5", "roles": {"prefill": {"tp": 8}, "decode": {"tp": 8}}}
+    settings = [x["kv_connector_extra_config"] for x in handoffs("a3-pd", None, a5, changes)]
+    assert [x.get("flash_mla", True) for x in settings] == [allowed] * 2
+
+
+@pytest.mark.parametrize(("name", "point"), SHIPPED, ids=label)
+def test_no_timeout_ends_a_slow_start_or_a_long_reply(name, point):
+    recipe = loading.read(name).at(point)
+    for process in processes(recipe):
+        if process.role == "router":
+            args = parse_router_args(process.command[1:])
+            # The longest reply, at five tokens a second.
+            assert args.request_timeout_secs > recipe.options.max_model_len / 5
+            assert args.worker_startup_timeout_secs >= 7200
+        elif process.role in recipe.roles:
+            assert int(process.environment["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 7200
+            step = process.environment.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS")
+            assert step == ("30000" if "decode" in recipe.roles else None)
+
+
+def test_a_preset_s_own_timeout_stays():
+    [server] = processes(
+        loading.read("a3-1node").at(None, [{"environment": {"VLLM_ENGINE_READY_TIMEOUT_S": 9}}])
+    )
+    assert server.environment["VLLM_ENGINE_READY_TIMEOUT_S"] == "9"

@@ -62,6 +62,15 @@ def test_a_byte_order_mark_and_line_ends_change_nothing(run, encoding, newline):
         ("options: {gpu_memory_utilization: 90}", "options.gpu_memory_utilization: "),
         ("environment: {TASK_QUEUE_ENABLE: off}", "environment.TASK_QUEUE_ENABLE: it must be text"),
         ("environment: {'A;B': 1}", "environment.A;B: "),
+        (
+            "environment: {VLLM_ASCEND_K3_LAYERS: stok}",
+            "environment.VLLM_ASCEND_K3_LAYERS: got 'stok', expected",
+        ),
+        (
+            "roles: {both: {environment: {VLLM_ASCEND_K3_LAYERS: 'none,kda'}}}",
+            "roles.both.environment.VLLM_ASCEND_K3_LAYERS: got",
+        ),
+        ("environment: {VLLM_ASCEND_K3_DENY: trition}", "environment.VLLM_ASCEND_K3_DENY: got 'trition'"),
         ('summary: "one\\ntwo"', "summary: "),
         ("options: {tensor_parallel_size: 8}", "options.tensor_parallel_size: it follows from a role's tp"),
         ("options: {pipeline_parallel_size: 4}", "options.pipeline_parallel_size: "),

@@ -8,9 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_ascend_k3.deploy.network import LOOPBACK
+from vllm_ascend_k3.deploy.recipes import off_switch
 from vllm_ascend_k3.deploy.recipes.placement import Placed, Share, addresses, place
 from vllm_ascend_k3.deploy.recipes.schema import Recipe
-from vllm_ascend_k3.deploy.topology import router_arguments, transfer_config
+from vllm_ascend_k3.deploy.topology import (
+    LOADING_TIMEOUT_S,
+    ROUTER_TIMEOUTS,
+    router_arguments,
+    transfer_config,
+)
 from vllm_ascend_k3.kv_transfer import CONNECTOR
 from vllm_ascend_k3.platforms import host
 from vllm_ascend_k3.quantization.checkpoint.recipes import MODELSLIM
@@ -18,6 +24,10 @@ from vllm_ascend_k3.quantization.checkpoint.recipes import MODELSLIM
 # Mooncake's Ascend transport takes 1,000 ports for each of a node's NPUs from 20,000 on.
 FIRST_KV_PORT = 36000
 STORE_FILE = "mooncake.json"
+# With several engines, vLLM's API server gives up on them after ten minutes, and K3 has 1.4 TB to read.
+LOADING_TIMEOUT = {"VLLM_ENGINE_READY_TIMEOUT_S": str(LOADING_TIMEOUT_S)}
+# As vllm-ascend's guide has it for prefill and decode servers.
+STEP_TIMEOUT = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "30000"}
 _WITHOUT_NEGATION = ("aggregate_engine_logging", "disable_log_stats", "grpc")
 
 
@@ -99,6 +109,7 @@ class _Renderer:
                 "round_robin",
             ]
             command += ["--prometheus-host", front, "--prometheus-port", str(self.next_port())]
+            command += ROUTER_TIMEOUTS
             workers = urls["both"]
             command += (
                 ["--worker-urls", *workers] if workers else router_arguments(urls["prefill"], urls["decode"])
@@ -120,6 +131,8 @@ class _Renderer:
         if recipe.model.format in MODELSLIM:
             options["quantization"] = "ascend"
         options |= role.options.given() | self._speculation() | self._transfer(server, kv_port)
+        if recipe.is_off(server.kind):
+            options = off_switch.with_workarounds(options, recipe)
         shared = {} if self.on_npus else self._host_environment()
         name: str = "the server" if server.kind == "both" else server.kind
         name += f" {server.number}" * (role.count > 1)
@@ -154,6 +167,8 @@ class _Renderer:
 
     def _transfer(self, server: Placed, kv_port: int) -> dict[str, Any]:
         settings = self.recipe.connector.model_dump(exclude_none=True)
+        if self.recipe.chip == "a5" and not self._pages_agree():
+            settings.setdefault("flash_mla", False)
         if (config := transfer_config(server.kind, settings, store=bool(self.recipe.store))) is None:
             return {}
         if not self.on_npus:
@@ -162,11 +177,18 @@ class _Renderer:
         for connector in config["kv_connector_extra_config"].get("connectors", [config]):
             if connector["kv_connector"] == CONNECTOR:
                 connector["kv_port"] = kv_port
+                if any(map(self.recipe.is_off, self.recipe.roles)):  # Both sides need the same one.
+                    connector |= off_switch.stock_handoff(self.recipe)
             else:
                 # The "port" names a socket file, which servers on one node must not share.
                 extra = {"backend": "mooncake", "lookup_rpc_port": str(server.number)}
                 connector |= {"kv_connector": "AscendStoreConnector", "kv_connector_extra_config": extra}
         return {"kv_transfer_config": config}
+
+    def _pages_agree(self) -> bool:
+        """vllm-ascend chooses FlashMLA by the heads that a rank attends with, and never beside its store."""
+        splits = {(x.tp, x.options.decode_context_parallel_size) for x in self.recipe.roles.values()}
+        return len(splits) == 1 and not self.recipe.store
 
     def _store_files(self) -> dict[str, str]:
         if not (self.store_port and self.recipe.store):
@@ -185,7 +207,7 @@ class _Renderer:
             environment |= dict.fromkeys(("VLLM_HOST_IP", "HCCL_IF_IP"), address)
             interface = self.recipe.cluster.interface
             environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"), interface)
-        return environment
+        return environment | LOADING_TIMEOUT | (STEP_TIMEOUT if "decode" in self.recipe.roles else {})
 
     def _host_environment(self) -> dict[str, str]:
         environment = {host.PLATFORM_VARIABLE: "host"}

@@ -12,6 +12,7 @@ from vllm_ascend_k3.deploy.recipes import schema, yaml_text
 from vllm_ascend_k3.deploy.recipes.schema import Recipe, RecipeError
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.platforms.ascend import support
 
 PRESETS = Path(__file__).with_name("presets")
 # Each with its choices, if it has some. Asking vLLM would take half a minute; a test compares the two.
@@ -114,9 +115,11 @@ def validated(tree: Tree) -> Recipe:
         errors = sorted(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _explained(errors[0]) from None
     _check_flags("options", recipe.options)
+    _check_variables("environment", recipe.environment)
     roles = {}
     for kind, role in recipe.roles.items():
         _check_flags(f"roles.{kind}.options", role.options)
+        _check_variables(f"roles.{kind}.environment", role.environment)
         options = schema.Options.model_validate(merged(recipe.options.given(), role.options.given()))
         environment = recipe.environment | role.environment
         roles[kind] = role.model_copy(update={"options": options, "environment": environment})
@@ -174,6 +177,21 @@ def _check_flags(where: str, options: schema.Options) -> None:
             raise RecipeError(f"{where}.{name}", _unknown(name, SERVE_FLAGS, "flag of `vllm serve`"))
         if isinstance(value, str) and (choices := SERVE_FLAGS[name]) and value not in choices:
             raise RecipeError(f"{where}.{name}", _unknown(value, choices, "choice of this flag"))
+
+
+def _check_variables(where: str, environment: Mapping[str, str]) -> None:
+    """A server refuses these too, but only once it has been started on every node."""
+    for name, value in environment.items():
+        try:
+            if name == support.LAYERS_VARIABLE:
+                support.parse_layers(value)
+            elif name.startswith("VLLM_ASCEND_K3_"):
+                from vllm_ascend_k3.ops import policy  # It loads torch.
+
+                if name in policy.VARIABLES:
+                    policy.parse(name, value)
+        except ValueError as error:
+            raise RecipeError(f"{where}.{name}", str(error).removeprefix(f"{name}: ")) from None
 
 
 def _explained(error: Mapping[str, Any]) -> RecipeError:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.platforms.ascend.support import LAYERS_VARIABLE
 
 VERSION = 1
 GIB = 1 << 30
@@ -86,6 +87,7 @@ class Connector(Section):
     transfer_timeout: Size | None = None
     kv_lease_duration: Annotated[int, Field(ge=6)] | None = None
     model_id: Annotated[Line, Field(max_length=200)] | None = None
+    flash_mla: bool | None = None  # By default, where both sides would choose it.
 
 
 class Store(Section):
@@ -137,6 +139,11 @@ class Recipe(Section):
     @property
     def uses_mooncake(self) -> bool:
         return "decode" in self.roles or self.store is not None
+
+    def is_off(self, kind: Kind) -> bool:
+        """Whether this role has the plugin turned off, and is vllm-ascend's alone."""
+        setting = self.roles[kind].environment.get(LAYERS_VARIABLE, "")
+        return self.chip != "host" and setting.strip() == "none"
 
     def field_of(self, kind: Kind, option: str) -> str:
         """Where a role's option is set, for messages."""
