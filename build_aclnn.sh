@@ -5,7 +5,8 @@ set -euo pipefail
 readonly USAGE="usage: build_aclnn.sh [--prefix FOLDER] [a3] [a5]
   --prefix  the Python package to install into; by default vllm_ascend_k3 in this checkout
   a3, a5    the chips; by default VLLM_ASCEND_K3_SOC, or else SOC_VERSION, or else both
-PYTHON names the interpreter that has torch_npu; by default python3."
+PYTHON names the interpreter that has torch_npu; by default python3.
+MAX_JOBS limits the compilers that run at once; by default there is one for each core."
 # The exit status for a machine that is not meant to have the operators. setup.py goes on after it.
 readonly NOT_APPLICABLE=3
 
@@ -13,7 +14,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 build=$root/build/npu
 prefix=$root/vllm_ascend_k3
 python=${PYTHON:-python3}
-units=()
+chips=()
+caveat=
 
 stop() {
   echo "build_aclnn.sh: $2" >&2
@@ -21,13 +23,13 @@ stop() {
 }
 
 add_chip() {
-  local unit
+  local chip
   case ${1,,} in
-    a3 | ascend910_93*) unit=ascend910_93 ;;
-    a5 | ascend950*) unit=ascend950 ;;
+    a3 | ascend910_93*) chip=a3 ;;
+    a5 | ascend950*) chip=a5 ;;
     *) return 1 ;;
   esac
-  [[ " ${units[*]} " == *" $unit "* ]] || units+=("$unit")
+  [[ " ${chips[*]} " == *" $chip "* ]] || chips+=("$chip")
 }
 
 read_arguments() {
@@ -43,10 +45,13 @@ read_arguments() {
     esac
     shift
   done
-  ((${#units[@]} == 0)) || return 0
+  # nproc obeys OMP_NUM_THREADS, which vllm-ascend's images set to 1.
+  jobs=${MAX_JOBS:-$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)}
+  [[ $jobs =~ ^[1-9][0-9]{0,3}$ ]] || stop 2 "MAX_JOBS: got '$jobs', expected a number from 1 to 9999"
+  ((${#chips[@]} == 0)) || return 0
   local chip=${VLLM_ASCEND_K3_SOC:-${SOC_VERSION:-}}
   if [[ -z $chip ]]; then
-    units=(ascend910_93 ascend950)
+    chips=(a3 a5)
   else
     add_chip "$chip" || stop $NOT_APPLICABLE "the operators are for A3 and A5, and the environment names '$chip'"
   fi
@@ -66,6 +71,8 @@ load_cann() {
     source "$home/set_env.sh"
     set -eu
   fi
+  # CANN's runtime needs the driver's library even to load. This folder has a stub, for a machine without one.
+  export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$home/$(uname -m)-linux/devlib
 }
 
 check_tools() {
@@ -84,14 +91,8 @@ check_tools() {
 }
 
 build_operators() {
-  # CANN's rules work only with make.
-  "$cmake" -S "$root/cmake/npu_operators" -B "$build/operators" -G "Unix Makefiles" -DCMAKE_BUILD_TYPE=Release \
-    -DASCEND_COMPUTE_UNIT="$(IFS=';' && echo "${units[*]}")" -DASCEND_PYTHON_EXECUTABLE="$python"
-  "$cmake" --build "$build/operators" --target binary -j "$(nproc)"
-  "$cmake" --build "$build/operators" --target package -j "$(nproc)"
-  bash "$build"/operators/custom_opp_*.run --quiet --install-for-all --install-path="$build/staged"
-  # It names the staging folder, and the Python package sets the environment by itself.
-  rm -rf "$build/staged/vendors/vllm_ascend_k3/bin"
+  "$python" "$root/cmake/npu_operators/build.py" --folder "$build" --staged "$build/staged" --cmake "$cmake" \
+    --jobs "$jobs" "${chips[@]}"
 }
 
 # Prints nothing if the module is absent. Importing torch_npu would need a driver.
@@ -105,13 +106,13 @@ build_launcher() {
   torch=$(folder_of torch)
   torch_npu=$(folder_of torch_npu)
   if [[ -z $torch || -z $torch_npu ]]; then
-    echo "build_aclnn.sh: $python has no torch_npu, so Python cannot call these operators yet" >&2
+    caveat="WARNING: $python has no torch_npu, so Python cannot call these operators yet."
     return
   fi
   "$cmake" -S "$root/cmake/npu_launcher" -B "$build/launcher" -G "Unix Makefiles" -DCMAKE_BUILD_TYPE=Release \
     -DTORCH_DIR="$torch" -DTORCH_NPU_DIR="$torch_npu" \
     -DPYTHON_INCLUDE_DIR="$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')"
-  "$cmake" --build "$build/launcher" -j "$(nproc)"
+  "$cmake" --build "$build/launcher" -j "$jobs"
   "$cmake" --install "$build/launcher" --prefix "$build/staged"
   "$python" -c 'import importlib.metadata as m; print(m.version("torch_npu"))' >"$build/staged/torch_npu.version"
 }
@@ -120,9 +121,13 @@ build_launcher() {
 install_staged() {
   rm -rf "$prefix/_npu.new"
   mv "$build/staged" "$prefix/_npu.new"
+  # A package from CANN's own installer has a read-only folder.
+  [[ ! -d $prefix/_npu ]] || chmod -R u+w "$prefix/_npu"
   rm -rf "$prefix/_npu"
   mv "$prefix/_npu.new" "$prefix/_npu"
-  echo "Installed the operators for ${units[*]} in $prefix/_npu"
+  echo "Installed $prefix/_npu"
+  [[ -z $caveat ]] || echo "$caveat" >>"$build/summary.txt"
+  cat "$build/summary.txt"
 }
 
 read_arguments "$@"
@@ -131,6 +136,7 @@ check_tools
 # CANN's rules miss a changed kernel header, so every build starts afresh.
 rm -rf "$build"
 mkdir -p "$build/staged"
-build_operators
+# No operator is of use without the launcher, so it fails first.
 build_launcher
+build_operators
 install_staged

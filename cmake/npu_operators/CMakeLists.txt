@@ -1,4 +1,5 @@
-# The custom operator package, by CANN's own CMake functions. build_aclnn.sh configures this project.
+# The custom operator package, by CANN's own CMake functions. build.py configures this project, and lists
+# the operators' folders for each unit of ASCEND_COMPUTE_UNIT in OPERATORS_<unit>.
 cmake_minimum_required(VERSION 3.22)
 project(vllm_ascend_k3_operators)
 
@@ -12,10 +13,31 @@ find_package(ASC CONFIG REQUIRED HINTS $ENV{ASCEND_HOME_PATH}/lib64/cmake)
 npu_op_package(${package} TYPE RUN CONFIG INSTALL_PATH ${CMAKE_BINARY_DIR} ENABLE_SOURCE_PACKAGE False)
 include_directories(${csrc})
 
-file(GLOB aclnn_sources ${csrc}/*/op_host/aclnn_*.cpp)
-file(GLOB aclnn_headers ${csrc}/*/op_host/aclnn_*.h)
-file(GLOB host_sources ${csrc}/*/op_host/*.cpp ${csrc}/common/host/*.cpp)
+foreach(unit ${ASCEND_COMPUTE_UNIT})
+  list(APPEND operators ${OPERATORS_${unit}})
+endforeach()
+list(REMOVE_DUPLICATES operators)
+
+function(find_in_operators result pattern)
+  list(TRANSFORM operators REPLACE ".+" "${csrc}/\\0/${pattern}" OUTPUT_VARIABLE patterns)
+  file(GLOB found ${patterns})
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+find_in_operators(aclnn_sources op_host/aclnn_*.cpp)
+find_in_operators(aclnn_headers op_host/aclnn_*.h)
+find_in_operators(host_sources op_host/*.cpp)
 list(REMOVE_ITEM host_sources ${aclnn_sources})
+file(GLOB common_sources ${csrc}/common/host/*.cpp)
+list(APPEND host_sources ${common_sources})
+
+# CANN finds a kernel by its operator's type in snake case, which is the name of its file.
+foreach(operator ${operators})
+  file(STRINGS ${csrc}/${operator}/op_host/${operator}_k3.cpp registration REGEX "^OP_ADD\\(")
+  if(NOT registration MATCHES "^OP_ADD\\(([A-Za-z0-9]+)")
+    message(FATAL_ERROR "${operator}/op_host/${operator}_k3.cpp registers no operator with OP_ADD")
+  endif()
+  set(type_of_${operator} ${CMAKE_MATCH_1})
+endforeach()
 
 # JOIN_OP_DEF builds each operator only for the chips that its definition names.
 npu_op_code_gen(SRC ${host_sources} PACKAGE ${package} OUT_DIR ${ASCEND_AUTOGEN_PATH} JOIN_OP_DEF True
@@ -23,6 +45,28 @@ npu_op_code_gen(SRC ${host_sources} PACKAGE ${package} OUT_DIR ${ASCEND_AUTOGEN_
 # Our aclnn functions are written by hand, so the generated ones are neither compiled nor shipped.
 file(GLOB generated_aclnn ${ASCEND_AUTOGEN_PATH}/aclnn_*)
 file(REMOVE ${generated_aclnn})
+
+# CANN compiles a kernel for each section of a unit's file, and cannot build a unit that has none.
+foreach(unit ${ASCEND_COMPUTE_UNIT})
+  set(ops_info ${ASCEND_AUTOGEN_PATH}/aic-${unit}-ops-info.ini)
+  file(TOUCH ${ops_info})
+  file(READ ${ops_info} sections)
+  foreach(operator ${operators})
+    if(NOT operator IN_LIST OPERATORS_${unit})
+      string(REGEX REPLACE "\\[${type_of_${operator}}\\]\n([^[\n][^\n]*\n)*" "" sections "${sections}")
+    endif()
+  endforeach()
+  file(WRITE ${ops_info} "${sections}")
+  if(sections MATCHES "\\[")
+    list(APPEND units ${unit})
+  endif()
+endforeach()
+if(NOT units)
+  # An operator for A5 was asked for alone, and for A3.
+  add_custom_target(binary)
+  return()
+endif()
+set(ASCEND_COMPUTE_UNIT ${units})
 
 npu_op_library(k3_tiling TILING ${host_sources})
 npu_op_library(k3_proto GRAPH ${host_sources} ${ASCEND_AUTOGEN_PATH}/op_proto.cc)
@@ -36,18 +80,9 @@ string(APPEND CMAKE_SHARED_LINKER_FLAGS " -Wl,--no-as-needed")
 # Every package has a libcust_opapi.so. With that soname, ours would be taken for vllm-ascend's once loaded.
 target_link_libraries(k3_opapi PRIVATE -Wl,-soname,libvllm_ascend_k3_opapi.so)
 
-# CANN finds a kernel by its operator's type in snake case, which is the name of its file.
-file(GLOB kernels ${csrc}/*/op_kernel/*.cpp)
-foreach(kernel ${kernels})
-  cmake_path(GET kernel STEM name)
-  cmake_path(GET kernel PARENT_PATH folder)
-  file(STRINGS ${folder}/../op_host/${name}.cpp registration REGEX "^OP_ADD\\(")
-  if(NOT registration MATCHES "^OP_ADD\\(([A-Za-z0-9]+)")
-    message(FATAL_ERROR "${kernel}: op_host/${name}.cpp registers no operator with OP_ADD")
-  endif()
-  set(type ${CMAKE_MATCH_1})
-  cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${csrc})
-  npu_op_kernel_sources(k3_kernels OP_TYPE ${type} KERNEL_DIR ${folder} KERNEL_FILE ${name}.cpp)
+foreach(operator ${operators})
+  npu_op_kernel_sources(k3_kernels OP_TYPE ${type_of_${operator}} KERNEL_DIR ${operator}/op_kernel
+                        KERNEL_FILE ${operator}_k3.cpp)
 endforeach()
 # The kernels synchronise by themselves, exactly as the twin checks them. It also checks that no repeat
 # reads what an earlier one wrote, so A5 needs no memory barrier between repeats.

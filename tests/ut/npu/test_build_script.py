@@ -1,4 +1,4 @@
-"""What build_aclnn.sh and setup.py do where they cannot build. A real build needs CANN."""
+"""What build_aclnn.sh and setup.py do where they cannot build. test_partial_build.py runs whole builds."""
 
 import os
 import runpy
@@ -71,6 +71,14 @@ def test_bad_arguments(checkout, arguments):
     status, message = build(checkout, *arguments)
     assert status == 2
     assert arguments[-1] in message
+
+
+@pytest.mark.parametrize("jobs", ["0", "many"])
+def test_a_bad_number_of_jobs(checkout, monkeypatch, jobs):
+    monkeypatch.setenv("MAX_JOBS", jobs)
+    status, message = build(checkout)
+    assert status == 2
+    assert f"MAX_JOBS: got '{jobs}'" in message
 
 
 def test_a_path_that_cann_would_split_is_refused(checkout, monkeypatch):

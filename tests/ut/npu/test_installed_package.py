@@ -1,10 +1,13 @@
 """How Python finds and judges the installed operators. The twin's libraries stand where an NPU's would."""
 
 import importlib.metadata
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +16,9 @@ import torch
 
 import vllm_ascend_k3
 from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.ops import dispatch
+from vllm_ascend_k3.ops.backends import NotLaunchedError
 from vllm_ascend_k3.ops.backends.ascendc import aclnn, npu, twin
 
 VARIABLE = npu_package.PATH_VARIABLE
@@ -39,10 +44,11 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", {"torch_npu": "2.13.0"}.get)
     monkeypatch.setenv(VARIABLE, "/theirs")
     monkeypatch.delenv(dispatch.BACKEND_VARIABLE, raising=False)
+    monkeypatch.setattr(dispatch, "_not_launched", {})
     npu.refusal.cache_clear()
     yield folder
-    npu.refusal.cache_clear()
-    npu.bind.cache_clear()
+    for cached in (npu.refusal, npu.not_built_reason, npu.bind):
+        cached.cache_clear()
 
 
 def choice():
@@ -105,3 +111,82 @@ def test_a_call_goes_through_the_packages_launcher_and_library(installed, monkey
     aclnn.call("KdaLayoutSwap12K3", SimpleNamespace(type="npu", index=0), x, out)
     assert torch.equal(out, x.transpose(1, 2))
     assert Path(sys.modules["vllm_ascend_k3._npu._launcher"].__file__).parent == npu_package.FOLDER
+
+
+def record_failures(**by_chip):
+    (npu_package.FOLDER / "build.json").write_text(json.dumps({"version": 1, "failures": by_chip}))
+
+
+def swap_on_the_npu(monkeypatch):
+    """Launches through dispatch, with CPU tensors that pass for an NPU's. Returns the backend that ran."""
+    monkeypatch.setattr(aclnn, "_bind_twin", lambda soc, operator_type: npu.bind(operator_type))
+    monkeypatch.setattr(dispatch, "_launches", Counter())
+    npu_package.announce()
+    x = torch.arange(2 * 3 * 4 * 8.0).reshape(2, 3, 4, 8)
+    out = torch.empty(2, 4, 3, 8)
+    dispatch.launch("kda_layout_swap12", SimpleNamespace(type="npu"), None, x, out)
+    assert torch.equal(out, x.transpose(1, 2))
+    [(_, backend)] = dispatch.launch_counts()
+    return backend
+
+
+def test_an_operator_that_did_not_compile_is_named_and_another_backend_runs(installed, monkeypatch, caplog):
+    record_failures(a3={"kda_layout_swap12": "swap.cpp:3: error: no such call\n  the line"})
+    assert swap_on_the_npu(monkeypatch) != "ascendc"
+    assert "kda_layout_swap12 is not built" in caplog.text and "error: no such call" in caplog.text
+    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, "ascendc")
+    with pytest.raises(ValueError, match="kda_layout_swap12 is not built"):
+        swap_on_the_npu(monkeypatch)
+
+
+def test_the_failure_of_another_operator_or_chip_costs_nothing(installed, monkeypatch):
+    record_failures(a3={"chunk_kda_fwd": "error"}, a5={"kda_layout_swap12": "error"})
+    assert swap_on_the_npu(monkeypatch) == "ascendc"
+
+
+def test_each_operator_type_finds_the_failure_of_its_folder(installed):
+    sources = list((Path(__file__).parents[3] / "csrc").glob("*/op_host/*_k3.cpp"))
+    types = {
+        found[1]: source.parents[1].name
+        for source in sources
+        if (found := re.search(r"^OP_ADD\((\w+)", source.read_text(), re.MULTILINE))
+    }
+    assert len(types) >= 9
+    record_failures(a3=dict.fromkeys(types.values(), "error"))
+    for operator_type, folder in types.items():
+        with pytest.raises(NotLaunchedError, match=f"^{folder} is not built"):
+            npu.bind(operator_type)
+
+
+def test_a_library_that_does_not_load_leaves_the_call_to_another_backend(installed, monkeypatch, caplog):
+    npu_package.LIBRARY.unlink()
+    npu_package.LIBRARY.write_text("cut short")
+    assert swap_on_the_npu(monkeypatch) != "ascendc"
+    assert "kda_layout_swap12 cannot be loaded" in caplog.text and "libcust_opapi.so" in caplog.text
+
+
+def test_a_chip_for_which_nothing_compiled(installed, monkeypatch):
+    monkeypatch.setattr(npu, "chip", lambda: "Ascend950DT_9582")
+    record_failures(a5={"chunk_kda_fwd": "error"})
+    assert "none of its operators compiled" in npu.refusal()
+
+
+def test_a_damaged_record_leaves_the_package_unused(installed):
+    (npu_package.FOLDER / "build.json").write_text("{")
+    assert "build.json cannot be read" in npu.refusal()
+
+
+def test_an_npu_needs_no_twin(installed, monkeypatch, tmp_path):
+    monkeypatch.setattr(twin, "FOLDER", tmp_path / "absent")
+    monkeypatch.setattr(twin, "is_built", lambda soc: False)
+    assert swap_on_the_npu(monkeypatch) == "ascendc"
+
+
+def test_what_needs_an_absent_twin_says_how_to_get_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(twin, "FOLDER", tmp_path)
+    monkeypatch.setattr(twin, "is_built", lambda soc: False)
+    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, "ascendc")
+    with pytest.raises(ValueError, match="the twin is not built: run `pip install -v"):
+        dispatch.choose("kda_layout_swap12", "cpu", None)
+    with pytest.raises(CommandError, match="the twin is not built"):
+        twin.last_tally()

@@ -36,7 +36,7 @@ def refusal(device: str, needs: object) -> str:
     if device == "npu" and npu.refusal():
         return npu.refusal()
     if device == "cpu" and not twin.is_built(twin.soc()):
-        return "the twin is not built, which `pip install .` does"
+        return twin.NOT_BUILT
     match needs:
         case KdaNeeds() | ConvNeeds() | DecodeNeeds():
             return kda_refusal(needs)

@@ -3,14 +3,17 @@
 import functools
 import importlib
 import importlib.metadata
+import re
 from collections.abc import Callable
 
 import torch
 
-from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3 import build_info, npu_package
+from vllm_ascend_k3.ops.backends import NotLaunchedError
 
 # How the chips' names begin, and the folders of their kernels.
-_UNITS = {"Ascend910_93": "ascend910_93", "Ascend950": "ascend950"}
+_SOCS = {"Ascend910_93": "a3", "Ascend950": "a5"}
+_UNITS = {"a3": "ascend910_93", "a5": "ascend950"}
 _LAUNCHER = "vllm_ascend_k3._npu._launcher"
 
 
@@ -18,15 +21,26 @@ def chip() -> str:
     return torch.get_device_module("npu").get_device_name()
 
 
+def soc() -> str | None:
+    """The chip as the build names it, or None if it is neither an A3 nor an A5."""
+    name = chip()
+    return next((soc for start, soc in _SOCS.items() if name.startswith(start)), None)
+
+
 @functools.cache
 def refusal() -> str:
     if not npu_package.LIBRARY.exists():
         return "its operators are not built for an NPU, which build_aclnn.sh does"
-    name = chip()
-    unit = next((unit for start, unit in _UNITS.items() if name.startswith(start)), None)
-    if unit is None:
+    name, target = chip(), soc()
+    if target is None:
         return f"its operators are for A3 and A5, and this is an {name}"
-    if not (npu_package.VENDOR_FOLDER / "op_impl/ai_core/tbe/kernel" / unit).is_dir():
+    try:
+        failures = build_info.failures(target)
+    except ValueError as error:
+        return str(error)
+    if not (npu_package.VENDOR_FOLDER / "op_impl/ai_core/tbe/kernel" / _UNITS[target]).is_dir():
+        if failures:
+            return f"none of its operators compiled for this {name}: `vllm-ascend-k3 doctor` says why"
         return f"its operators are not built for this {name}: run build_aclnn.sh again"
     record = npu_package.FOLDER / "torch_npu.version"
     installed = importlib.metadata.version("torch_npu")
@@ -41,5 +55,23 @@ def refusal() -> str:
 
 
 @functools.cache
+def not_built_reason(operator: str) -> str:
+    """Why the package lacks this operator, such as `chunk_kda_fwd`, or "". Ask `refusal` first."""
+    message = build_info.failures(soc() or "").get(operator)
+    if message is None:
+        return ""
+    first_line = message.partition("\n")[0][:300]
+    return f"{operator} is not built, since it did not compile for this {chip()} ({first_line})"
+
+
+@functools.cache
 def bind(operator_type: str) -> Callable[..., None]:
-    return importlib.import_module(_LAUNCHER).bind(str(npu_package.LIBRARY), operator_type)
+    """Raises NotLaunchedError if the operator is not built, or if a library does not load."""
+    operator = re.sub(r"(?<!^)(?=[A-Z])", "_", operator_type.removesuffix("K3")).lower()
+    # The library may well have its functions, for the other chip.
+    if reason := not_built_reason(operator):
+        raise NotLaunchedError(reason)
+    try:
+        return importlib.import_module(_LAUNCHER).bind(str(npu_package.LIBRARY), operator_type)
+    except (ImportError, RuntimeError) as error:
+        raise NotLaunchedError(f"{operator} cannot be loaded ({error}): run build_aclnn.sh again") from error

@@ -9,10 +9,13 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_ascend_k3.errors import CommandError
+
 SOC_VARIABLE = "VLLM_ASCEND_K3_SOC"
 SOCS = ("a3", "a5")
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
 FOLDER = Path(__file__).parent
+NOT_BUILT = "the twin is not built: run `pip install -v .` in the checkout, with g++ 11 or later"
 
 _SITE = re.compile(r"<([^\n]+)>\+(0x[0-9a-f]+)")
 
@@ -39,10 +42,17 @@ def is_built(soc: str) -> bool:
     return library_path(soc).exists()
 
 
+def open_runtime() -> ctypes.CDLL:
+    path = FOLDER / "libascend_twin.so"
+    if not path.exists():
+        raise CommandError(NOT_BUILT)
+    return ctypes.CDLL(str(path))
+
+
 def last_tally() -> dict[str, PipeCount]:
     """What each pipe did in the last launch, summed over the cores."""
     counts = (ctypes.c_uint64 * 3 * len(PIPES))()
-    ctypes.CDLL(str(FOLDER / "libascend_twin.so")).twinLastTally(counts)
+    open_runtime().twinLastTally(counts)
     return {pipe: PipeCount(*count) for pipe, count in zip(PIPES, counts, strict=True)}
 
 
