@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,17 +16,17 @@ from vllm_ascend_k3.ops.backends.ascendc.twin import FOLDER
 
 CACHE_VARIABLE = "VLLM_ASCEND_K3_CACHE"
 RUNTIME = FOLDER / "libascend_twin.so"
+HEADERS = FOLDER / "include"
 
-_HEADERS = FOLDER / "include"
 # Those of CMakeLists.txt. A report leaves out the lines that lie under twin/include.
 _FLAGS = (
     *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing"),
-    f"-ffile-prefix-map={_HEADERS}=twin/include",
+    f"-ffile-prefix-map={HEADERS}=twin/include",
 )
 
 
 class CompileError(RuntimeError):
-    """The compiler's own message."""
+    """The compiler's own message, or the rules of the device's C++ that a kernel breaks."""
 
 
 def cache_folder() -> Path:
@@ -38,12 +38,10 @@ def cache_folder() -> Path:
 
 def build_library(sources: Sequence[str], flags: Sequence[str]) -> Path:
     """A shared library of these translation units, each given as text."""
-    if not (RUNTIME.exists() and _HEADERS.is_dir()):
-        raise CompileError("the twin is not built, which `pip install .` does")
-    (cache := cache_folder() / "twin").mkdir(exist_ok=True)
-    flags = (*_FLAGS, *flags, f"-I{_HEADERS}")
+    cache = _twin_cache()
+    flags = (*_FLAGS, *flags, f"-I{HEADERS}")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(lambda source: _build_object(cache, source, flags), sources))
+        objects = list(pool.map(lambda source: _build_object(source, flags), sources))
     library = cache / f"{_digest(RUNTIME, *objects)}.so"
     if not library.exists():
         with _scratch(cache) as scratch:
@@ -59,41 +57,65 @@ def including(path: Path) -> str:
     return f'#include "{path}"\n'
 
 
-def _build_object(cache: Path, source: str, flags: Sequence[str]) -> Path:
-    # The files that this command read last time tell, by their content, whether its object still holds.
-    command = _digest(_version(), source, *flags)
-    listing = cache / f"{command}.files"
+def cached(command: object, suffix: str, make: Callable[[Path], list[str]]) -> Path:
+    """The file that `make` writes, now or earlier. `make` returns the files that it read."""
+    cache = _twin_cache()
+    # The files that this command read last time tell, by their content, whether its result still holds.
+    key = _digest(_version(), command)
+    listing = cache / f"{key}.files"
 
-    def object_for(files: list[str]) -> Path:
-        return cache / f"{_digest(command, *(Path(file).read_bytes() for file in files))}.o"
+    def result_for(files: list[str]) -> Path:
+        return cache / f"{_digest(key, *(Path(file).read_bytes() for file in files))}{suffix}"
 
     with contextlib.suppress(FileNotFoundError):
-        if (known := object_for(listing.read_text().splitlines())).exists():
+        if (known := result_for(listing.read_text().splitlines())).exists():
             return known
     with _scratch(cache) as scratch:
-        rule, built = scratch / "rule", scratch / "object"
+        files = make(scratch / "result")
+        (scratch / "listing").write_text("\n".join(files))
+        result = (scratch / "result").replace(result_for(files))
+        (scratch / "listing").replace(listing)
+        return result
+
+
+@functools.cache
+def system_folders() -> list[str]:
+    """Where the compiler finds the standard headers."""
+    # Only the indented lines between the two headings are folders, in any language.
+    listed = _run("-E", "-Wp,-v", "-x", "c++", "-").stderr.partition("<...>")[2]
+    return [line.strip() for line in listed.splitlines() if line.startswith(" /")]
+
+
+def _twin_cache() -> Path:
+    if not (RUNTIME.exists() and HEADERS.is_dir()):
+        raise CompileError("the twin is not built, which `pip install .` does")
+    (cache := cache_folder() / "twin").mkdir(exist_ok=True)
+    return cache
+
+
+def _build_object(source: str, flags: Sequence[str]) -> Path:
+    def compile_to(built: Path) -> list[str]:
+        rule = built.with_name("rule")
         _run(*flags, "-MMD", "-MF", rule, "-MT", "x", "-c", "-x", "c++", "-", "-o", built, source=source)
         words = re.findall(r"(?:\\[ #]|\S)+", rule.read_text().replace("\\\n", " "))[1:]
-        files = [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
-        rule.write_text("\n".join(files))
-        built = built.replace(object_for(files))
-        rule.replace(listing)
-        return built
+        return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
+
+    return cached((source, flags), ".o", compile_to)
 
 
-def _run(*arguments: str | Path, source: str = "") -> str:
+def _run(*arguments: str | Path, source: str = "") -> subprocess.CompletedProcess[str]:
     compiler = os.environ.get("CXX") or "g++"
     if shutil.which(compiler) is None:
         raise CompileError(f"{compiler} is needed to compile for the twin, and is not on PATH")
     done = subprocess.run([compiler, *arguments], input=source, capture_output=True, text=True, check=False)
     if done.returncode:
         raise CompileError(done.stderr)
-    return done.stdout
+    return done
 
 
 @functools.cache
 def _version() -> str:
-    return _run("--version")
+    return _run("--version").stdout
 
 
 @contextlib.contextmanager

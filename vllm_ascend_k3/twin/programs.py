@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from vllm_ascend_k3.twin import device_cpp
 from vllm_ascend_k3.twin.compiler import build_library, including
 from vllm_ascend_k3.twin.runtime import Attribute, Call, open_package
 
@@ -17,15 +18,18 @@ _ENTRY = re.compile(r"^[^/\n]*\b__global__\b[^;{}]*?\bvoid\s+(\w+)\s*\(", re.MUL
 
 
 class _Program:
-    def __init__(self, soc: str, include: Iterable[PathLike], checks: bool) -> None:
+    def __init__(self, soc: str, include: Iterable[PathLike], checks: bool, check_cpp: bool) -> None:
         if soc not in _ARCHITECTURES:
             raise ValueError(f"soc: got {soc!r}, expected one of {', '.join(_ARCHITECTURES)}")
         self.checks = checks
+        self._check_cpp = check_cpp
         self._architecture = _ARCHITECTURES[soc]
         self._include = [f"-I{Path(folder).resolve()}" for folder in include]
 
-    def _compile_kernels(self, path: Path, names: Iterable[str], preamble: str) -> int:
+    def _compile_kernels(self, path: Path, names: Iterable[str], preamble: str, *, wrapped: bool) -> int:
         source = '#include "kernel_operator.h"\n' + preamble + including(path)
+        if self._check_cpp:
+            device_cpp.check(source, self._include, self._architecture, wrapped=wrapped)
         source += "".join(f"TWIN_KERNEL({name});\n" for name in names)
         flags = ("-O1", "-g1", "-fno-exceptions", f"-D__NPU_ARCH__={self._architecture}", *self._include)
         return open_package(build_library([source], flags))
@@ -47,9 +51,10 @@ class Operator(_Program):
         include: Iterable[PathLike] = (),
         sources: Iterable[PathLike] = (),
         checks: bool = True,
+        check_cpp: bool = True,
     ) -> None:
         self._folder, self._type = Path(folder).resolve(), operator_type
-        super().__init__(soc, include, checks)
+        super().__init__(soc, include, checks, check_cpp)
         hosts = [path for path in sorted(self._folder.glob("op_host/*.cpp")) if path.name[:6] != "aclnn_"]
         if not hosts:
             raise FileNotFoundError(f"{self._folder} has no op_host/*.cpp")
@@ -71,7 +76,7 @@ class Operator(_Program):
         kernel, preamble = call.tile(self._hosts, self._type, self._architecture)
         if preamble not in self._kernels:
             path = self._folder / "op_kernel" / f"{kernel}.cpp"
-            self._kernels[preamble] = self._compile_kernels(path, [kernel], preamble)
+            self._kernels[preamble] = self._compile_kernels(path, [kernel], preamble, wrapped=True)
         call.launch(self._kernels[preamble], kernel, self.checks)
 
 
@@ -86,12 +91,13 @@ class Kernels(_Program):
         include: Iterable[PathLike] = (),
         defines: Mapping[str, object] | None = None,
         checks: bool = True,
+        check_cpp: bool = True,
     ) -> None:
-        super().__init__(soc, include, checks)
+        super().__init__(soc, include, checks, check_cpp)
         self._include += [f"-D{name}={value}" for name, value in (defines or {}).items()]
         path = Path(path).resolve()
         self.names: list[str] = _ENTRY.findall(path.read_text())
-        self._kernels = self._compile_kernels(path, self.names, "")
+        self._kernels = self._compile_kernels(path, self.names, "", wrapped=False)
 
     def launch(
         self,

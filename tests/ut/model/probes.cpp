@@ -1,13 +1,18 @@
 // Small kernels, each of which shows the cost model one thing. Their parameters come as the tiling.
-#include <array>
-
 #include "kernel_operator.h"
+#include "lib/matmul_intf.h"
 
 using namespace AscendC;
 
 template <size_t N>
-__aicore__ inline const std::array<uint32_t, N>& Parameters(GM_ADDR tiling) {
-  return *reinterpret_cast<const std::array<uint32_t, N>*>(tiling);
+struct Words {
+  uint32_t at[N];
+};
+
+template <size_t N>
+__aicore__ inline Words<N> Parameters(GM_ADDR tiling) {
+  GET_TILING_DATA_WITH_STRUCT(Words<N>, words, tiling);
+  return words;
 }
 
 template <typename T = half>
@@ -30,7 +35,7 @@ __aicore__ inline void Order() {
 
 // 1,000 Adds of 64 repeats.
 extern "C" __global__ __aicore__ void adds(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-  const auto [a, b, sum, blockStride, repeatStride, barrier] = Parameters<6>(tiling);
+  const auto [a, b, sum, blockStride, repeatStride, barrier] = Parameters<6>(tiling).at;
   const BinaryRepeatParams strides(1, blockStride, 1, 8, repeatStride, 8);
   for (int i = 0; i < 1000; ++i) {
     Add(Ub<float>(sum, 16384), Ub<float>(a, 32768), Ub<float>(b, 16384), uint64_t{64}, 64, strides);
@@ -41,7 +46,7 @@ extern "C" __global__ __aicore__ void adds(GM_ADDR x, GM_ADDR y, GM_ADDR workspa
 // Some Exps and a load that have nothing in common, issued in that order.
 extern "C" __global__ __aicore__ void exps_then_load(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
                                                      GM_ADDR tiling) {
-  const auto [exps, repeats, bytes, ordered] = Parameters<4>(tiling);
+  const auto [exps, repeats, bytes, ordered] = Parameters<4>(tiling).at;
   for (uint32_t i = 0; i < exps; ++i) Exp(Ub<float>(0, 65536), Ub<float>(0, 65536), 64 * repeats);
   if (ordered) Order<HardEvent::V_MTE2>();
   DataCopy(Ub(65536, bytes), Global(x), bytes / 2);
@@ -49,7 +54,7 @@ extern "C" __global__ __aicore__ void exps_then_load(GM_ADDR x, GM_ADDR y, GM_AD
 
 // Each core reads its rows of a matrix of halves, tile by tile, `passes` times.
 extern "C" __global__ __aicore__ void read_to_ub(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-  const auto [rows, width, tileRows, tileWidth, passes] = Parameters<5>(tiling);
+  const auto [rows, width, tileRows, tileWidth, passes] = Parameters<5>(tiling).at;
   const DataCopyExtParams tile(tileRows, 2 * tileWidth, 2 * (width - tileWidth), 0, 0);
   for (uint32_t pass = 0; pass < passes; ++pass) {
     for (uint64_t row = GetBlockIdx() * rows; row < (GetBlockIdx() + 1ul) * rows; row += tileRows) {
@@ -62,7 +67,7 @@ extern "C" __global__ __aicore__ void read_to_ub(GM_ADDR x, GM_ADDR y, GM_ADDR w
 
 extern "C" __global__ __aicore__ void read_to_l1(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
-  const auto [rows, width, tileRows, tileWidth, passes] = Parameters<5>(tiling);
+  const auto [rows, width, tileRows, tileWidth, passes] = Parameters<5>(tiling).at;
   const Nd2NzParams tile(1, tileRows, tileWidth, 0, width, tileRows, 1, 0);
   for (uint32_t pass = 0; pass < passes; ++pass) {
     for (uint64_t row = GetBlockIdx() * rows; row < (GetBlockIdx() + 1ul) * rows; row += tileRows) {
@@ -76,7 +81,7 @@ extern "C" __global__ __aicore__ void read_to_l1(GM_ADDR x, GM_ADDR y, GM_ADDR w
 // Writes pieces of 128 KiB to y or to the workspace, then reads them back.
 extern "C" __global__ __aicore__ void write_then_read(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
                                                       GM_ADDR tiling) {
-  const auto [pieces, toWorkspace] = Parameters<2>(tiling);
+  const auto [pieces, toWorkspace] = Parameters<2>(tiling).at;
   const GlobalTensor<half> target = Global(toWorkspace ? GetUserWorkspace(workspace) : y);
   for (uint32_t i = 0; i < pieces; ++i) DataCopy(target[i * 65536], Ub(0, 131072), 65536);
   Order<HardEvent::MTE3_MTE2>();
@@ -84,7 +89,7 @@ extern "C" __global__ __aicore__ void write_then_read(GM_ADDR x, GM_ADDR y, GM_A
 }
 
 extern "C" __global__ __aicore__ void scalar_loads(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-  const auto [count, stride] = Parameters<2>(tiling);
+  const auto [count, stride] = Parameters<2>(tiling).at;
   for (uint32_t i = 0; i < count; ++i) Global(x).GetValue(i * stride);
 }
 
@@ -92,7 +97,7 @@ extern "C" __global__ __aicore__ void scalar_loads(GM_ADDR x, GM_ADDR y, GM_ADDR
 extern "C" __global__ __aicore__ void cube_and_vectors(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
                                                        GM_ADDR tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  const auto [rounds, inTurns, inFloat] = Parameters<3>(tiling);
+  const auto [rounds, inTurns, inFloat] = Parameters<3>(tiling).at;
   const auto multiply = [](auto element) {
     using T = decltype(element);
     Mmad(LocalTensor<float>(TPosition::CO1, 0, 4096), LocalTensor<T>(TPosition::A2, 0, 4096),
@@ -166,10 +171,10 @@ __aicore__ inline __ubuf__ float* At(uint32_t address) {
 }
 
 extern "C" __global__ __aicore__ void gelu(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-  for (int i = 0; i < 128; ++i) asc_vf_call<Gelu>(At(65536), At(0), Parameters<1>(tiling)[0]);
+  for (int i = 0; i < 128; ++i) asc_vf_call<Gelu>(At(65536), At(0), Parameters<1>(tiling).at[0]);
 }
 
 extern "C" __global__ __aicore__ void independent(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-  const auto [exps, casts, maxima] = Parameters<3>(tiling);
+  const auto [exps, casts, maxima] = Parameters<3>(tiling).at;
   asc_vf_call<Independent>(At(65536), At(0), exps, casts, maxima);
 }

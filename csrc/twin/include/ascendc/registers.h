@@ -4,9 +4,6 @@
 #include "ascendc/vector.h"
 #include "twin/registers.h"
 
-#define __simd_vf__
-#define __simd_callee__
-
 namespace twin {
 
 template <typename T>
@@ -14,7 +11,7 @@ inline const void* PointerIn(const T& argument) {
   static_assert(std::is_pointer_v<T> || std::is_arithmetic_v<T> || std::is_same_v<T, Half> ||
                     std::is_same_v<T, BFloat16>,
                 "a vector function takes only pointers and numbers");
-  if constexpr (std::is_pointer_v<T>) return argument;
+  if constexpr (std::is_pointer_v<T>) return (const void*)argument;
   return nullptr;
 }
 
@@ -108,33 +105,34 @@ inline void LocalMemBar() {
 }
 
 template <typename T = DefaultType, LoadDist dist = LoadDist::DIST_NORM, typename U>
-inline void LoadAlign(U& dstReg, T* srcAddr) {
+inline void LoadAlign(U& dstReg, __ubuf__ T* srcAddr) {
   static_assert(dist != LoadDist::DIST_DINTLV_B32, "this mode loads two registers");
   constexpr twin::Layout kLayouts[] = {twin::Layout::kDense, twin::Layout::kOne, twin::Layout::kOnePerBlock,
                                        twin::Layout::kLowHalves};
-  twin::LoadRegister("LoadAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), srcAddr, dstReg,
+  twin::LoadRegister("LoadAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), (T*)srcAddr, dstReg,
                      nullptr);
 }
 
 template <typename T = DefaultType, LoadDist dist, typename U>
-inline void LoadAlign(U& dstReg0, U& dstReg1, T* srcAddr) {
+inline void LoadAlign(U& dstReg0, U& dstReg1, __ubuf__ T* srcAddr) {
   static_assert(dist == LoadDist::DIST_DINTLV_B32, "this mode loads one register");
-  twin::LoadRegister("LoadAlign", twin::Layout::kAlternating, TwinType<T, U>(), srcAddr, dstReg0, &dstReg1);
+  twin::LoadRegister("LoadAlign", twin::Layout::kAlternating, TwinType<T, U>(), (T*)srcAddr, dstReg0,
+                     &dstReg1);
 }
 
 template <typename T = DefaultType, StoreDist dist = StoreDist::DIST_NORM, typename U>
-inline void StoreAlign(T* dstAddr, U& srcReg, MaskReg& mask) {
+inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg, MaskReg& mask) {
   static_assert(dist != StoreDist::DIST_INTLV_B32, "this mode stores two registers");
   constexpr twin::Layout kLayouts[] = {twin::Layout::kDense, twin::Layout::kOne, twin::Layout::kLowBytes};
-  twin::StoreRegister("StoreAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), dstAddr, srcReg,
+  twin::StoreRegister("StoreAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), (T*)dstAddr, srcReg,
                       nullptr, mask);
 }
 
 template <typename T = DefaultType, StoreDist dist, typename U>
-inline void StoreAlign(T* dstAddr, U& srcReg0, U& srcReg1, MaskReg& mask) {
+inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg0, U& srcReg1, MaskReg& mask) {
   static_assert(dist == StoreDist::DIST_INTLV_B32, "this mode stores one register");
-  twin::StoreRegister("StoreAlign", twin::Layout::kAlternating, TwinType<T, U>(), dstAddr, srcReg0, &srcReg1,
-                      mask);
+  twin::StoreRegister("StoreAlign", twin::Layout::kAlternating, TwinType<T, U>(), (T*)dstAddr, srcReg0,
+                      &srcReg1, mask);
 }
 
 #define TWIN_UNARY(Name, op)                                                                          \

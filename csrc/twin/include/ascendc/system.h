@@ -1,22 +1,16 @@
-// The compiler's keywords, the launch's macros, and what a core knows about itself.
+// The device's types, the launch's macros, and what a core knows about itself.
 #pragma once
 
 #include <cstring>
 
 #include "twin/package.h"
+#include "twin/qualifiers.h"
 #include "twin/units.h"
 
 #ifndef __NPU_ARCH__
 #error "compile a kernel with -D__NPU_ARCH__=2201 for A3, or 3510 for A5"
 #endif
 #define __CCE_AICORE__ (__NPU_ARCH__ == 3510 ? 310 : 220)
-
-// As on the device, all of a kernel is inlined. So the address of a call tells every line that led to it.
-#define __global__ __attribute__((flatten))
-#define __aicore__
-#define __gm__
-#define __ubuf__
-#define GM_ADDR uint8_t*
 
 using half = twin::Half;
 using bfloat16_t = twin::BFloat16;
@@ -41,7 +35,8 @@ const bool kDeclared = (Declarations().push_back(declaration), true);
 }  // namespace
 
 template <typename Tiling>
-inline Tiling ReadTiling(const uint8_t* data) {
+inline Tiling ReadTiling(const __gm__ uint8_t* address) {
+  const auto* data = (const uint8_t*)address;
   const View view = GlobalView(data, DType::kUint8);
   if (view.end - view.address < sizeof(Tiling)) Refuse("GET_TILING_DATA", "the host wrote a smaller tiling");
   Tiling tiling;
@@ -75,7 +70,7 @@ inline int64_t GetBlockIdx() { return twin::BlockIndex(); }
 inline int64_t GetBlockNum() { return twin::BlockCount(); }
 inline int64_t GetSubBlockIdx() { return twin::SubBlockIndex(); }
 inline int64_t GetSubBlockNum() { return twin::SubBlockCount(); }
-inline GM_ADDR GetUserWorkspace(GM_ADDR) { return twin::UserWorkspace(); }
+inline GM_ADDR GetUserWorkspace(GM_ADDR) { return (GM_ADDR)twin::UserWorkspace(); }
 inline void InitSocState() { twin::ResetModes(); }
 
 }  // namespace AscendC

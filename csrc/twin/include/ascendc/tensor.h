@@ -1,5 +1,6 @@
 #pragma once
 
+#include "twin/qualifiers.h"
 #include "twin/units.h"
 
 namespace AscendC {
@@ -96,8 +97,8 @@ template <typename T>
 class GlobalTensor : public twin::Tensor<T> {
  public:
   // The device ignores the size. Accesses are held to the tensor that the address lies in.
-  void SetGlobalBuffer(T* buffer, uint64_t /*bufferSize*/ = 0) {
-    this->view_ = twin::GlobalView(buffer, twin::TypeOf<T>());
+  void SetGlobalBuffer(__gm__ T* buffer, uint64_t /*bufferSize*/ = 0) {
+    this->view_ = twin::GlobalView((T*)buffer, twin::TypeOf<T>());
   }
 
   GlobalTensor operator[](const uint64_t offset) const {
@@ -106,8 +107,10 @@ class GlobalTensor : public twin::Tensor<T> {
     return shifted;
   }
 
-  const T* GetPhyAddr() const { return GetPhyAddr(0); }
-  T* GetPhyAddr(const uint64_t offset) const { return reinterpret_cast<T*>(this->Shifted(offset).address); }
+  const __gm__ T* GetPhyAddr() const { return GetPhyAddr(0); }
+  __gm__ T* GetPhyAddr(const uint64_t offset) const {
+    return reinterpret_cast<__gm__ T*>(this->Shifted(offset).address);
+  }
 };
 
 }  // namespace AscendC

@@ -12,12 +12,21 @@ using float32_t = float;
 
 enum event_t { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
 
+// The device compiler has it built in. As a template it gives way to <math.h>'s, and not to C's of a double.
+template <typename T, typename = std::enable_if_t<std::is_same_v<T, float>>>
+inline T sqrt(T x) {
+  return __builtin_sqrtf(x);
+}
+
 namespace AscendC {
 
 template <typename T, typename U>
 using IsSameType = std::is_same<T, U>;
 
 inline uint32_t Ceil(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+
+inline bfloat16_t ToBfloat16(const float& fVal) { return fVal; }
+inline float ToFloat(const bfloat16_t& bVal) { return bVal; }
 
 namespace Std {
 

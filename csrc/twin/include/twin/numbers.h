@@ -15,6 +15,11 @@ inline To BitCast(From from) {
   return to;
 }
 
+#ifdef TWIN_DEVICE_CPP
+// Built into the language, as on the device. A struct could not be read or written through a __gm__ pointer.
+using BFloat16 = __bf16;
+using Half = _Float16;
+#else
 struct BFloat16 {
   uint16_t bits;
 
@@ -49,6 +54,7 @@ struct Half {
     return bits & 0x8000 ? -size : size;
   }
 };
+#endif
 
 // Never saturates, as a mode bit may have it: too large a value is infinite, or NaN where there is no
 // infinity.

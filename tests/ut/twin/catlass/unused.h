@@ -4,8 +4,14 @@
 
 #include <algorithm>
 
-#include "catlass/catlass.hpp"
+#include "catlass/detail/macros.hpp"
 #include "kernel_operator.h"
+
+// CATLASS gives it a value only for the vendor's compiler, in that compiler's own syntax.
+#undef CATLASS_HOST_DEVICE
+#define CATLASS_HOST_DEVICE __host_aicore__
+
+#include "catlass/catlass.hpp"
 #include "tla/numeric/integer_sequence.hpp"
 
 using std::min;
@@ -15,6 +21,14 @@ template <>
 struct tla::MakeIntegerSequenceImpl<tla::IntegerSequence<int, 1>, int, 1> {
   using type = tla::IntegerSequence<int, 0, 1>;
 };
+
+// Nor can a newer clang than the vendor's choose the specialisation that ends a sequence.
+#ifdef __clang__
+template <size_t... Ns>
+struct tla::MakeIntegerSequenceImpl<tla::IntegerSequence<size_t, Ns...>, size_t, 0> {
+  using type = tla::IntegerSequence<size_t, Ns...>;
+};
+#endif
 
 namespace AscendC {
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernel_operator.h"
+#include "lib/matmul_intf.h"
 
 using namespace AscendC;
 using enum HardEvent;

@@ -1,0 +1,25 @@
+// The device compiler's qualifiers. They mean nothing to the build that runs a kernel. A second reading by
+// clang, with TWIN_DEVICE_CPP defined, keeps them and holds the kernel to docs/source/device-cpp.md.
+#pragma once
+
+#ifdef TWIN_DEVICE_CPP
+#define TWIN_FUNCTION_QUALIFIER(name) __attribute__((annotate(name)))
+#define TWIN_ADDRESS_SPACE(number) __attribute__((address_space(number)))
+#else
+#define TWIN_FUNCTION_QUALIFIER(name)
+#define TWIN_ADDRESS_SPACE(number)
+#endif
+
+// As on the device, all of a kernel is inlined. So the address of a call tells every line that led to it.
+#define __global__ __attribute__((flatten)) TWIN_FUNCTION_QUALIFIER("__global__")
+#define __aicore__ TWIN_FUNCTION_QUALIFIER("__aicore__")
+#define __host__ TWIN_FUNCTION_QUALIFIER("__host__")
+#define __host_aicore__ __host__ __aicore__
+#define __simd_vf__ TWIN_FUNCTION_QUALIFIER("__simd_vf__")
+#define __simd_callee__ TWIN_FUNCTION_QUALIFIER("__simd_callee__")
+#define __callee__ TWIN_FUNCTION_QUALIFIER("__callee__")
+
+// twin/device_cpp/syntax.py has these numbers too.
+#define __gm__ TWIN_ADDRESS_SPACE(1)
+#define __ubuf__ TWIN_ADDRESS_SPACE(2)
+#define GM_ADDR __gm__ uint8_t*
