@@ -1,16 +1,21 @@
 """`selftest` must time vllm-ascend's operators on the same work as ours."""
 
 import json
+import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tests.ascend.engine import forked, loaded_worker
 from tests.ascend.npu.libraries import DEFINITIONS
-from vllm_ascend_k3 import cli, ops
-from vllm_ascend_k3.bench import cases, measure, stock, triton_cases
-from vllm_ascend_k3.bench.work import Tensors
-from vllm_ascend_k3.deploy.isolated import Isolated
+from vllm_ascend_k3 import cli, npu_package, ops
+from vllm_ascend_k3.bench import cases, measure, selftest, stock, triton_cases
+from vllm_ascend_k3.bench.verdict import Row, advise
+from vllm_ascend_k3.bench.work import Tensors, Work
+from vllm_ascend_k3.isolated import Isolated, IsolatedError
 
 pytestmark = pytest.mark.usefixtures("ascend_platform")
 
@@ -21,6 +26,7 @@ WORKS = {
     "causal_conv1d": (cases._causal_conv1d, 1, 9),
     "kda_decode": (cases._kda_decode, 2, 1, 3, False),
     "mla_prolog_v3": (cases._mla_prolog_v3, 2, 3, True),
+    "rms_norm": (triton_cases._gated_norm, 2, 5),
     "attn_residual": (triton_cases._attn_residual, 2, 3),
     "moe_route": (triton_cases._route, 3),
     "mla_decode": (triton_cases._mla_decode, [256, 128], 3),
@@ -30,7 +36,7 @@ WORKS = {
 
 
 @pytest.mark.chips("a3")
-@pytest.mark.parametrize("operator", stock._STOCK)
+@pytest.mark.parametrize("operator", sorted(stock.OPERATORS.keys() - {"state_copy"}))
 def test_it_computes_what_ours_does(operator, monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
     # These three have our operators' signatures and meaning, so this checks only how they are called.
@@ -45,6 +51,117 @@ def test_it_computes_what_ours_does(operator, monkeypatch):
     got = got.transpose(0, 1) if operator == "mla_decode" else got
     got = got[:, :3] if operator.startswith("mla_") else got.reshape(want.shape)  # Less its padded head.
     assert (got.float() - want.float()).norm() < 0.02 * want.float().norm()
+
+
+@pytest.mark.chips("a3")
+def test_it_moves_the_states_that_ours_does(monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
+    monkeypatch.setattr(triton_cases, "KDA_LAYERS", 2)
+    work = triton_cases._state_copy(2, 1, Tensors("cpu", filled=True))
+    before, theirs = (tree_map_only(torch.Tensor, torch.clone, work.arguments) for _ in range(2))
+    stock.prepare("state_copy", theirs)()
+    work.function(**work.arguments)
+    for pools in ("conv_pools", "state_pools"):
+        for old, got, want in zip(before[pools], theirs[pools], work.arguments[pools], strict=True):
+            assert torch.equal(got, want) and not torch.equal(got, old)
+
+
+@pytest.fixture
+def run_selftest(tmp_path, monkeypatch, capsys):
+    """In this process, where each row passes unless it is named, and ours take half of vllm-ascend's time."""
+
+    def call(self, function, *arguments):
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise IsolatedError(str(error)) from error
+
+    def run(*failing):
+        monkeypatch.setattr(
+            selftest, "error_of", lambda op, case, backend, _: float(f"{op}={backend}" in failing)
+        )
+        selftest.load_packages.cache_clear()
+        status = cli.main(["selftest", "--report", str(tmp_path / "report.json")])
+        return status, "".join(capsys.readouterr()), json.loads((tmp_path / "report.json").read_text())
+
+    monkeypatch.setattr(Isolated, "call", call)
+    monkeypatch.setattr(selftest, "modelled_us", lambda *arguments: 1.0)
+    monkeypatch.setattr(selftest, "measured_us", lambda *arguments: 1.0)
+    monkeypatch.setattr(
+        selftest, "_case", lambda *names: SimpleNamespace(socs=(), work=lambda new: Work(None, {}, 0, 0))
+    )
+    monkeypatch.setattr(stock, "prepare", lambda operator, arguments: object)
+    monkeypatch.setattr(measure, "median_us", lambda run, device: 2.0)
+    yield run
+    selftest.load_packages.cache_clear()
+
+
+@pytest.mark.chips("a3")
+def test_every_package_is_loaded_before_the_device_starts(run_selftest, monkeypatch, tmp_path):
+    """Asking for the chip's name starts it, and CANN reads its search path then."""
+    seen = []
+    name = torch.npu.get_device_name()
+
+    def start_device():
+        seen.append((os.environ.get(npu_package.PATH_VARIABLE, ""), "fla_npu.ops.ascendc" in sys.modules))
+        return name
+
+    monkeypatch.setattr(torch.npu, "get_device_name", start_device)
+    monkeypatch.setattr(npu_package, "VENDOR_FOLDER", tmp_path)
+    monkeypatch.setenv(npu_package.PATH_VARIABLE, "")
+    monkeypatch.setenv("VLLM_ASCEND_K3_LAYERS", "stock")
+    monkeypatch.delitem(sys.modules, "fla_npu.ops.ascendc")
+    run_selftest()
+    path, has_fla_npu = seen[0]
+    assert has_fla_npu and "vllm_ascend/_cann_ops_custom" in path and str(tmp_path) in path
+
+
+@pytest.mark.chips("a3")
+def test_the_defaults_are_approved_only_beside_stock(run_selftest, monkeypatch):
+    status, printed, report = run_selftest()
+    assert status == 0 and "Not compared" not in printed
+    assert all(layer["compared"] and layer["ours"] for layer in report["layers"].values())
+
+    monkeypatch.setitem(sys.modules, "fla_npu.ops.ascendc", None)
+    status, printed, report = run_selftest()
+    assert status == 0 and "Nothing here speaks against" not in printed
+    assert "may be slower: kda, mla_prolog, state_copy" in printed and "fla_npu" in report["rows"][0]["note"]
+
+
+@pytest.mark.chips("a3")
+@pytest.mark.parametrize(
+    ("failing", "settings", "status"),
+    [
+        ("kda_decode=ascendc", {}, 1),
+        ("rms_norm=triton", {}, 1),
+        ("kda_decode=triton", {}, 0),
+        ("kda_decode=triton", {"PRIORITY": "triton"}, 1),
+        ("kda_decode=ascendc", {"DENY": "kda_decode=ascendc,kda_decode=triton"}, 0),
+        ("recurrent_kda=ascendc", {}, 0),
+        ("moe_route=triton", {}, 0),
+        ("moe_route=triton", {"LAYERS": "router"}, 1),
+    ],
+)
+def test_only_a_failure_that_a_server_would_meet_fails_it(
+    run_selftest, monkeypatch, failing, settings, status
+):
+    for name, value in settings.items():
+        monkeypatch.setenv(f"VLLM_ASCEND_K3_{name}", value)
+    got, printed, _ = run_selftest(failing)
+    assert got == status and failing.replace("=", " on ") in printed
+
+
+@pytest.mark.chips("a3")
+@pytest.mark.usefixtures("worker_imports")
+@forked
+def test_the_advice_after_a_failed_kernel_gives_its_layer_to_stock(tiny_k3):
+    rows = [Row("kda_decode", "case", "ascendc", failure="wrong"), Row("kda_decode", "case", "triton")]
+    rows += [Row("chunk_kda_fwd", "case", backend) for backend in ("ascendc", "triton")]
+    # As on an NPU, where Triton is the second choice.
+    os.environ.update(advise(rows, "npu")[0], VLLM_ASCEND_K3_PRIORITY="kda_decode=ascendc,kda_decode=triton")
+    layers = loaded_worker(tiny_k3).model_runner.model.model.layers
+    assert type(layers[0].self_attn).__module__.startswith("vllm_ascend.")
+    assert type(layers[2].self_attn.impl).__module__.startswith("vllm_ascend_k3.")
 
 
 @pytest.mark.chips("a5")

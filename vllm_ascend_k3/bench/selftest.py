@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.bench import measure, stock
 from vllm_ascend_k3.bench.cases import CASES
 from vllm_ascend_k3.bench.operators import Subject, time_case
+from vllm_ascend_k3.bench.verdict import LAYER_OPERATORS
 from vllm_ascend_k3.bench.work import Case, Tensors
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.backends.ascendc import twin
+from vllm_ascend_k3.platforms.ascend import support
 
 # Of `bench ops`: what a rank meets most at TP16. An operator's first case decides between its backends.
 _CHOSEN = {
@@ -40,15 +44,46 @@ _CHOSEN = {
 _CHECKED_SIZES = {8192: 200}
 
 
+@cache
+def load_packages() -> str:
+    """Comes first in each process, before a device is used. Says why vllm-ascend's did not load, or ""."""
+    npu_package.announce()
+    if find_spec("vllm_ascend") is None:
+        return "vllm-ascend is not installed"
+    try:
+        stock.load()
+    except Exception as error:  # Ours can be checked all the same.
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
 def survey() -> dict[str, Any]:
-    """The device, and for each operator its cases and the backends to try, the default first."""
+    """The device, and for each operator its cases and the backends to try, the default first.
+
+    `chosen` is the backend that the present settings give an operator, and `served` says whether a
+    server would run it with them.
+    """
+    device = measure.accelerator() or "cpu"
+    chosen = {operator: policy.ranking(operator, device) for operator in _CHOSEN}
+    served = list(_CHOSEN)
+    if device == "npu":
+        served = [
+            operator
+            for layer in support.wanted_layers()
+            for operator in LAYER_OPERATORS[layer]
+            if chosen[operator].named or chosen[operator].backends[0] != "torch"
+        ]
     for variable in policy.VARIABLES:  # Each step names its own backend.
         os.environ.pop(variable, None)
-    device = measure.accelerator() or "cpu"
     name = measure.device_name(device)
     soc = twin.soc() if device != "npu" else "a5" if name.startswith("Ascend950") else "a3"
     operators = {
-        operator: {"cases": cases, "backends": policy.ranking(operator, device).backends}
+        operator: {
+            "cases": cases,
+            "backends": policy.ranking(operator, device).backends,
+            "chosen": chosen[operator].backends[0],
+            "served": operator in served,
+        }
         for operator, cases in _CHOSEN.items()
         if soc in (_case(operator, cases[0]).socs or twin.SOCS)
     }
@@ -98,6 +133,10 @@ def measured_us(operator: str, name: str, backend: str, device: str) -> float:
 
 def stock_us(operator: str, name: str) -> float | None:
     """None if vllm-ascend has no such operator."""
+    if operator not in stock.OPERATORS:
+        return None
+    if problem := load_packages():
+        raise ImportError(problem)
     arguments: Mapping[str, Any] = _case(operator, name).work(Tensors("npu", filled=True)).arguments
     run = stock.prepare(operator, arguments)
     return None if run is None else measure.median_us(run, "npu")

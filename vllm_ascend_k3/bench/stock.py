@@ -19,12 +19,24 @@ LOWER_BOUND = -5.0
 _FRACTAL_NZ = 29
 
 
+def load() -> None:
+    """What a worker of vllm-ascend's does before it takes a device.
+
+    CANN reads its search path once, at the first use of a device. vllm-ascend and fla_npu each add their
+    operators to it only when they are loaded, and CANN finds no kernel of a package that comes later.
+    """
+    torch.get_device_module("npu").config.allow_internal_format = True  # For the prolog's NZ weights.
+    importlib.import_module("vllm_ascend.utils").bootstrap_custom_op_env()
+    importlib.import_module("fla_npu.ops.ascendc")
+
+
 def prepare(operator: str, arguments: Mapping[str, Any]) -> Run | None:
-    if operator not in _STOCK or "record_pool" in arguments:  # Its replay needs its runner.
+    """After `load`. None if vllm-ascend has no operator of its own for this work."""
+    if operator not in OPERATORS or "record_pool" in arguments:  # Its replay needs its runner.
         return None
     importlib.import_module("vllm_ascend.utils").enable_custom_op()
     importlib.import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()
-    return _STOCK[operator](SimpleNamespace(**arguments))
+    return OPERATORS[operator](SimpleNamespace(**arguments))
 
 
 def _chunk_kda_fwd(a: Any) -> Run:
@@ -84,6 +96,45 @@ def _kda_decode(a: Any) -> Run:
     return run
 
 
+def _rms_norm(a: Any) -> Run:
+    from vllm_ascend.ops.triton.kda.kda import rms_norm_gated
+
+    x = a.x[None]
+    return partial(
+        rms_norm_gated, x, a.gate, a.weight, None, "sigmoid", eps=a.epsilon, out=torch.empty_like(x)
+    )
+
+
+def _state_copy(a: Any) -> Run:
+    """Its copy before a step, which finds the pools through tables of their addresses and sizes."""
+    from vllm_ascend.ops.triton.mamba.precopy import precopy_mamba_align_fused_kernel
+
+    int32, int64 = (
+        partial(torch.tensor, dtype=x, device=a.requests.device) for x in (torch.int32, torch.int64)
+    )
+    pools = [pool for pair in zip(a.conv_pools, a.state_pools, strict=True) for pool in pair]
+    return partial(
+        precopy_mamba_align_fused_kernel[len(a.requests), len(pools), 1],
+        mamba_state_idx_ptr=a.target_columns,
+        src_col_ptr=a.source_columns,
+        token_bias_ptr=a.accepted_drafts,
+        block_table_ptrs_ptr=int64([table.data_ptr() for table in a.block_tables]),
+        block_table_stride_req=a.block_tables[0].stride(0),
+        state_base_addrs_ptr=int64([x.data_ptr() for x in pools]),
+        state_block_strides_ptr=int64([x.stride(0) * x.itemsize for x in pools]),
+        state_elem_sizes_ptr=int32([x.itemsize for x in pools]),
+        state_inner_sizes_ptr=int64([x.stride(1) if x.dim() == 3 else x[0].numel() for x in pools]),
+        state_conv_widths_ptr=int32([x.shape[1] if x.dim() == 3 else 0 for x in pools]),
+        state_group_indices_ptr=int32([index // 2 for index in range(len(pools))]),
+        state_dim_row_count_ptr=int32([0] * len(pools)),
+        state_dim_row_stride_ptr=int64([0] * len(pools)),
+        idx_mapping_ptr=a.requests,
+        num_reqs=len(a.requests),
+        COPY_BLOCK_SIZE=1024,
+        CONV_STATE_DIM_FIRST=False,
+    )
+
+
 def _mla_prolog_v3(a: Any) -> Run:
     """CANN's operator takes a power of two of heads, and always rotates."""
     import torch_npu
@@ -139,11 +190,13 @@ def _situ_mx_quant(a: Any) -> Run:
     return partial(situ_mx_quant, **vars(a), dst_type=36)
 
 
-_STOCK: dict[str, Callable[[Any], Run]] = {
+OPERATORS: dict[str, Callable[[Any], Run]] = {
     "chunk_kda_fwd": _chunk_kda_fwd,
     "recurrent_kda": _recurrent_kda,
     "causal_conv1d": _causal_conv1d,
     "kda_decode": _kda_decode,
+    "rms_norm": _rms_norm,
+    "state_copy": _state_copy,
     "mla_prolog_v3": _mla_prolog_v3,
     "attn_residual": _attn_residual,
     "moe_route": _moe_route,

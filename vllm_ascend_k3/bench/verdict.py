@@ -9,14 +9,19 @@ from vllm_ascend_k3.platforms.ascend import support
 TOLERANCE = 0.02
 # Less than this is not worth leaving a default for.
 MARGIN = 1.05
-# What vllm-ascend can be timed on, for each layer that a setting can give to either side. Its SiTU is part of
-# a matmul, so only a whole server can compare that.
-_LAYER_OPERATORS = {
-    "kda": ("causal_conv1d", "chunk_kda_fwd", "kda_decode"),
-    "mla_prolog": ("mla_prolog_v3",),
-    "attn_residual": ("attn_residual",),
-    "router": ("moe_route",),
-    "mla_decode": ("mla_decode",),
+# The operators of each layer that a setting can give to either side, in groups that run in one step.
+# vllm-ascend's SiTU is part of a matmul, so only a whole server can compare that layer.
+_LAYER_STEPS = {
+    "kda": (("causal_conv1d", "chunk_kda_fwd", "rms_norm"), ("kda_decode",)),
+    "mla_prolog": (("mla_prolog_v3",),),
+    "state_copy": (("state_copy",),),
+    "attn_residual": (("attn_residual",),),
+    "router": (("moe_route",),),
+    "mla_decode": (("mla_decode",),),
+}
+LAYER_OPERATORS = {
+    **{layer: tuple(op for step in steps for op in step) for layer, steps in _LAYER_STEPS.items()},
+    "situ": ("dequant_situ_quant", "situ_mx_quant"),
 }
 
 
@@ -31,42 +36,89 @@ class Row:
     modelled_us: float | None = None
     stock_us: float | None = None
     note: str = ""
+    used: bool = True  # With the present settings.
 
 
-def overrides(rows: list[Row]) -> dict[str, str]:
-    """The variables that avoid each backend that failed, and pick the faster where that was measured.
+@dataclass(frozen=True)
+class Layer:
+    ours: bool
+    compared: bool  # With vllm-ascend's, by time.
+    reason: str
+
+
+def runs_on_ascend(case: str) -> bool:
+    """With replay, the decode is vllm-ascend's."""
+    return not case.endswith("_replay")
+
+
+def advise(rows: list[Row], device: str) -> tuple[dict[str, str], dict[str, Layer]]:
+    """The variables that avoid what failed and pick the faster, and on an NPU who should serve each layer.
 
     An operator's rows must come in the default order of its backends.
     """
-    failed = dict.fromkeys((row.op, row.backend) for row in rows if row.failure)
-    best, priorities = {}, []
-    for op in dict.fromkeys(row.op for row in rows):
-        first_case = next(row.case for row in rows if row.op == op)
-        # The torch backend's time flatters it: no graph can hold it.
-        timed = [
-            (row.measured_us, row)
-            for row in rows
-            if (row.op, row.case) == (op, first_case) and (op, row.backend) not in failed
-            if row.measured_us and row.backend != "torch"
-        ]
-        if timed:
-            fastest = min(timed, key=lambda pair: pair[0])
-            best[op] = fastest if fastest[0] * MARGIN < timed[0][0] else timed[0]
-            if best[op] is not timed[0]:
-                priorities.append(f"{op}={best[op][1].backend}")
-
-    layers = list(support.DEFAULT_LAYERS)
-    for layer, operators in _LAYER_OPERATORS.items():
-        ratios = [time / row.stock_us for op, (time, row) in best.items() if op in operators and row.stock_us]
-        if len(ratios) == len(operators):
-            if layer in layers and geometric_mean(ratios) > MARGIN:
-                layers.remove(layer)
-            elif layer not in layers and geometric_mean(ratios) * MARGIN < 1:
-                layers.append(layer)
-
-    settings = {
-        "VLLM_ASCEND_K3_DENY": ",".join(f"{op}={backend}" for op, backend in failed if backend != "torch"),
-        "VLLM_ASCEND_K3_PRIORITY": ",".join(priorities),
-        support.LAYERS_VARIABLE: "" if tuple(layers) == support.DEFAULT_LAYERS else ",".join(layers),
+    # The torch backend's time flatters it, since no graph can hold it, and it serves no layer on an NPU.
+    rows = [row for row in rows if row.backend != "torch" and (device != "npu" or runs_on_ascend(row.case))]
+    denied = dict.fromkeys((row.op, row.backend) for row in rows if row.failure)
+    by_operator = {op: [row for row in rows if row.op == op] for op in dict.fromkeys(row.op for row in rows)}
+    layers = {
+        layer: _judge(layer, by_operator)
+        for layer in _LAYER_STEPS
+        if device == "npu" and by_operator.keys() & LAYER_OPERATORS[layer]
     }
-    return {variable: value for variable, value in settings.items() if value}
+
+    # A layer with no backend is vllm-ascend's. Naming the other layers would do that too, but then a server
+    # to which one of those does not apply would refuse to start.
+    dropped = [name for name in support.DEFAULT_LAYERS if name in layers and not layers[name].ours]
+    denied |= {(row.op, row.backend): None for x in dropped for row in rows if row.op in LAYER_OPERATORS[x]}
+    added = [name for name, layer in layers.items() if layer.ours and name not in support.DEFAULT_LAYERS]
+    named = [name for name in support.DEFAULT_LAYERS if name not in dropped] + added
+
+    priorities = [
+        f"{op}={best.backend}"
+        for op, its_rows in by_operator.items()
+        if (best := _best(its_rows)) and (op, best.backend) not in denied and best is not _sound(its_rows)[0]
+    ]
+    settings = {
+        "VLLM_ASCEND_K3_DENY": ",".join(f"{op}={backend}" for op, backend in denied),
+        "VLLM_ASCEND_K3_PRIORITY": ",".join(priorities),
+        support.LAYERS_VARIABLE: ",".join(named) if added else "",
+    }
+    return {variable: value for variable, value in settings.items() if value}, layers
+
+
+def _sound(rows: list[Row]) -> list[Row]:
+    """Of one operator: the first case, on each backend that failed no case."""
+    failed = {row.backend for row in rows if row.failure}
+    return [row for row in rows if row.case == rows[0].case and row.backend not in failed]
+
+
+def _best(rows: list[Row]) -> Row | None:
+    sound = _sound(rows)
+    return min(
+        sound, key=lambda row: (row.measured_us or 0) * (1 if row is sound[0] else MARGIN), default=None
+    )
+
+
+def _judge(layer: str, by_operator: dict[str, list[Row]]) -> Layer:
+    ours, stock, failures = {}, {}, []
+    for op in LAYER_OPERATORS[layer]:
+        if op not in by_operator:
+            continue
+        rows = by_operator[op]
+        if not (best := _best(rows)):
+            return Layer(False, False, f"{op} failed")
+        if _sound(rows)[0] is not rows[0]:
+            failures.append(f"{op} failed on {rows[0].backend}")
+        if best.measured_us and best.stock_us:
+            ours[op], stock[op] = best.measured_us, best.stock_us
+
+    # A second choice of backend has to earn its place, as an optional layer does.
+    is_default = layer in support.DEFAULT_LAYERS and not failures
+    if untimed := [op for op in LAYER_OPERATORS[layer] if op not in ours]:
+        reason = f"no pair of times for {', '.join(untimed)}"
+        return Layer(is_default, False, "; ".join([*failures, reason]))
+    ratio = geometric_mean(
+        sum(ours[op] for op in step) / sum(stock[op] for op in step) for step in _LAYER_STEPS[layer]
+    )
+    reason = f"ours takes {ratio:.2f} of vllm-ascend's time"
+    return Layer(ratio <= MARGIN if is_default else ratio * MARGIN < 1, True, "; ".join([*failures, reason]))

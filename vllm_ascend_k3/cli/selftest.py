@@ -5,16 +5,16 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_ascend_k3.bench.verdict import TOLERANCE, Row, overrides
-from vllm_ascend_k3.deploy.isolated import Isolated, IsolatedError
+from vllm_ascend_k3.bench.verdict import TOLERANCE, Layer, Row, advise, runs_on_ascend
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.platforms.ascend.support import installed_version
+from vllm_ascend_k3.isolated import Isolated, IsolatedError
+from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, LAYERS_VARIABLE, installed_version
 
 REPORT_VERSION = 1
 _PACKAGES = ("vllm-ascend-k3", "vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-ascend")
@@ -27,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, default=Path("selftest.json"), help="default: %(default)s")
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=seconds,
         default=300,
         metavar="SECONDS",
         help="for each step (default: %(default)s)",
     )
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if not 0 < float(text) <= 86400:
         raise argparse.ArgumentTypeError(f"expected more than 0 and up to 86400; got {text!r}")
     return float(text)
@@ -42,7 +42,9 @@ def _seconds(text: str) -> float:
 
 def _step(name: str, *arguments: object) -> Any:
     """In the isolated process, so that this one never loads torch or holds a device."""
-    return getattr(import_module("vllm_ascend_k3.bench.selftest"), name)(*arguments)
+    steps = import_module("vllm_ascend_k3.bench.selftest")
+    steps.load_packages()  # A step that fails is followed by a new process.
+    return getattr(steps, name)(*arguments)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         try:
             machine = apart.call(_step, "survey")
         except IsolatedError as error:
-            raise CommandError(f"no device answers ({error}); try `vllm-ascend-k3 doctor`") from None
+            raise CommandError(f"cannot start ({error}); try `vllm-ascend-k3 doctor`") from None
         operators = machine.pop("operators")
         if unknown := set(args.op or ()) - operators.keys():
             raise CommandError(
@@ -65,20 +67,45 @@ def run(args: argparse.Namespace) -> None:
         rows = []
         wanted = dict.fromkeys(args.op or operators)
         for operator in wanted:
-            for row in _rows(apart, machine, operator, **operators[operator]):
+            found = operators[operator]
+            for row in _rows(apart, machine, operator, found["cases"], found["backends"]):
+                is_served = found["served"] and (machine["device"] != "npu" or runs_on_ascend(row.case))
+                row.used = row.backend == found["chosen"] and (is_served or bool(args.op))
                 rows.append(row)
                 print(_line(row), flush=True)
 
     if left_out := [operator for operator in wanted if all(row.op != operator for row in rows)]:
         print(f"\nOnly their definitions run on a CPU, so there is nothing to check: {', '.join(left_out)}")
-    settings = overrides(rows)
-    print("\nSettings for this machine:" if settings else "\nNothing here speaks against the defaults.")
+    settings, layers = advise(rows, machine["device"])
+    _print_advice(settings, layers, machine["device"])
+    _write(args.report, machine, rows, settings, layers)
+    print(f"Wrote {args.report}")
+    if unused := _failures(row for row in rows if not row.used):
+        print(f"Failed, but not used with the present settings: {unused}")
+    if failed := _failures(row for row in rows if row.used):
+        raise CommandError(f"failed: {failed}")
+
+
+def _failures(rows: Iterable[Row]) -> str:
+    return ", ".join(dict.fromkeys(f"{row.op} on {row.backend}" for row in rows if row.failure))
+
+
+def _print_advice(settings: dict[str, str], layers: dict[str, Layer], device: str) -> None:
+    if layers:
+        print("\nWho should serve each layer:")
+    for name, layer in layers.items():
+        print(f"  {name:<14} {'ours' if layer.ours else 'vllm-ascend':<12} {layer.reason}")
+    unknown = [x for x in DEFAULT_LAYERS if x not in layers or (layers[x].ours and not layers[x].compared)]
+    if device == "npu" and unknown:
+        print(f"\nNot compared with vllm-ascend, so these defaults may be slower: {', '.join(unknown)}")
+    elif not settings:
+        print("\nNothing here speaks against the defaults.")
+    if settings:
+        print("\nSettings for this machine, in place of any that are set now:")
     for variable, value in settings.items():
         print(f"  export {variable}={value}")
-    _write(args.report, machine, rows, settings)
-    print(f"Wrote {args.report}")
-    if failed := dict.fromkeys(f"{row.op} on {row.backend}" for row in rows if row.failure):
-        raise CommandError(f"failed: {', '.join(failed)}")
+    if LAYERS_VARIABLE in settings:
+        print("A server refuses to start if a listed layer does not apply to it: leave that one out there.")
 
 
 def _rows(
@@ -131,7 +158,9 @@ def _line(row: Row) -> str:
     return _COLUMNS.format(row.op, row.case, row.backend, result, error, *times, remark).rstrip()
 
 
-def _write(path: Path, machine: dict[str, str], rows: list[Row], settings: dict[str, str]) -> None:
+def _write(
+    path: Path, machine: dict[str, str], rows: list[Row], settings: dict[str, str], layers: dict[str, Layer]
+) -> None:
     report = {
         "version": REPORT_VERSION,
         **machine,
@@ -139,6 +168,7 @@ def _write(path: Path, machine: dict[str, str], rows: list[Row], settings: dict[
         "tolerance": TOLERANCE,
         "rows": [dataclasses.asdict(row) for row in rows],
         "settings": settings,
+        "layers": {name: dataclasses.asdict(layer) for name, layer in layers.items()},
     }
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

@@ -1,13 +1,14 @@
 """`selftest` on the twin, and the settings that it advises."""
 
 import json
+import os
 
 import pytest
 
 from vllm_ascend_k3 import cli
 from vllm_ascend_k3.bench import selftest
-from vllm_ascend_k3.bench.verdict import TOLERANCE, Row, overrides
-from vllm_ascend_k3.deploy.isolated import Isolated, IsolatedError
+from vllm_ascend_k3.bench.verdict import TOLERANCE, Row, advise
+from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.backends import ascendc
 
@@ -66,20 +67,75 @@ def test_bad_arguments_write_nothing(in_this_process, tmp_path, monkeypatch, cap
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-def test_the_settings_pick_the_faster_and_are_accepted(monkeypatch):
-    def timed(op, stock, **times):
-        return [Row(op, "case", backend, 0, measured_us=us, stock_us=stock) for backend, us in times.items()]
+def timed(op, stock, case="case", **times):
+    """A backend without a time has failed."""
+    return [
+        Row(op, case, backend, failure="" if us else "wrong", measured_us=us, stock_us=stock)
+        for backend, us in times.items()
+    ]
 
-    settings = overrides(
-        timed("kda_decode", 40, ascendc=30, triton=20, torch=1)
-        + timed("chunk_kda_fwd", 900, ascendc=500, triton=490)
-        + timed("causal_conv1d", 70, ascendc=80)
-        + timed("mla_prolog_v3", 30, ascendc=35)
-        + timed("attn_residual", 200, triton=100)
-    )
-    assert settings == {
-        "VLLM_ASCEND_K3_PRIORITY": "kda_decode=triton",
-        "VLLM_ASCEND_K3_LAYERS": "kda,state_copy,attn_residual",
+
+def default_layers(**replaced):
+    """On an NPU where ours take half of vllm-ascend's time."""
+    rows = {
+        op: timed(op, 100, **{backend: 50 + 25 * rank for rank, backend in enumerate(policy.backends_of(op))})
+        for op in ("causal_conv1d", "chunk_kda_fwd", "rms_norm", "kda_decode", "mla_prolog_v3", "state_copy")
     }
-    monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", settings["VLLM_ASCEND_K3_PRIORITY"])
-    assert policy.ranking("kda_decode", "npu").backends[0] == "triton"
+    return [row for its_rows in (rows | replaced).values() for row in its_rows]
+
+
+@pytest.fixture
+def first_backends(monkeypatch):
+    """With the advice followed. An NPU's layer on `torch` is left to vllm-ascend."""
+
+    def follow(rows, *operators):
+        settings, _ = advise(rows, "npu")
+        for variable, value in settings.items():
+            monkeypatch.setenv(variable, value)
+        return [policy.ranking(operator, "npu").backends[0] for operator in operators]
+
+    return follow
+
+
+def test_defaults_that_win_need_no_setting():
+    settings, layers = advise(default_layers(), "npu")
+    assert not settings and [(x.ours, x.compared) for x in layers.values()] == [(True, True)] * 3
+
+
+def test_the_settings_pick_the_faster(first_backends):
+    rows = default_layers(
+        kda_decode=timed("kda_decode", 40, ascendc=30, triton=20, torch=1),
+        chunk_kda_fwd=timed("chunk_kda_fwd", 900, ascendc=500, triton=490),
+        mla_prolog_v3=timed("mla_prolog_v3", 30, ascendc=35),
+        attn_residual=timed("attn_residual", 200, triton=100),
+    )
+    assert first_backends(rows, "kda_decode", "chunk_kda_fwd", "mla_prolog_v3") == [
+        "triton",
+        "ascendc",
+        "torch",
+    ]
+    assert os.environ["VLLM_ASCEND_K3_LAYERS"] == "kda,state_copy,attn_residual"
+
+
+@pytest.mark.parametrize(("stock_us", "backend"), [(None, "torch"), (20, "torch"), (900, "triton")])
+def test_triton_replaces_a_failed_kernel_only_if_it_beats_stock(first_backends, stock_us, backend):
+    rows = default_layers(kda_decode=timed("kda_decode", stock_us, ascendc=None, triton=300, torch=9000))
+    assert first_backends(rows, "kda_decode", "mla_prolog_v3") == [backend, "ascendc"]
+    assert "VLLM_ASCEND_K3_LAYERS" not in os.environ  # A named layer could stop a server from starting.
+
+
+def test_a_failed_norm_costs_the_kda_layer(first_backends):
+    rows = default_layers(rms_norm=timed("rms_norm", 100, triton=None, torch=900))
+    assert first_backends(rows, "chunk_kda_fwd", "kda_decode") == ["torch", "torch"]
+
+
+def test_every_layer_can_lose(first_backends):
+    operators = {"kda_decode": "ascendc", "mla_prolog_v3": "ascendc", "state_copy": "triton"}
+    rows = default_layers(**{op: timed(op, 10, **{backend: 100}) for op, backend in operators.items()})
+    assert first_backends(rows, "chunk_kda_fwd", "mla_prolog_v3", "state_copy") == ["torch"] * 3
+
+
+def test_a_failed_replay_costs_nothing_on_an_npu():
+    rows = default_layers() + timed("kda_decode", None, "b32_h6_t8_replay", ascendc=None)
+    assert not advise(rows, "npu")[0]
+    assert advise(rows, "cpu")[0] == {"VLLM_ASCEND_K3_DENY": "kda_decode=ascendc"}
