@@ -74,7 +74,16 @@ class Function:
     @functools.cached_property
     def runs_with_caller(self) -> bool:
         """A lambda, or a member that the compiler writes, needs no qualifier."""
-        return self.qualifier is None and (self.is_lambda or self.cursor.is_default_method())
+        return self.qualifier is None and (
+            self.is_lambda or self._is_inherited or self.cursor.is_default_method()
+        )
+
+    @functools.cached_property
+    def _is_inherited(self) -> bool:
+        """A constructor from `using Base::Base`, which keeps the name of the base."""
+        if self.cursor.kind != CursorKind.CONSTRUCTOR or self.cursor.is_default_method():
+            return False
+        return self.name.partition("<")[0] != self.cursor.semantic_parent.spelling
 
     @property
     def space(self) -> str | None:
@@ -158,8 +167,11 @@ class Function:
         elif self.cursor.kind != CursorKind.CONSTRUCTOR and not same_kind:
             return
         for member in self._unwritten_members():
-            if same_kind or _default_value(member) is None:
-                yield from _methods(element(member.type), same_kind or Cursor.is_default_constructor)
+            type_ = element(member.type)
+            if self._is_inherited and member.kind != CursorKind.FIELD_DECL:
+                yield from _methods(type_, lambda method: method.displayname == self.cursor.displayname)
+            elif same_kind or _default_value(member) is None:
+                yield from _methods(type_, same_kind or Cursor.is_default_constructor)
 
     def _copies_members(self) -> Callable[[Cursor], bool] | None:
         kinds = (

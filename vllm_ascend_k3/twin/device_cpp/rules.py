@@ -158,7 +158,7 @@ def _conversion_errors(
     node: Node, source: Type, target: Type, architecture: int
 ) -> Iterator[tuple[str, str]]:
     kinds = {kind_of(source), kind_of(target)}
-    if len(kinds) == 2 and kinds & _DOUBLES and TypeKind.VOID not in kinds and not _is_printed(node):
+    if len(kinds) == 2 and kinds & _DOUBLES and TypeKind.VOID not in kinds and not _needs_no_double(node):
         yield _DOUBLE
     if node.kind == IMPLICIT:
         return
@@ -179,7 +179,7 @@ def _declaration_errors(node: Node, function: Function) -> Iterator[tuple[str, s
         return
     if variable.tls_kind != TLSKind.NONE:
         yield "thread_local", "the device has no threads' storage"
-    elif function.space in VECTOR_SPACES:
+    elif function.space in VECTOR_SPACES and not is_const(variable):
         yield "static", f"a vector function cannot have the static variable {variable.spelling}"
     elif node.children and not has_constant_value(variable):
         yield "static", f"the first value of {variable.spelling} must be a constant"
@@ -244,7 +244,9 @@ def _is_launched(call: Call) -> bool:
     )
 
 
-def _is_printed(node: Node) -> bool:
-    """C passes a float to printf as a double, which the device's printf does not."""
-    call = node.parent
+def _needs_no_double(conversion: Node) -> bool:
+    """As in `float x = flag ? 1.0 : 0.0`, and where C passes a float to printf."""
+    value, call = conversion.children[-1].written, conversion.parent
+    if value.kind == CursorKind.CONDITIONAL_OPERATOR and all(arm.is_constant for arm in value.children[1:]):
+        return True
     return call is not None and call.kind == CursorKind.CALL_EXPR and call.cursor.spelling == "printf"

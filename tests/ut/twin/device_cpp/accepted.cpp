@@ -47,6 +47,15 @@ __aicore__ inline void Sum<T>::Add(T x) {
   total += x;
 }
 
+struct Counter {
+  __aicore__ inline explicit Counter(int32_t first) : next(first) {}
+  int32_t next;
+};
+struct Inheriting : Counter {
+  using Counter::Counter;
+};
+__aicore__ inline float Chosen(int32_t x) { return Inheriting(x).next ? 1.0 : 0.0; }
+
 template <typename T>
 __aicore__ inline float Widened(T x) {
   if (std::is_same<T, float>()) return static_cast<float>(x);
@@ -68,7 +77,10 @@ __aicore__ inline float First(float x) {
 
 __callee__ inline uint16_t Next(uint16_t i) { return i + 1; }
 __simd_callee__ inline uint16_t Second() { return Next(1); }
-__simd_vf__ inline void Vector(__ubuf__ float* x, uint16_t count) { x[Second()] = Factorial(2) * count; }
+__simd_vf__ inline void Vector(__ubuf__ float* x, uint16_t count) {
+  static const int32_t kStep = 2;
+  x[Second()] = Factorial(kStep) * count;
+}
 
 __global__ __aicore__ void mixed(GM_ADDR) { KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2); }
 

@@ -68,6 +68,12 @@ struct Holder {  // host function
 struct Derived : Unqualified {
   __aicore__ inline Derived() {}  // host function
 };
+struct Counter {
+  explicit Counter(int32_t) {}
+};
+struct Inheriting : Counter {
+  using Counter::Counter;  // host function
+};
 struct Owner {  // host function
   Closing members[2];
 };
@@ -96,6 +102,7 @@ __global__ __aicore__ void calls(GM_ADDR data) {
   Closing closing;                      // host function
   Holder<Unqualified> holder;
   Derived derived;
+  Inheriting inheriting(i);
   Owner owner;
   Copied first, second = first;
   data[5] = Ask(object) + WithDefault() + ForBoth(i) + pointer(converted);
