@@ -226,6 +226,9 @@ def _is_built_in(call: Call) -> bool:
     name = call.callee.spelling
     if name.startswith("__builtin_"):
         return True
+    # These two are only casts, and the vendor's Matmul uses the second. The algorithm `move` takes more.
+    if name in ("move", "forward") and not is_users(call.callee.location):
+        return len(list(call.callee.get_arguments())) == 1
     if name not in _BUILT_IN or is_users(call.callee.location) or call.node is None:
         return False
     return call.node.kind == CursorKind.DECL_REF_EXPR and not any(

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdio>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "kernel_operator.h"
@@ -54,7 +55,7 @@ struct Counter {
 struct Inheriting : Counter {
   using Counter::Counter;
 };
-__aicore__ inline float Chosen(int32_t x) { return Inheriting(x).next ? 1.0 : 0.0; }
+__aicore__ inline float Chosen(int32_t x) { return Inheriting(std::move(x)).next ? 1.0 : 0.0; }
 
 template <typename T>
 __aicore__ inline float Widened(T x) {
