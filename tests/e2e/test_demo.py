@@ -4,12 +4,16 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.e2e.serving import get, user_environment
+from tests.e2e.serving import get, running, user_environment
+from tests.sensitivity.servers import A_LOG, changed
+from vllm_ascend_k3 import cli
+from vllm_ascend_k3.cli.demo import MODEL
 
 COMMAND = [Path(sys.executable).with_name("vllm-ascend-k3"), "demo"]
 KDA_LAYERS = 3
@@ -47,29 +51,52 @@ def tmp_path(tmp_path):
     return folder
 
 
-@pytest.fixture
-def start(tmp_path):
-    demos = []
-
-    def start(*arguments, **environment):
-        environment = user_environment() | environment | {"TMPDIR": str(tmp_path)}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        demos.append(
-            Demo([*COMMAND, *arguments], cwd=tmp_path, env=environment, preexec_fn=heed_ctrl_c, **pipes)
-        )
-        return demos[-1]
-
-    yield start
-    for demo in demos:
+@contextmanager
+def started(folder, *arguments, **environment):
+    environment = user_environment() | environment | {"TMPDIR": str(folder)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    demo = Demo([*COMMAND, *arguments], cwd=folder, env=environment, preexec_fn=heed_ctrl_c, **pipes)
+    try:
+        yield demo
+    finally:
         demo.terminate()
         demo.communicate()
 
 
-def test_it_recites_counts_kernels_and_keeps_the_server_until_ctrl_c(start, tmp_path):
+@pytest.fixture
+def start(tmp_path):
+    with ExitStack() as stack:
+        yield lambda *arguments, **environment: stack.enter_context(
+            started(tmp_path, *arguments, **environment)
+        )
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    """One `demo --keep`, its output and its folder. The last test that uses it stops it."""
+    folder = tmp_path_factory.mktemp("kept") / ("long" * 10)
+    folder.mkdir()
     # Beside a vllm-ascend, the demo has to select the host platform itself.
-    (tmp_path / "vllm_ascend.py").write_text("raise RuntimeError('no NPU')")
-    demo = start("--keep", "--max-tokens=20", PYTHONPATH=str(tmp_path))
-    output = demo.read_until("curl")
+    (folder / "vllm_ascend.py").write_text("raise RuntimeError('no NPU')")
+    with started(folder, "--keep", "--max-tokens=20", PYTHONPATH=str(folder)) as demo:
+        yield demo, demo.read_until("curl"), folder
+
+
+@pytest.fixture(scope="module")
+def torch_record(tmp_path_factory):
+    """Of a server with no flag, whose hits only its metrics show. The prefix is one block."""
+    path = tmp_path_factory.mktemp("records") / "torch.json"
+    with running(MODEL, VLLM_ASCEND_K3_BACKEND="torch") as server:
+        assert cli.main(["compare", server.url, "--save", str(path), "--prefix-tokens=256"]) == 0
+    return str(path)
+
+
+def url_in(output):
+    return re.search(r"http://127\.0\.0\.1:\d+", output)[0]
+
+
+def test_it_recites_and_counts_kernels(kept):
+    _, output, _ = kept
     assert 'The "if" statement is used for conditional exe' in output
     assert "no NPU" in output
     assert re.findall(r"^  (\w+) +(ascendc) +(\d+)$", output, re.MULTILINE) == [
@@ -79,12 +106,36 @@ def test_it_recites_counts_kernels_and_keeps_the_server_until_ctrl_c(start, tmp_
         ("mla_prolog_v3", "ascendc", "20"),
     ]
 
-    url = re.search(r"http://127\.0\.0\.1:\d+", output)[0]
-    assert "tiny-k3-mxfp4" in get(f"{url}/v1/models")
+
+def test_compare_passes_it_against_the_torch_backend(kept, torch_record, capsys):
+    assert cli.main(["compare", torch_record, url_in(kept[1])]) == 0
+    printed = capsys.readouterr().out
+    medians = dict(re.findall(r"^(\w+) +\d+ +([\d.]+) +\d+  ok$", printed, re.MULTILINE))
+    assert list(medians) == ["prefill", "decode", "batch", "prefix"] and all(map(float, medians.values()))
+    assert printed.count("hit its prefix cache 12 times, for up to 256 of 256") == 2
+
+
+def test_it_keeps_the_server_until_ctrl_c(kept):
+    demo, output, folder = kept
+    assert "tiny-k3-mxfp4" in get(f"{url_in(output)}/v1/models")
     demo.send_signal(signal.SIGINT)
     demo.finish()
     assert demo.returncode == 0
-    assert not list(tmp_path.glob("*.log"))
+    assert not list(folder.glob("*.log"))
+
+
+def test_compare_fails_a_server_with_another_a_log(torch_record, tmp_path, capsys):
+    model = changed(MODEL, tmp_path / "changed", {A_LOG: lambda x: x + 0.1})
+    with running(model, VLLM_ASCEND_K3_BACKEND="torch") as server:
+        assert cli.main(["compare", torch_record, server.url]) == 1
+    assert "It starts in `prefill text 1`, at prompt token" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_compare_passes_a_router_and_drafts(start, torch_record, capsys):
+    output = start("--pd", "--speculative", "--keep").read_until("curl")
+    assert cli.main(["compare", torch_record, url_in(output)]) == 0
+    assert "B has no prompt log probabilities" in capsys.readouterr().out
 
 
 def test_with_pd_the_prompt_comes_by_transfer_and_no_server_faces_outward(start, tmp_path):

@@ -1,17 +1,21 @@
-"""The `vllm-ascend-k3` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `vllm-ascend-k3` command. Each subcommand is a module with `add_arguments` and `run`.
+
+`run` may return an exit status.
+"""
 
 import argparse
 import signal
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_k3.cli import bench, checkpoint, demo, doctor, recipe, selftest
+from vllm_ascend_k3.cli import bench, checkpoint, compare, demo, doctor, recipe, selftest
 from vllm_ascend_k3.errors import CommandError
 
 SUBCOMMANDS = {
     "demo": demo,
     "doctor": doctor,
     "selftest": selftest,
+    "compare": compare,
     "bench": bench,
     "checkpoint": checkpoint,
     "recipe": recipe,
@@ -29,11 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for signum in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, signal.default_int_handler)
     try:
-        SUBCOMMANDS[args.command].run(args)
+        return SUBCOMMANDS[args.command].run(args) or 0
     except CommandError as error:
         print(f"\n{parser.prog}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         return 128 + signal.SIGINT
-    return 0

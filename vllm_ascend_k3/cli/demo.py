@@ -18,7 +18,12 @@ from vllm_ascend_k3.platforms.host import launch_counts
 MODEL = Path(__file__).parents[1] / "data" / "tiny-k3-mxfp4"
 PROMPT = 'The "if" statement is used for'
 
-SERVE_ARGUMENTS = ["--served-model-name", MODEL.name, *launch_counts.SERVE_ARGUMENTS]
+SERVE_ARGUMENTS = [
+    "--served-model-name",
+    MODEL.name,
+    "--enable-prompt-tokens-details",
+    *launch_counts.SERVE_ARGUMENTS,
+]
 # The host platform alone, even beside vllm-ascend, torch_npu or a GPU.
 ENVIRONMENT = {
     host.PLATFORM_VARIABLE: "host",

@@ -17,6 +17,9 @@ ROOT = Path(__file__).parents[3]
         (["demo", "--max-tokens", "0"], "at least 1"),
         (["demo", "--max-tokens", "many"], "'many'"),
         (["demo", "--prompt", ""], "--prompt: must not be empty"),
+        (["compare", "a.json"], "one of the arguments B --save is required"),
+        (["compare", "a.json", "b.json", "--save", "c.json"], "not allowed with"),
+        (["compare", "a.json", "b.json", "--prefix-tokens", "-1"], "expected 0 to"),
     ],
 )
 def test_bad_arguments_are_named(capsys, arguments, complaint):
@@ -25,9 +28,12 @@ def test_bad_arguments_are_named(capsys, arguments, complaint):
     assert complaint in capsys.readouterr().err
 
 
-def test_without_torch_and_vllm_the_demo_names_the_extra():
-    script = "from vllm_ascend_k3.cli import main; raise SystemExit(main(['demo']))"
+@pytest.mark.parametrize(
+    ("arguments", "status", "remedy"), [(["demo"], 1, "[cpu]"), (["compare", "a", "b"], 2, "come with vLLM")]
+)
+def test_without_vllm_a_command_names_what_it_lacks(arguments, status, remedy):
+    script = f"from vllm_ascend_k3.cli import main; raise SystemExit(main({arguments}))"
     # -S leaves site-packages out.
     result = subprocess.run([sys.executable, "-S", "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "[cpu]" in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == status
+    assert remedy in result.stderr and "Traceback" not in result.stderr
