@@ -39,6 +39,7 @@ Recorder::Recorder(const Machine& machine, const Constants& constants)
   std::vector<Region> regions = machine.launch.regions;
   const uint64_t workspace = reinterpret_cast<uint64_t>(machine.launch.userWorkspace);
   std::ranges::sort(regions, {}, [&](const Region& r) { return std::pair(r.begin == workspace, r.begin); });
+  if (workspace && machine.launch.systemWorkspace) regions.back().begin -= kSystemWorkspaceBytes;
   for (const Region& region : regions) {
     Allocation* last = allocations_.empty() ? nullptr : &allocations_.back();
     if (!last || region.begin < last->begin || region.begin >= last->end) {

@@ -1,4 +1,4 @@
-// The cube, with the loads before it and the fixpipe after it.
+// The cube, and the fixpipe after it.
 //
 // A fractal is 512 bytes: 16 rows of m (or of n) by 32 bytes of k. L0B holds them along n, then along k.
 // L0A holds them along k, then along m on A3 (ZZ), and the other way round on A5 (NZ). L0C holds 16 x 16
@@ -32,13 +32,15 @@ void AddOperand(std::vector<Access>& accesses, const View& view, const Tiling& x
     accesses.emplace_back(view, kRead, x.rows * rowBytes);
     return;
   }
+  const uint64_t whole = rowBytes / kBlockBytes, stride = x.depthStep * kFractalBytes;
   for (uint64_t row = 0; row < x.rows; row += kSide) {
-    for (uint64_t byte = 0; byte < rowBytes; byte += kBlockBytes) {
-      View fractal = view;
-      fractal.address += (row / kSide * x.rowStep + byte / kBlockBytes * x.depthStep) * kFractalBytes;
-      accesses.emplace_back(fractal, kRead, std::min<uint64_t>(kBlockBytes, rowBytes - byte),
-                            std::min<uint64_t>(kSide, x.rows - row), kBlockBytes);
-    }
+    const uint64_t rows = std::min<uint64_t>(kSide, x.rows - row);
+    View fractal = view;
+    fractal.address += row / kSide * x.rowStep * kFractalBytes;
+    if (whole) accesses.emplace_back(fractal, kRead, rows * kBlockBytes, whole, stride);
+    fractal.address += whole * stride;
+    if (rowBytes % kBlockBytes)
+      accesses.emplace_back(fractal, kRead, rowBytes % kBlockBytes, rows, kBlockBytes);
   }
 }
 
@@ -111,70 +113,6 @@ void Round(uint8_t* target, const uint8_t* sum, const Drain& drain) {
 
 }  // namespace
 
-void LoadFractals(const Call& call, const View& target, const View& source, const Fractals& fractals) {
-  Machine& machine = Machine::Running();
-  RequireView(call, "dst", target, target.space == Space::kL0B ? Space::kL0B : Space::kL0A, kFractalBytes);
-  RequireView(call, "src", source, Space::kL1, kBlockBytes);
-  RequireRange(call, "an element's size", SizeOf(source.type), 1, 4);
-  if (fractals.transpose) RequireType(call, source.type, {kHalf, kBFloat16, kInt16, kUint16});
-  if (fractals.targetGap && machine.launch.chip.l0AIsNz)
-    Refuse(call, "%s ignores dstGap", machine.launch.chip.name);
-  RequireRange(call, "repeatTimes", fractals.count, 0, UINT8_MAX);
-  RequireRange(call, "the largest of startIndex, srcStride and dstGap",
-               std::max({fractals.first, fractals.sourceStride, fractals.targetGap}), 0, UINT16_MAX);
-  if (fractals.count == 0) return;
-  View first = source;
-  first.address += uint64_t{fractals.first} * kFractalBytes;
-  const uint64_t sourceStride = uint64_t{fractals.sourceStride} * kFractalBytes;
-  const uint64_t targetStride = uint64_t{fractals.targetGap + 1} * kFractalBytes;
-  const Access accesses[] = {{first, kRead, kFractalBytes, fractals.count, sourceStride},
-                             {target, kWrite, kFractalBytes, fractals.count, targetStride}};
-  if (!machine.Issue({call, Pipe::kMte1, accesses, fractals.count})) return;
-
-  uint8_t *to = machine.Data(target), *from = machine.Data(first);
-  for (uint32_t i = 0; i < fractals.count; ++i, to += targetStride, from += sourceStride) {
-    if (!fractals.transpose) {
-      std::memcpy(to, from, kFractalBytes);
-      continue;
-    }
-    for (uint32_t e = 0; e < kSide * kSide; ++e) {
-      reinterpret_cast<uint16_t*>(to)[e] =
-          reinterpret_cast<const uint16_t*>(from)[e % kSide * kSide + e / kSide];
-    }
-  }
-}
-
-void LoadSquares(const Call& call, const View& target, const View& source, const Fractals& squares,
-                 uint32_t halvesGap) {
-  constexpr uint64_t kSquareBytes = 2 * kFractalBytes;
-  Machine& machine = Machine::Running();
-  // L0B is the one target that both chips have.
-  RequireView(call, "dst", target, Space::kL0B, kFractalBytes);
-  RequireView(call, "src", source, Space::kL1, kBlockBytes);
-  RequireType(call, source.type, {kInt8, kUint8});
-  RequireRange(call, "repeatTimes", squares.count, 0, UINT8_MAX);
-  RequireRange(call, "the largest of startIndex, srcStride and the gaps",
-               std::max({squares.first, squares.sourceStride, squares.targetGap, halvesGap}), 0, UINT16_MAX);
-  if (squares.count == 0) return;
-  View first = source;
-  first.address += squares.first * kSquareBytes;
-  const uint64_t step = squares.targetGap + 1, half = halvesGap + 1;
-  if (half % step == 0 && half / step < squares.count) Refuse(call, "overlap: two fractals share a target");
-  const Access accesses[] = {
-      {first, kRead, kSquareBytes, squares.count, squares.sourceStride * kSquareBytes},
-      {target, kWrite, kFractalBytes, 2, half * kFractalBytes, squares.count, step * kFractalBytes}};
-  if (!machine.Issue({call, Pipe::kMte1, accesses, 2 * squares.count})) return;
-
-  for (uint64_t i = 0; i < squares.count; ++i) {
-    const uint8_t* from = machine.Data(first) + i * squares.sourceStride * kSquareBytes;
-    for (uint32_t row = 0; row < kBlockBytes; ++row) {
-      uint8_t* to = machine.Data(target) + (i * step + row / kSide * half) * kFractalBytes;
-      for (uint32_t k = 0; k < kBlockBytes; ++k)
-        to[row % kSide * kBlockBytes + k] = from[k * kBlockBytes + row];
-    }
-  }
-}
-
 void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const View& b, uint32_t m,
                         uint32_t n, uint32_t k, bool fromZero) {
   Machine& machine = Machine::Running();
@@ -195,8 +133,11 @@ void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const 
   std::vector<Access> accesses;
   AddOperand(accesses, a, left);
   AddOperand(accesses, b, right);
-  if (!fromZero) accesses.emplace_back(sum, kRead, down * across * kSide * kSumRowBytes);
-  accesses.emplace_back(sum, kWrite, down * across * kSide * kSumRowBytes);
+  const uint64_t columnBytes = down * kSide * kSumRowBytes;
+  if (!fromZero) accesses.emplace_back(sum, kRead, m * kSumRowBytes, across, columnBytes);
+  // The rows after the m-th are written too, with nothing that the vendor defines.
+  if (m % kSide) accesses.emplace_back(sum, kWrite, across * columnBytes).defined = false;
+  accesses.emplace_back(sum, kWrite, m * kSumRowBytes, across, columnBytes);
   if (!machine.Issue({call, Pipe::kM, accesses, down * across * deep, {}, 0, m, n, k})) return;
 
   const auto multiply = a.type == kHalf       ? Multiply<Half, float>

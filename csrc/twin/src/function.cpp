@@ -137,8 +137,6 @@ void LetCastsSaturate(const Call& call, bool lets) {
   Machine::Running().Current().letCastsSaturate = lets ? std::optional(call) : std::nullopt;
 }
 
-void ResetModes() { Machine::Running().Current().letCastsSaturate.reset(); }
-
 Mask FirstLanes(const Call& call, DType type, uint32_t count) {
   Mask mask = Prefix(SizeOf(type), count);
   mask.origin.function = Function::Running(call).number;

@@ -37,12 +37,13 @@ void FunctionHazards::Execute(const Core& core, const Instruction& instruction) 
                     instruction.call.site, first.site);
   };
   if (access.write) {
-    shadow_.Write(access.view.address, access.End(), step, [&](uint64_t address, const History& history) {
-      check(address, history.writer, kWrite);
-      for (Ticket reader : history.readers) check(address, reader, kRead);
-    });
+    shadow_.Write(access.view.address, access.End(), step, true,
+                  [&](uint64_t address, const History& history) {
+                    check(address, history.writer, kWrite);
+                    for (Ticket reader : history.readers) check(address, reader, kRead);
+                  });
   } else {
-    shadow_.Read(access.view.address, access.End(), [&](uint64_t address, History& history) {
+    shadow_.Read(access.view.address, access.End(), [&](uint64_t address, uint64_t, History& history) {
       check(address, history.writer, kWrite);
       history.readers.push_back(step);
     });

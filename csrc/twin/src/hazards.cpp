@@ -13,14 +13,14 @@ constexpr uint32_t kAgentsPerCore = kPipes + 1;
 uint32_t Agent(const Core& core, uint32_t pipe) { return core.index * kAgentsPerCore + pipe; }
 uint32_t Agent(const Core& core, Pipe pipe) { return Agent(core, static_cast<uint32_t>(pipe)); }
 
-void Join(std::vector<Ticket>& clock, const std::vector<Ticket>& other) {
-  for (size_t i = 0; i < clock.size(); ++i) clock[i] = std::max(clock[i], other[i]);
-}
-
 }  // namespace
 
 Hazards::Hazards(Machine& machine)
-    : machine_(machine), issued_(1, {{"", nullptr}, 0}), cores_(machine.cores.size()), global_(&pool_) {}
+    : machine_(machine),
+      flags_(machine),
+      issued_(1, {{"", nullptr}, 0}),
+      cores_(machine.cores.size()),
+      global_(&pool_) {}
 
 Hazards::CoreState& Hazards::StateOf(const Core& core) {
   CoreState& state = cores_[core.index];
@@ -40,8 +40,22 @@ Clock& Hazards::ClockOf(const Core& core, Pipe pipe) {
   return clock;
 }
 
+Clock Hazards::ClockAfter(const Core& core, Pipe pipe) {
+  Clock clock = ClockOf(core, pipe);
+  clock[Agent(core, pipe)] = StateOf(core).last[static_cast<int>(pipe)];
+  return clock;
+}
+
 void Hazards::Execute(const Core& core, const Instruction& instruction) {
+  CoreState& state = StateOf(core);
   const bool scalarLoad = instruction.pipe == Pipe::kS && !instruction.accesses.back().write;
+  // Before the kernel's first instruction, CANN's code has nothing to spoil.
+  if (instruction.generated && !state.started) return;
+  if (!scalarLoad && !std::exchange(state.started, true) && !core.initialised) {
+    machine_.Report("no InitSocState: without a TPipe, a kernel must call it before\n  " +
+                        Describe(core, instruction.call),
+                    &flags_);
+  }
   const uint32_t pipe = scalarLoad ? kScalarLoads : static_cast<uint32_t>(instruction.pipe);
   const Ticket ticket = issued_.size();
   // The scalar unit keeps its own order, and the cube that of the terms of a sum with ten fractals or more.
@@ -51,7 +65,8 @@ void Hazards::Execute(const Core& core, const Instruction& instruction) {
   issued_.push_back({instruction.call, Agent(core, pipe), keepsOrder});
   const Clock& clock = ClockOf(core, instruction.pipe);
   for (const Access& access : instruction.accesses) Check(core, instruction, access, clock);
-  StateOf(core).last[pipe] = ticket;
+  if (!padding_.empty()) PassPaddingOn(core, instruction);
+  state.last[pipe] = ticket;
 }
 
 void Hazards::Check(const Core& core, const Instruction& instruction, const Access& access,
@@ -81,24 +96,18 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
 
   const Core& owner = access.owner ? *access.owner : core;
   Shadow& shadow = global ? global_ : StateOf(owner).memories[static_cast<int>(view.space)];
-  const auto reportUnwritten = [&](uint64_t address) {
-    machine_.Report("uninitialised: " + machine_.Describe(view.space, address) +
-                        " was never written\n  read by " + Describe(core, instruction.call),
-                    instruction.call.site);
-  };
-  bool sawPadding = false;
   const bool inPlace = std::ranges::any_of(instruction.accesses, [&](const Access& other) {
     return other.write && other.view.space == view.space && other.view.address < access.End() &&
            view.address < other.End();
   });
-  const auto read = [&](uint64_t address, History& history) {
+  const auto read = [&](uint64_t address, uint64_t bytes, History& history) {
     if (!done(history.writer)) {
       ReportPair(core, instruction, access, address, history.writer, true);
-    } else if (history.writer == 0 && !initialised) {
-      if (instruction.pipe == Pipe::kMte1) {
-        sawPadding = true;
+    } else if (!history.defined && !initialised) {
+      if (instruction.move) {
+        padding_.emplace_back(address, bytes);
       } else {
-        reportUnwritten(address);
+        ReportUndefined(core, instruction.call, view.space, address, history.writer);
       }
     } else if (global) {
       CheckCoherence(core, instruction, access, address, history.writer, clock);
@@ -121,22 +130,50 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
     }
   };
   access.ForEachRun([&](uint64_t address, uint64_t bytes) {
-    access.write ? shadow.Write(address, address + bytes, ticket, write)
+    access.write ? shadow.Write(address, address + bytes, ticket, access.defined, write)
                  : shadow.Read(address, address + bytes, read);
   });
-  // A load to L0 can take only whole fractals, and the vendor lets an edge fractal's padding hold anything.
-  if (sawPadding) {
-    access.ForEachRun([&](uint64_t address, uint64_t bytes) {
-      for (uint64_t at = address; at < address + bytes; at += kFractalBytes) {
-        if (shadow.Unwritten(at, at + kFractalBytes).second == kFractalBytes) reportUnwritten(at);
-      }
-    });
-  }
   if (global && instruction.pipe == Pipe::kS) {
     ScalarCache& cache = StateOf(core).cache;
     cache.Load(view.address, ticket);
     if (access.write) cache.Store(view.address, ticket);
   }
+}
+
+// A load to L0 takes only whole fractals, so the padding of an edge fractal may hold anything. It stays
+// undefined in L0, where no product may use it: the vendor says that a NaN can make Mmad fail.
+void Hazards::PassPaddingOn(const Core& core, const Instruction& load) {
+  const Access &source = load.accesses.front(), &target = load.accesses.back();
+  std::vector<Shadow>& memories = StateOf(core).memories;
+  source.ForEachRun([&](uint64_t address, uint64_t bytes) {
+    for (uint64_t at = address; at < address + bytes; at += kFractalBytes) {
+      if (memories[static_cast<int>(Space::kL1)].Unwritten(at, at + kFractalBytes).second == kFractalBytes)
+        ReportUndefined(core, load.call, Space::kL1, at, 0);
+    }
+  });
+
+  std::vector<uint8_t> from(source.End() - source.view.address), to(target.End() - target.view.address);
+  for (const auto& [address, bytes] : padding_) std::fill_n(&from[address - source.view.address], bytes, 1);
+  padding_.clear();
+  (*load.move)(to.data(), from.data());
+  const auto addressOf = [&](auto byte) { return target.view.address + (byte - to.begin()); };
+  for (auto first = std::ranges::find(to, 1); first != to.end();) {
+    const auto last = std::find(first, to.end(), 0);
+    memories[static_cast<int>(target.view.space)].Write(addressOf(first), addressOf(last), issued_.size() - 1,
+                                                        false, [](uint64_t, History&) {});
+    first = std::find(last, to.end(), 1);
+  }
+}
+
+void Hazards::ReportUndefined(const Core& core, const Call& call, Space space, uint64_t address,
+                              Ticket writer) {
+  if (machine_.HasReported(call.site, nullptr)) return;
+  const std::string cause =
+      writer ? " holds no defined value\n  left so by " + Describe(core, issued_[writer].call)
+             : " was never written";
+  machine_.Report(
+      "uninitialised: " + machine_.Describe(space, address) + cause + "\n  read by " + Describe(core, call),
+      call.site);
 }
 
 bool Hazards::WrittenBack(Ticket store, const Clock& clock) const {
@@ -234,9 +271,20 @@ void Hazards::ReportPair(const Core& core, const Instruction& instruction, const
 }
 
 void Hazards::Signal(const Core& core, const Call&, Pipe pipe, uint64_t signal, uint32_t waits) {
-  Clock clock = ClockOf(core, pipe);
-  clock[Agent(core, pipe)] = StateOf(core).last[static_cast<int>(pipe)];
-  signals_.try_emplace(signal, std::move(clock), waits);
+  signals_.try_emplace(signal, ClockAfter(core, pipe), waits);
+}
+
+void Hazards::SetFlag(const Core& core, const Call& call, Pipe pipe, const Flag& flag) {
+  flags_.Set(core, call, pipe, flag, ClockAfter(core, pipe));
+}
+
+// The wait becomes a step of its pipe, so that a later set can show that it follows it.
+void Hazards::WaitFlag(const Core& core, const Call& call, Pipe pipe, int id) {
+  const uint32_t own = pipe == Pipe::kS ? kScalarLoads : static_cast<uint32_t>(pipe);
+  const Moment moment{Agent(core, own), static_cast<Ticket>(issued_.size())};
+  issued_.push_back({call, moment.agent});
+  flags_.Wait(core, call, pipe, id, ClockOf(core, pipe), moment);
+  StateOf(core).last[own] = moment.ticket;
 }
 
 void Hazards::Wait(const Core& core, const Call&, Pipe pipe, std::span<const uint64_t> signals) {

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "flag_hazards.h"
 #include "machine.h"
 #include "scalar_cache.h"
 #include "shadow.h"
@@ -22,6 +23,8 @@ class Hazards : public Observer {
   void Signal(const Core& core, const Call& call, Pipe pipe, uint64_t signal, uint32_t waits) override;
   void Wait(const Core& core, const Call& call, Pipe pipe, std::span<const uint64_t> signals) override;
   void Barrier(const Core& core, const Call& call, Pipe pipe) override;
+  void SetFlag(const Core& core, const Call& call, Pipe pipe, const Flag& flag) override;
+  void WaitFlag(const Core& core, const Call& call, Pipe pipe, int id) override;
   void Refresh(const Core& core, const Call& call, std::optional<uint64_t> address) override;
   void Finish() override;
 
@@ -39,11 +42,16 @@ class Hazards : public Observer {
     std::array<Ticket, kPipes + 1> last{};
     std::vector<Shadow> memories;
     ScalarCache cache;
+    bool started = false;
   };
 
   CoreState& StateOf(const Core& core);
   Clock& ClockOf(const Core& core, Pipe pipe);
+  // What is done once all that `pipe` has been given is.
+  Clock ClockAfter(const Core& core, Pipe pipe);
   void Check(const Core& core, const Instruction& instruction, const Access& access, const Clock& clock);
+  void PassPaddingOn(const Core& core, const Instruction& load);
+  void ReportUndefined(const Core& core, const Call& call, Space space, uint64_t address, Ticket writer);
   bool Done(Ticket earlier, const Clock& clock) const { return earlier <= clock[issued_[earlier].agent]; }
   bool WrittenBack(Ticket store, const Clock& clock) const;
   void CheckCacheLine(const Core& core, const Call& call, uint64_t address, const Clock& clock);
@@ -53,10 +61,13 @@ class Hazards : public Observer {
                   Ticket earlier, bool earlierWrote);
 
   Machine& machine_;
+  FlagHazards flags_;
   std::pmr::unsynchronized_pool_resource pool_;
   std::vector<Issued> issued_;
   std::vector<CoreState> cores_;
   Shadow global_;
+  // The parts of L1, by address and length, that the latest load found undefined.
+  std::vector<std::pair<uint64_t, uint64_t>> padding_;
   std::unordered_map<uint64_t, std::pair<Clock, uint32_t>> signals_;
   // Of scalar stores to global memory: the last to each line, and the refresh that wrote each one back.
   std::unordered_map<uint64_t, Ticket> lastStores_;

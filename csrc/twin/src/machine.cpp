@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "mutation.h"
+#include "wrapper.h"
 
 namespace twin {
 namespace {
@@ -128,7 +129,7 @@ void Machine::Seat(Core& core) {
   if (freeSeats.empty()) freeSeats.push_back(std::make_unique<twin::Seat>());
   core.seat = std::move(freeSeats.back());
   freeSeats.pop_back();
-  core.seat->fiber.Start([this] { launch.kernel.entry(launch.arguments.data()); });
+  core.seat->fiber.Start(RunWrapped);
 }
 
 void Machine::Unseat(Core& core) {
@@ -223,5 +224,11 @@ int64_t SubBlockIndex() { return Machine::Running().Current().subBlock; }
 int64_t SubBlockCount() { return OnCube() ? 1 : BlockShape(Machine::Running().launch.kernel.type).second; }
 uint64_t TilingKey() { return Machine::Running().launch.kernel.tilingKey; }
 uint8_t* UserWorkspace() { return Machine::Running().launch.userWorkspace; }
+
+void InitialiseCore() {
+  Core& core = Machine::Running().Current();
+  core.initialised = true;
+  core.letCastsSaturate.reset();
+}
 
 }  // namespace twin

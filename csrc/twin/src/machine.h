@@ -36,6 +36,8 @@ struct Launch {
   uint8_t* userWorkspace;
   uint32_t blocks;
   bool batchSchedule;
+  // Only an operator's kernel is given one.
+  uint8_t* systemWorkspace = nullptr;
 };
 
 // A core's memories and stack, which pass to the next core once it has ended.
@@ -53,6 +55,7 @@ struct RaisedSignal {
 
 struct Core {
   static constexpr int kEventIds = 8, kFlagIds = 16;
+  static constexpr size_t kMaxFlagCount = 15;
 
   std::string Name() const { return (cube ? "cube core " : "vector core ") + std::to_string(blockIndex); }
 
@@ -70,6 +73,8 @@ struct Core {
   // By id, the complete sets of signals that a wait may take.
   std::map<int, std::deque<std::vector<RaisedSignal>>> arrived = {};
   std::optional<std::pair<Call, int>> waitingFor = {};
+  // Whether InitSocState has run, which a TPipe also does.
+  bool initialised = false;
   // Its TPipe, and whether that has handed out a reserved event.
   void* allocator = nullptr;
   bool mayUseReservedEvents = false;
@@ -138,6 +143,7 @@ std::string Format(const char* format, ...) __attribute__((format(printf, 1, 2))
 std::string PlaceOf(const void* site);
 // "Name on vector core 3 at " and the place.
 std::string Describe(const Core& core, const Call& call);
+std::string CounterOverflow(int flag);
 
 void RequireView(const Call& call, const char* operand, const View& view, Space space, uint32_t alignment);
 void RequireType(const Call& call, DType type, std::initializer_list<DType> accepted);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -34,9 +35,14 @@ struct Access {
   uint64_t bytes, inner, innerStride, outer, outerStride;
   // The core whose memory this is, if not the one that runs the instruction.
   Core* owner = nullptr;
+  // Whether a kernel may use what this writes.
+  bool defined = true;
 };
 
 constexpr bool kRead = false, kWrite = true;
+
+// Copies from the address of an instruction's first access to that of its last.
+using Move = std::function<void(uint8_t* to, const uint8_t* from)>;
 
 struct Instruction {
   Call call;
@@ -52,6 +58,16 @@ struct Instruction {
   uint32_t m = 0, n = 0, k = 0;
   // Of a load or store of registers: the vector function whose latest step it is.
   const Function* function = nullptr;
+  // Of a load into L0A or L0B.
+  const Move* move = nullptr;
+  // Whether it is part of the code that CANN generates around a kernel.
+  bool generated = false;
+};
+
+// A flag between cores. Once each sender has set it, the counter of each receiver goes up.
+struct Flag {
+  int id, mode;
+  std::span<Core* const> senders, receivers;
 };
 
 class Observer {
@@ -63,6 +79,9 @@ class Observer {
   // `pipe` goes on once all `signals` are raised. The scalar pipe holds up the whole core.
   virtual void Wait(const Core& core, const Call& call, Pipe pipe, std::span<const uint64_t> signals) = 0;
   virtual void Barrier(const Core& core, const Call& call, Pipe pipe) = 0;
+  // These two say which flag a Signal was, and which one the next Wait is.
+  virtual void SetFlag(const Core& core, const Call& call, Pipe pipe, const Flag& flag) {}
+  virtual void WaitFlag(const Core& core, const Call& call, Pipe pipe, int id) {}
   // The scalar unit's cache writes back and forgets the line of `address`, or all lines.
   virtual void Refresh(const Core& core, const Call& call, std::optional<uint64_t> address) {}
   // A vector function has ended, and all its instructions with it.

@@ -6,6 +6,7 @@
 
 #include "platform.h"
 #include "register/op_def_registry.h"
+#include "wrapper.h"
 
 namespace twin {
 namespace {
@@ -146,20 +147,35 @@ aclnnStatus Bind(const Package& package, const std::string& name, aclOpExecutor&
       kernel.arguments, tensors);
 
   kernel.tilingKey = plan.tilingKey;
-  bool hasKeys = false, hasThisKey = false, typedByKey = false;
+  bool hasKeys = false, hasThisKey = false, hasTypes = false, typed = false, typedByKey = false;
   for (const Declaration& declared : *kernel.declarations) {
     if (declared.function != name && package.kernels.contains(declared.function)) continue;
     const bool matches = declared.tilingKey == plan.tilingKey;
     if (declared.kind == Declaration::kKey) {
       hasKeys = true;
       hasThisKey |= matches;
-    } else if (declared.kind == Declaration::kTypeOfKey ? matches : !typedByKey) {
+      continue;
+    }
+    hasTypes = true;
+    if (declared.kind == Declaration::kTypeOfKey ? matches : !typedByKey) {
       kernel.type = declared.type;
+      typed = true;
       typedByKey = declared.kind == Declaration::kTypeOfKey;
     }
   }
-  CHECK_COND(!hasKeys || hasThisKey, ACLNN_ERR_INNER_FIND_KERNEL_ERROR, "%s has no branch for tiling key %lu",
-             name.c_str(), plan.tilingKey);
+  // CANN compiles a kernel once for each TILING_KEY_IS, or else for key 0.
+  CHECK_COND(hasKeys ? hasThisKey : plan.tilingKey == 0, ACLNN_ERR_INNER_FIND_KERNEL_ERROR,
+             "%s has no branch for tiling key %lu", name.c_str(), plan.tilingKey);
+  CHECK_COND(typed || !hasTypes, ACLNN_ERR_INNER_FIND_KERNEL_ERROR,
+             "%s has no KERNEL_TASK_TYPE for tiling key %lu, and no KERNEL_TASK_TYPE_DEFAULT", name.c_str(),
+             plan.tilingKey);
+  if (!executor.node.type.empty() && kernel.type >= KERNEL_TYPE_MIX_AIV_1_0) {
+    const uint64_t least = ClearsWorkspace(kernel) ? kSystemWorkspaceBytes : 1;
+    CHECK_COND(executor.GetWorkspaceSize() >= least, ACLNN_ERR_INNER_TILING_ERROR,
+               "%s has a MIX kernel type, so its tiling must ask for a workspace of %s", name.c_str(),
+               ClearsWorkspace(kernel) ? "GetLibApiWorkSpaceSize() or more, which CANN clears"
+                                       : "more than 0 bytes");
+  }
   executor.kernel = &kernel;
   return ACLNN_SUCCESS;
 }

@@ -43,6 +43,10 @@ std::string Describe(const Core& core, const Call& call) {
   return Format("%s on %s at ", call.name, core.Name().c_str()) + PlaceOf(call.site);
 }
 
+std::string CounterOverflow(int flag) {
+  return Format("the counter of flag %d can pass %zu", flag, Core::kMaxFlagCount);
+}
+
 void Refuse(const Call& call, const char* format, ...) {
   va_list arguments;
   va_start(arguments, format);

@@ -61,7 +61,9 @@ Launch MakeLaunch(aclOpExecutor& executor, uint8_t* workspace) {
               true);
   }
   AddRegion(launch, "tiling", plan.tilingData.data(), plan.tilingData.size(), false);
-  launch.arguments.insert(launch.arguments.end(), {workspace, plan.tilingData.data()});
+  if (!executor.node.type.empty()) launch.systemWorkspace = workspace;
+  // CANN's wrapper has already skipped the system's part.
+  launch.arguments.insert(launch.arguments.end(), {launch.userWorkspace, plan.tilingData.data()});
   return launch;
 }
 

@@ -2,6 +2,7 @@
 // transfer engines or with other cores. This notes what each cache may hold, and when it was refreshed.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -12,6 +13,10 @@
 namespace twin {
 
 using Clock = std::vector<Ticket>;
+
+inline void Join(Clock& clock, const Clock& other) {
+  for (size_t i = 0; i < clock.size(); ++i) clock[i] = std::max(clock[i], other[i]);
+}
 
 class ScalarCache {
  public:

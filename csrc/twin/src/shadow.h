@@ -13,6 +13,8 @@ using Ticket = uint32_t;
 
 struct History {
   Ticket writer = 0;
+  // Whether the writer left a value that may be used.
+  bool defined = false;
   std::vector<Ticket> readers;
 };
 
@@ -20,19 +22,19 @@ class Shadow {
  public:
   explicit Shadow(std::pmr::memory_resource* pool) : pieces_(pool) {}
 
-  // Calls `visit(address, history)` for each piece of the range that has one history.
+  // Calls `visit(address, bytes, history)` for each piece of the range that has one history.
   template <typename Visit>
   void Read(uint64_t begin, uint64_t end, Visit visit) {
     for (auto piece = Cut(begin); piece->first < end;) {
       const auto next = EndAt(piece, end);
-      visit(piece->first, piece->second);
+      visit(piece->first, next->first - piece->first, piece->second);
       piece = next;
     }
   }
 
-  // The same, and then the range has one history, which starts with `writer`.
+  // Calls `visit(address, history)` likewise, and then the range has one history, which starts with `writer`.
   template <typename Visit>
-  void Write(uint64_t begin, uint64_t end, Ticket writer, Visit visit) {
+  void Write(uint64_t begin, uint64_t end, Ticket writer, bool defined, Visit visit) {
     const auto first = Cut(begin);
     auto next = EndAt(first, end);
     visit(begin, first->second);
@@ -41,6 +43,7 @@ class Shadow {
       visit(next->first, next->second);
     }
     first->second.writer = writer;
+    first->second.defined = defined;
     first->second.readers.clear();
   }
 

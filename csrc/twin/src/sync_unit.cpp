@@ -3,6 +3,7 @@
 
 #include "machine.h"
 #include "mutation.h"
+#include "wrapper.h"
 
 namespace twin {
 namespace {
@@ -11,7 +12,6 @@ using mutation::Fate;
 using mutation::FateOf;
 
 constexpr int kFirstReservedEvent = 6;
-constexpr size_t kMaxFlagCount = 15;
 constexpr int kAllOfAKind = 0, kVectorPair = 1, kCubeAndVectors = 2;
 // SyncAll's flags.
 constexpr int kCubesFlag = 11, kVectorsToCubeFlag = 12, kCubeToVectorsFlag = 13, kVectorsFlag = 14;
@@ -87,7 +87,9 @@ void RaiseFlag(const Call& call, int mode, Pipe pipe, int id) {
       count = std::max(count, core->arrived[id].size());
     }
   }
-  if (count > kMaxFlagCount) Refuse(call, "the counter of flag %d can pass %zu", id, kMaxFlagCount);
+  if (count > Core::kMaxFlagCount) Refuse(call, "%s", CounterOverflow(id).c_str());
+  for (Observer* observer : machine.Observers())
+    observer->SetFlag(self, call, pipe, {id, mode, senders, receivers});
 }
 
 // Within one launch, flags 11 to 14 are either SyncAll's or the kernel's own.
@@ -129,12 +131,8 @@ void Barrier(const Call& call, Pipe pipe) {
 }
 
 void SetCrossCore(const Call& call, int mode, Pipe pipe, int id) {
-  Machine& machine = Machine::Running();
-  const Launch& launch = machine.launch;
-  if (id == kWrapperFlag && launch.chip.architecture == kA3.architecture &&
-      launch.kernel.type >= KERNEL_TYPE_MIX_AIC_1_1) {
+  if (id == kWrapperFlag && ClearsWorkspace(Machine::Running().launch.kernel))
     Refuse(call, "reserved flag: CANN sets flag %d around a mixed kernel", id);
-  }
   if (id >= kCubesFlag && id <= kVectorsFlag) ClaimSyncAllFlags(call, false);
   RaiseFlag(call, mode, pipe, id);
 }
@@ -156,6 +154,7 @@ void WaitCrossCore(const Call& call, Pipe pipe, int id) {
   std::vector<uint64_t> signals;
   for (const RaisedSignal& raised : queue.front()) signals.push_back(raised.signal);
   queue.pop_front();
+  for (Observer* observer : machine.Observers()) observer->WaitFlag(core, call, pipe, id);
   Await(call, pipe, signals);
 }
 

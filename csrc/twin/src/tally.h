@@ -1,4 +1,4 @@
-// Counts the instructions and bytes of each pipe.
+// Counts the kernel's own instructions and bytes on each pipe.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +17,7 @@ struct Tally : Observer {
   };
 
   void Execute(const Core&, const Instruction& instruction) override {
+    if (instruction.generated) return;
     Count& count = pipes[static_cast<int>(instruction.pipe)];
     ++count.instructions;
     for (const Access& access : instruction.accesses) {

@@ -78,6 +78,17 @@ extern "C" __global__ __aicore__ void read_to_l1(GM_ADDR x, GM_ADDR y, GM_ADDR w
   }
 }
 
+// Transposes 16 fractals into L0B, by A3's parameters or by A5's own.
+extern "C" __global__ __aicore__ void transposed_load(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
+                                                      GM_ADDR tiling) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
+  const LocalTensor<half> to(TPosition::B2, 0, 4096), from(TPosition::A1, 0, 4096);
+#if __NPU_ARCH__ == 3510
+  if (Parameters<1>(tiling)[0]) return LoadData(to, from, LoadData2DParamsV2(0, 0, 1, 16, 1, 16, true, 0));
+#endif
+  LoadData(to, from, LoadData2DParams(0, 16, 1, 0, 0, true, 0));
+}
+
 // Writes pieces of 128 KiB to y or to the workspace, then reads them back.
 extern "C" __global__ __aicore__ void write_then_read(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
                                                       GM_ADDR tiling) {

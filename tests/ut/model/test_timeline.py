@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from tests.ut.ops import prolog_case
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench.model import modelled, peaks
 
@@ -127,6 +128,28 @@ def test_float32_slows_the_cube(probe, soc, slowdown):
 def test_a_loop_of_registers_runs_at_the_rate_of_its_busiest_unit(probe, exps, casts, maxima, each):
     launch = probe("independent", exps, casts, maxima, soc="a5")
     assert 0 < launch.busy_us["vector V"] * launch.megahertz - 256 * each < 80
+
+
+@pytest.mark.parametrize(("soc", "v2", "loads"), [("a3", False, 1), ("a5", False, 16), ("a5", True, 1)])
+def test_a5_transposes_into_l0b_one_fractal_at_a_time_unless_given_its_own_parameters(probe, soc, v2, loads):
+    (site,) = probe("transposed_load", v2, soc=soc).sites
+    assert (site.executions, site.busy) == (loads, 11 * loads + 16 * 512 / {"a3": 128, "a5": 256}[soc])
+
+
+@SOCS
+def test_an_operator_pays_for_the_code_that_cann_generates(soc, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_K3_SOC", soc)
+    monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "ascendc")
+    with modelled(trace=True) as timing:
+        ops.npu_mla_prolog_v3(**prolog_case.packed(prolog_case.inputs(3)))
+    (launch,) = timing.launches
+    cubes, vectors = launch.cores["cube"], launch.cores["vector"]
+    calls = {(site.call, site.pipe): site.executions for site in launch.sites}
+    assert calls["GET_TILING_DATA", "vector MTE2"] == vectors
+    assert calls.get(("clearWorkspace", "cube MTE3")) == {"a3": 17 * cubes, "a5": None}[soc]
+    generated = ("GET_TILING_DATA", "clearWorkspace")
+    first = min(piece.start_us for piece in launch.slices if piece.site.call not in generated)
+    assert (first - launch.launch_us) * launch.megahertz > 200
 
 
 def test_only_the_block_and_its_thread_run_dry():

@@ -104,7 +104,33 @@ __aicore__ inline void Multiply(ELEMENTWISE) {
   }
 }
 
+#if __NPU_ARCH__ == 3510
+// The operands come row by row, as [m, k] and [k, n], but for a margin of one fractal above and to the left.
+__aicore__ inline void MultiplyTiles(ELEMENTWISE) {
+  JOB;
+  const uint32_t m = job.count, n = job.n, k = job.k;
+  const LocalTensor<half> left(TPosition::A1, 0, (m + 16) * (k + 16)), a(TPosition::A2, 0, m * k);
+  const LocalTensor<half> right(TPosition::A1, 65536, (k + 16) * (n + 16)), b(TPosition::B2, 0, n * k);
+  const LocalTensor<float> sum(TPosition::CO1, 0, m * n);
+  DataCopy(left, Global<half>(x), Nd2NzParams(1, m + 16, k + 16, 0, k + 16, m + 16, 1, 0));
+  DataCopy(right, Global<half>(y), Nd2NzParams(1, k + 16, n + 16, 0, n + 16, k + 16, 1, 0));
+  Order<MTE2_MTE1>();
+  LoadData(a, left, LoadData2DParamsV2(1, 1, m / 16, k / 16, m / 16 + 1, m / 16, false, 0));
+  LoadData(b, right, LoadData2DParamsV2(1, 1, k / 16, n / 16, k / 16 + 1, n / 16, true, 0));
+  Order<MTE1_M>();
+  Mmad(sum, a, b, MmadParams(m, n, k, 0, false, true));
+  Order<M_FIX>();
+  Fixpipe(Global<float>(out), sum, FixpipeParamsV220(n, m, m, n, false));
+}
+#endif
+
 #define ON_THE_CUBE KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY)
+__global__ __aicore__ void product_of_tiles(ELEMENTWISE) {
+  ON_THE_CUBE;
+#if __NPU_ARCH__ == 3510
+  MultiplyTiles(x, y, out, 0, tiling);
+#endif
+}
 __global__ __aicore__ void product_of_float16(ELEMENTWISE) {
   ON_THE_CUBE;
   Multiply<half, float>(x, y, out, 0, tiling);

@@ -125,3 +125,13 @@ def test_the_cube_reads_each_chips_fractals(soc, dtype):
             f"product_of_{dtype}", inputs, {"c": out}, tiling=struct.pack("4i", layout, m, n, k)
         )
         assert torch.equal(out, laid_out)
+
+
+def test_a5_loads_tiles_with_the_parameters_of_the_vendors_example():
+    m, n, k = 48, 32, 64
+    a, b = (torch.randint(-100, 100, (16 + rows, 16 + columns)).half() for rows, columns in ((m, k), (k, n)))
+    out = torch.empty(m, n)
+    kernels("a5").launch(
+        "product_of_tiles", {"a": a, "b": b}, {"c": out}, tiling=struct.pack("4i", 0, m, n, k)
+    )
+    assert torch.equal(out, a[16:, 16:].float() @ b[16:, 16:].float())

@@ -11,7 +11,7 @@ import torch
 from vllm_ascend_k3 import twin
 
 FOLDER = Path(__file__).resolve().parent / "faults"
-FILES = ("order", "cores", "memory", "registers")
+FILES = ("order", "cores", "flags", "memory", "registers")
 KERNEL = re.compile(r"((?:^//.*\n)+)__global__ __aicore__ void (\w+)\((?s:.*?)^}", re.MULTILINE)
 
 
@@ -61,6 +61,9 @@ def test_every_faulty_kernel_has_its_answer():
     [
         ("a3", "cores", "wait_on_the_wrong_pipe_a5"),
         ("a3", "cores", "flag_on_a_pipe_that_the_cube_lacks_a5"),
+        ("a3", "flags", "another_pipe_awaits_the_answer_a5"),
+        ("a3", "flags", "one_pipe_runs_ahead_of_its_barriers_a5"),
+        ("a3", "flags", "one_flag_for_two_pipes_a5"),
         ("a3", "memory", "l1_to_global_memory_a5"),
         ("a3", "memory", "integers_without_a_rounding_mode_a5"),
         ("a3", "memory", "no_elements_a5"),
@@ -89,6 +92,24 @@ def test_a_barrier_needs_all_its_cores_at_once(soc, cores):
         launch(blocks=cores + 1)
     with pytest.raises(twin.TwinError, match=r"without SetScheduleMode\(1\)\n.*launch.cpp:6"):
         launch(blocks=cores, batch_schedule=False)
+
+
+@pytest.mark.parametrize("soc", ["a3", "a5"])
+def test_a_flag_may_lead_by_fifteen_for_any_number_of_rounds(soc):
+    run(kernels("launch", soc), "long_conversation", blocks=2)
+
+
+def test_a_kernel_is_given_its_own_part_of_the_workspace():
+    run(kernels("launch", "a3"), "through_the_workspace", out=(y := torch.zeros(64)))
+    assert y.eq(1).all()
+
+
+def test_only_the_tiling_keys_that_cann_would_compile_run():
+    with pytest.raises(twin.TwinError, match="has no branch for tiling key 1"):
+        run(kernels("launch", "a3"), "barrier", tiling_key=1)
+    run(kernels("launch", "a3"), "one_key_has_a_type", tiling_key=1)
+    with pytest.raises(twin.TwinError, match="no KERNEL_TASK_TYPE for tiling key 2"):
+        run(kernels("launch", "a3"), "one_key_has_a_type", tiling_key=2)
 
 
 def test_a_running_total_is_refused_once_repeats_are_declared_independent():

@@ -6,7 +6,7 @@ from vllm_ascend_k3.twin.mutation import mutate
 SOURCE = """#include "kernel_operator.h"
 using namespace AscendC;
 __aicore__ inline void Barrier() { PipeBarrier<PIPE_V>(); }
-__global__ __aicore__ void kernel(GM_ADDR) {
+__global__ __aicore__ void kernel(GM_ADDR) { InitSocState();
   const LocalTensor<float> a(TPosition::VECCALC, 0, 16);
   Duplicate(a, 1.0f, 8);
   Barrier();  // 7: needed

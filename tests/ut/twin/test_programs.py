@@ -12,6 +12,7 @@ FILL = """
 #include "value.h"
 extern "C" __global__ __aicore__ void fill(GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
   GET_TILING_DATA_WITH_STRUCT(int32_t, step, tiling);
+  AscendC::InitSocState();
   AscendC::GlobalTensor<int32_t> target;
   target.SetGlobalBuffer(reinterpret_cast<__gm__ int32_t*>(y) + 16 * AscendC::GetBlockIdx());
   for (int i = 0; i < 16; ++i) target.SetValue(i, kValue + step * AscendC::GetBlockIdx());

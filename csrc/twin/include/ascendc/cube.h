@@ -134,6 +134,34 @@ inline void Fixpipe(const twin::Tensor<T>& dst, const LocalTensor<U>& src, const
 }
 
 #if __NPU_ARCH__ == 3510
+struct LoadData2DParamsV2 {
+  uint32_t mStartPosition = 0, kStartPosition = 0;
+  uint32_t mStep = 0, kStep = 0;
+  int32_t srcStride = 0;
+  uint32_t dstStride = 0;
+  bool ifTranspose = false;
+  uint32_t sid = 0;
+
+  LoadData2DParamsV2() = default;
+  LoadData2DParamsV2(uint32_t mStart, uint32_t kStart, uint32_t m, uint32_t k, int32_t src, uint32_t dst,
+                     bool transpose, uint32_t sidIn)
+      : mStartPosition(mStart),
+        kStartPosition(kStart),
+        mStep(m),
+        kStep(k),
+        srcStride(src),
+        dstStride(dst),
+        ifTranspose(transpose),
+        sid(sidIn) {}
+};
+
+template <typename T>
+inline void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParamsV2& p) {
+  twin::LoadTile(
+      "LoadData", dst.TwinView(), src.TwinView(),
+      {p.mStartPosition, p.kStartPosition, p.mStep, p.kStep, p.srcStride, p.dstStride, p.ifTranspose});
+}
+
 template <CO2Layout format = CO2Layout::ROW_MAJOR>
 struct FixpipeParamsArch3510 {
   uint32_t nSize = 0, mSize = 0, srcStride = 0;

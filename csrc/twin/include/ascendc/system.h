@@ -36,11 +36,8 @@ const bool kDeclared = (Declarations().push_back(declaration), true);
 
 template <typename Tiling>
 inline Tiling ReadTiling(const __gm__ uint8_t* address) {
-  const auto* data = (const uint8_t*)address;
-  const View view = GlobalView(data, DType::kUint8);
-  if (view.end - view.address < sizeof(Tiling)) Refuse("GET_TILING_DATA", "the host wrote a smaller tiling");
   Tiling tiling;
-  std::memcpy(&tiling, data, sizeof(Tiling));
+  LoadTiling("GET_TILING_DATA", (const uint8_t*)address, sizeof(Tiling), &tiling);
   return tiling;
 }
 
@@ -71,6 +68,6 @@ inline int64_t GetBlockNum() { return twin::BlockCount(); }
 inline int64_t GetSubBlockIdx() { return twin::SubBlockIndex(); }
 inline int64_t GetSubBlockNum() { return twin::SubBlockCount(); }
 inline GM_ADDR GetUserWorkspace(GM_ADDR) { return (GM_ADDR)twin::UserWorkspace(); }
-inline void InitSocState() { twin::ResetModes(); }
+inline void InitSocState() { twin::InitialiseCore(); }
 
 }  // namespace AscendC

@@ -57,6 +57,7 @@ class TPipe {
   TPipe() {
     if (std::exchange(twin::CoreAllocator(), this))
       twin::Refuse("TPipe", "deadlock: the core has one already");
+    InitSocState();
     for (int i = 0; i < HeldEvents(); ++i) SetFlag<HardEvent::M_MTE1>(AllocEventID<HardEvent::M_MTE1>());
   }
   TPipe(const TPipe&) = delete;
@@ -109,6 +110,8 @@ class TPipe {
   }
   template <HardEvent evt>
   void ReleaseEventID(TEventID id) {
+    if (id < 0 || id > 7 || !(TakenOf(evt) >> id & 1))
+      twin::Refuse("ReleaseEventID", "unpaired event: AllocEventID has not given out id %d", id);
     TakenOf(evt) &= ~(1 << id);
   }
 

@@ -41,7 +41,8 @@ int64_t SubBlockIndex();
 int64_t SubBlockCount();
 uint64_t TilingKey();
 uint8_t* UserWorkspace();
-void ResetModes();
+void InitialiseCore();
+void LoadTiling(const Call& call, const void* address, uint64_t bytes, void* tiling);
 
 // Memory and the scalar unit.
 View LocalView(const Call& call, Space space, DType type, uint64_t address, uint64_t bytes);
@@ -150,6 +151,13 @@ struct Fractals {
   uint32_t first, count, sourceStride, targetGap;
   bool transpose;
 };
+// m x k fractals of a matrix in L1. Those along m touch there, and in the target too unless it is transposed.
+struct Tile2D {
+  uint32_t firstM, firstK, m, k;
+  int64_t sourceStride;
+  uint32_t targetStride;
+  bool transpose;
+};
 struct Drain {
   uint32_t m, n, sourceStride;
   uint64_t targetStride;  // in bytes, between rows, or between columns of fractals
@@ -157,6 +165,7 @@ struct Drain {
   bool relu;
 };
 void LoadFractals(const Call& call, const View& target, const View& source, const Fractals& fractals);
+void LoadTile(const Call& call, const View& target, const View& source, const Tile2D& tile);
 // Transposes squares of 32 x 32 bytes, each two fractals. `first` and `sourceStride` count squares.
 void LoadSquares(const Call& call, const View& target, const View& source, const Fractals& squares,
                  uint32_t halvesGap);

@@ -22,6 +22,37 @@ __global__ __aicore__ void fresh_memory(ARGUMENTS) {
   Fill(a);
 }
 
+// The argument is what GetUserWorkspace gives.
+__global__ __aicore__ void through_the_workspace(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  DataCopy(Global(workspace), a, 64);
+  PipeBarrier<PIPE_ALL>();
+  DataCopy(b, scratch, 64);
+  PipeBarrier<PIPE_ALL>();
+  DataCopy(y, b, 64);
+}
+
+__global__ __aicore__ void one_key_has_a_type(ARGUMENTS) {
+  if (TILING_KEY_IS(1)) KERNEL_TASK_TYPE(1, KERNEL_TYPE_AIV_ONLY);
+  if (TILING_KEY_IS(2)) return;
+}
+
+// Far more than 15 rounds, in which the cube core may lead by 15 and one id serves both directions.
+__global__ __aicore__ void long_conversation(ARGUMENTS) {
+  RIG(MIX_AIC_1_2);
+  for (int i = 0; i < 40 + 15; ++i) {
+    if ASCEND_IS_AIC {
+      if (i >= 15) CrossCoreWaitFlag<2, PIPE_FIX>(0);
+      if (i < 40) CrossCoreSetFlag<2, PIPE_FIX>(0);
+    } else if (i < 40) {
+      CrossCoreWaitFlag<2, PIPE_V>(0);
+      CrossCoreSetFlag<2, PIPE_V>(0);
+    }
+  }
+  for (int i = 0; i < 40; ++i) SyncAll<false>();
+}
+
 __global__ __aicore__ void running_total(ARGUMENTS) {
   RIG(AIV_ONLY);
   Fill(a);

@@ -27,6 +27,55 @@ __global__ __aicore__ void load_a_fractal_too_many(ARGUMENTS) {
   LoadData(left, l1, LoadData2DParams(0, mended ? 1 : 2, 1, 0, 0, false, 0));  // #1
 }
 
+// uninitialised: L0A+96 holds no defined value
+//   left so by LoadData on cube core 0 at #1
+//   read by Mmad on cube core 0 at #2
+__global__ __aicore__ void multiply_the_padding_rows(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  const LocalTensor<half> rows(TPosition::A1, 2048, 256);
+  DataCopy(rows, Global<half>(input), 3 * 16);
+  PipeBarrier<PIPE_ALL>();
+  LoadData(cube.left, rows, LoadData2DParams(0, 1, 1, 0, 0, false, 0));  // #1
+  Order<MTE1_M>();
+  Mmad(cube.sum, cube.left, cube.right, MmadParams(mended ? 3 : 4, 16, 16, 0, false, true));  // #2
+}
+
+// uninitialised: L0B+6 holds no defined value
+//   left so by LoadData on cube core 0 at #1
+//   read by Mmad on cube core 0 at #2
+__global__ __aicore__ void multiply_the_transposed_padding(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  const LocalTensor<half> rows(TPosition::A1, 2048, 256);
+  DataCopy(rows, Global<half>(input), 3 * 16);
+  PipeBarrier<PIPE_ALL>();
+  LoadData(cube.right, rows, LoadData2DParams(0, 1, 1, 0, 0, true, 0));  // #1
+  Order<MTE1_M>();
+  Mmad(cube.sum, cube.left, cube.right, MmadParams(16, 16, mended ? 3 : 4, 0, false, true));  // #2
+}
+
+// uninitialised: L0C+192 holds no defined value
+//   left so by Mmad on cube core 0 at #1
+//   read by Fixpipe on cube core 0 at #2
+__global__ __aicore__ void store_the_padding_rows(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  Mmad(cube.sum, cube.left, cube.right, MmadParams(3, 16, 16, 0, false, true));  // #1
+  Order<M_FIX>();
+  Fixpipe(y, cube.sum, FixpipeParamsV220(16, mended ? 3 : 4, 16, 16, false));  // #2
+}
+
+// uninitialised: UB+0 holds no defined value
+//   left so by GET_TILING_DATA on vector core 0 at #1
+//   read by Abs on vector core 0 at #2
+__global__ __aicore__ void the_tiling_passes_through_a_buffer(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  GET_TILING_DATA_WITH_STRUCT(bool, again, tiling);  // #1
+  Abs(b, a[again ? 8 : 0], 8);                       // #2
+}
+
 // uninitialised: L0C+0 was never written
 //   read by Mmad on cube core 0 at #1
 __global__ __aicore__ void sum_never_started(ARGUMENTS) {

@@ -249,10 +249,39 @@ __global__ __aicore__ void queue_runs_dry(ARGUMENTS) {
   queue.AllocTensor<float>();  // #1
 }
 
+// unpaired event: AllocEventID has not given out id 0
+//   ReleaseEventID on vector core 0 at #1
+__global__ __aicore__ void release_of_a_fetched_event(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  TPipe pipe;
+  pipe.ReleaseEventID<V_S>(mended ? pipe.AllocEventID<V_S>() : pipe.FetchEventID<V_S>());  // #1
+}
+
+// no InitSocState: without a TPipe, a kernel must call it before
+//   Duplicate on vector core 0 at #1
+__global__ __aicore__ void starts_in_the_last_kernels_state(ARGUMENTS) {
+  GET_TILING_DATA_WITH_STRUCT(bool, mended, tiling);
+  if (mended) InitSocState();
+  Duplicate(LocalTensor<float>(TPosition::VECCALC, 0, 8), 1.0f, 8);  // #1
+  const Scope tooLate;
+}
+
+// no InitSocState: without a TPipe, a kernel must call it before
+//   DataCopy on cube core 0 at #1
+__global__ __aicore__ void only_the_vector_cores_are_reset(ARGUMENTS) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  GET_TILING_DATA_WITH_STRUCT(bool, mended, tiling);
+  if (ASCEND_IS_AIV || mended) TPipe().Destroy();
+  if ASCEND_IS_AIC
+    DataCopy(LocalTensor<float>(TPosition::A1, 0, 8), Global(input), 8);  // #1
+  PipeBarrier<PIPE_ALL>();
+}
+
 // unfinished: the kernel ends without PipeBarrier<PIPE_ALL> after
 //   DataCopy on vector core 0 at #1
 __global__ __aicore__ void ends_with_a_copy_under_way(ARGUMENTS) {
   GET_TILING_DATA_WITH_STRUCT(bool, mended, tiling);
+  InitSocState();
   DataCopy(LocalTensor<float>(TPosition::VECCALC, 0, 8), Global(input), 8);  // #1
   mended ? PipeBarrier<PIPE_ALL>() : PipeBarrier<PIPE_MTE2>();
 }

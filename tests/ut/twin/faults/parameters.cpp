@@ -249,6 +249,31 @@ __global__ __aicore__ void load_data_a3(ARGUMENTS) {
 __global__ __aicore__ void load_data_a5(ARGUMENTS) {
   TABLE(AIC_ONLY);
   VALUE(0, 1, "A5 ignores dstGap", LoadData(l0a, l1, {0, 2, 1, 0, v, false, 0}));
+  VALUE(l0a, l0b, "A5 ignores startIndex when it transposes into L0B",
+        LoadData(v, l1, {1, 2, 1, 0, 0, true, 0}));
+  VALUE(1, 2, "A5 multiplies startIndex by srcStride", LoadData(l0a, l1, {1, 2, v, 0, 0, false, 0}));
+}
+
+__global__ __aicore__ void load_data_v2_a5(ARGUMENTS) {
+  TABLE(AIC_ONLY);
+#if __NPU_ARCH__ == 3510
+  using P = LoadData2DParamsV2;
+  const P one(0, 0, 1, 1, 1, 1, false, 0);
+  VALUE(l0b, l1, "dst lies in L1, not in L0A", LoadData(v, l1, one));
+  VALUE(256, 128, "dst at L0A+256 is not aligned to 512 bytes", LoadData(l0a[v], l1, one));
+  DTYPE(int32_t, int16_t, "dtype int16_t: on A5 this takes *", LoadData(As<T>(l0a), As<T>(l1), one));
+  DTYPE(half, float, "the twin transposes only 16-bit types with these parameters",
+        LoadData(As<T>(l0a), As<T>(l1), P(0, 0, 2, 2, 2, 2, true, 0)));
+  VALUE(255, 256, "the larger of * is 256, outside 0 to 255",
+        LoadData(l0a, l1, P(0, 0, v, 0, 1, 1, false, 0)));
+  VALUE(255, 256, "the larger of * is 256, outside 0 to 255",
+        LoadData(l0a, l1, P(0, 0, 0, v, 1, 1, false, 0)));
+  VALUE(0, -1, "srcStride is -1, outside 0 to *", LoadData(l0a, l1, P(0, 0, 1, 1, v, 1, false, 0)));
+  VALUE(65535, 65536, "dstStride is 65536, outside 0 to 65535",
+        LoadData(l0a, l1, P(0, 0, 1, 1, 1, v, false, 0)));
+  VALUE(3, 2, "overlap: dstStride is shorter *", LoadData(l0a, l1, P(0, 0, 3, 2, 3, v, false, 0)));
+  VALUE(3, 2, "overlap: dstStride is shorter *", LoadData(l0a, l1, P(0, 0, 2, 3, 2, v, true, 0)));
+#endif
 }
 
 __global__ __aicore__ void load_data_with_transpose(ARGUMENTS) {

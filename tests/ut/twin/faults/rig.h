@@ -18,6 +18,7 @@ using enum HardEvent;
   const LocalTensor<float> a(TPosition::VECCALC, 0, 1024), b(TPosition::VECCALC, 4096, 1024)
 
 struct Scope {
+  __aicore__ inline Scope() { InitSocState(); }
   __aicore__ inline ~Scope() { PipeBarrier<PIPE_ALL>(); }
 };
 

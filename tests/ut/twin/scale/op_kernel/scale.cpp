@@ -27,6 +27,7 @@ __aicore__ inline void Run(GM_ADDR x, GM_ADDR y, const ScaleTiling& tiling) {
 extern "C" __global__ __aicore__ void scale(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tilingData) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
   GET_TILING_DATA(tiling, tilingData);
+  InitSocState();
   if (TILING_KEY_IS(1)) {
     KERNEL_TASK_TYPE(1, KERNEL_TYPE_AIV_ONLY);
     Run<false, DTYPE_X>(x, y, tiling);
