@@ -27,6 +27,14 @@ __aicore__ inline void ShareSum(const LocalTensor<float>& ub, const LocalTensor<
   parameters.dualDstCtl = 1;
   Fixpipe<float, float, kRowsToUb>(ub, sum, parameters);
 }
+// Whether one load takes m x k fractals from L1. A5 imitates A3's load with it, at worst one fractal at a
+// time.
+constexpr bool kLoadsTiles = true;
+__aicore__ inline void LoadTile(const LocalTensor<bfloat16_t>& target, const LocalTensor<bfloat16_t>& source,
+                                uint16_t m, uint16_t k, int32_t sourceStride, uint16_t targetStride,
+                                bool transpose) {
+  LoadData(target, source, LoadData2DParamsV2(0, 0, m, k, sourceStride, targetStride, transpose, 0));
+}
 #else
 #define K3_VECTOR_REGISTERS 0
 // Some of the vendor's calls use the top 8 KiB as scratch.
@@ -36,6 +44,9 @@ constexpr bool kL0AIsNz = false;
 constexpr bool kNzStrideInElements = false;
 constexpr bool kCubeWritesUb = false;
 __aicore__ void ShareSum(const LocalTensor<float>& ub, const LocalTensor<float>& sum, uint16_t m, uint16_t n);
+constexpr bool kLoadsTiles = false;
+__aicore__ void LoadTile(const LocalTensor<bfloat16_t>& target, const LocalTensor<bfloat16_t>& source,
+                         uint16_t m, uint16_t k, int32_t sourceStride, uint16_t targetStride, bool transpose);
 #endif
 
 constexpr uint32_t kL1Bytes = 512 * kKiB;

@@ -21,10 +21,13 @@ class BasicCube {
   static constexpr uint32_t kMaxOperandBytes = kL0ABytes / 2;
   static constexpr uint32_t kMaxSumBytes = kL0CBytes / SumSlots;
 
+  // The last `padding` rows of each `a` are left out, and may hold anything. At least two rows must remain,
+  // since the cube reads a single row in another layout.
   template <typename T = bfloat16_t>
-  __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b) {
+  __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b, uint32_t padding = 0) {
     sum_ = sums_.template Acquire<float>();
     m_ = a.rows;
+    usedRows_ = a.rows - padding;
     n_ = b.columns * sizeof(bfloat16_t) / sizeof(T);
     Product<T>(a, b, true);
   }
@@ -32,7 +35,7 @@ class BasicCube {
   template <typename T = bfloat16_t>
   __aicore__ inline void MultiplyAdd(const L1Matrix& a, const L1Matrix& b) {
     // The hardware orders the terms of a sum by itself only if it has ten fractals or more.
-    if (m_ * n_ < 10 * kFractalSize) PipeBarrier<PIPE_M>();
+    if ((usedRows_ / kFractalSide) * (n_ / kFractalSide) < 10) PipeBarrier<PIPE_M>();
     Product<T>(a, b, false);
   }
 
@@ -82,7 +85,7 @@ class BasicCube {
     // L0A takes each fractal row by row, and L0B column by column.
     for (uint32_t i = 0; i < b.batch; ++i)
       LoadFractals(left[i * a.Size()], kL0AIsNz ? a[i].T() : a[i], a.transposed);
-    const MmadParams parameters(m_, n_, b.rows, 0, false, first);
+    const MmadParams parameters(usedRows_, n_, b.rows, 0, false, first);
     if constexpr (sizeof(T) == 1) {
       LoadSquares(right.ReinterpretCast<T>(), b);
       operands_.HandOver();
@@ -102,13 +105,25 @@ class BasicCube {
                                              bool transposeEach) {
     uint32_t runs = x.rows / kFractalSide;
     uint32_t length = x.columns / kFractalSide;
+    if constexpr (kLoadsTiles) {
+      // A tile's m runs along the fractals that touch in L1.
+      if (transposeEach && x.rowStep == 1)
+        return LoadTile(target, x.data, runs, length, x.columnStep, length, true);
+      if (!transposeEach && x.columnStep == 1)
+        return LoadTile(target, x.data, length, runs, x.rowStep, length, false);
+    }
     if (x.rowStep == length * x.columnStep) {
       length *= runs;
       runs = 1;
     }
-    const LoadData2DParams parameters(0, length, x.columnStep, 0, 0, transposeEach, 0);
     for (uint32_t run = 0; run < runs; ++run) {
-      LoadData(target[run * length * kFractalSize], x.data[run * x.rowStep * kFractalSize], parameters);
+      const LocalTensor<bfloat16_t> to = target[run * length * kFractalSize];
+      const LocalTensor<bfloat16_t> from = x.data[run * x.rowStep * kFractalSize];
+      if constexpr (kLoadsTiles) {
+        LoadTile(to, from, 1, length, x.columnStep, transposeEach ? length : 1, transposeEach);
+      } else {
+        LoadData(to, from, LoadData2DParams(0, length, x.columnStep, 0, 0, transposeEach, 0));
+      }
     }
   }
 
@@ -126,6 +141,7 @@ class BasicCube {
   LocalTensor<float> sum_;
   uint32_t slot_ = 0;
   uint16_t m_ = 0;
+  uint16_t usedRows_ = 0;
   uint16_t n_ = 0;
 };
 

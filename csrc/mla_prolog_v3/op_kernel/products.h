@@ -41,6 +41,9 @@ class Step {
   __aicore__ inline bool Done() const { return row >= tokens_; }
   __aicore__ inline uint32_t Depth() const { return Lesser(cut_.stepDepth, partDepth_ - k); }
   __aicore__ inline uint32_t PaddedRows() const { return DivideUp(rows, kFractalSide) * kFractalSide; }
+  // The cube takes no single row, so a lone token is loaded twice.
+  __aicore__ inline uint32_t Copies() const { return rows == 1 ? 2 : 1; }
+  __aicore__ inline uint32_t Padding() const { return PaddedRows() - Copies() * rows; }
   __aicore__ inline bool EndsTile() const { return k + Depth() == partDepth_; }
   __aicore__ inline void Next() {
     k += Depth();
@@ -133,7 +136,6 @@ class Products {
     DataCopy(target, As<bfloat16_t>(corner), DataCopyParams(columns / perBlock, rows, cut.depth - rows, 0));
   }
 
-  // The last fractals' missing rows may hold anything: their sums are never stored.
   __aicore__ inline void RequestTokens(const Product& product, const Step& step) {
     const GmRows& source = product.tokens;
     const uint32_t elementBytes = product.cut.elementBytes;
@@ -143,7 +145,7 @@ class Products {
     const uint32_t columns = step.Depth() * elementBytes / kBf16;
     const LocalTensor<bfloat16_t> slot = tokens_.Acquire<bfloat16_t>();
     DataCopy(slot, As<bfloat16_t>(corner),
-             Nd2NzParams(1, step.rows, columns, 0, source.stride / kBf16, rows, 1, 0));
+             Nd2NzParams(step.Copies(), step.rows, columns, 0, source.stride / kBf16, rows, 1, kFractalSide));
     tokens_.Publish();
   }
 
@@ -158,7 +160,7 @@ class Products {
       const uint32_t depth = Lesser(cubeDepth, weights.rows - k);
       const L1Matrix left = tokens.Columns(k / kPerColumn, depth / kPerColumn);
       if (step.k + k == 0) {
-        cube_.Multiply<T>(left, weights.Rows(k, depth));
+        cube_.Multiply<T>(left, weights.Rows(k, depth), step.Padding());
       } else {
         cube_.MultiplyAdd<T>(left, weights.Rows(k, depth));
       }
