@@ -1,4 +1,4 @@
-"""What the code that CANN generates around a kernel asks of an operator's tiling."""
+"""What the code that CANN generates around a kernel asks of the kernel and its tiling."""
 
 import pytest
 import torch
@@ -28,6 +28,12 @@ extern "C" __global__ __aicore__ void mixed(GM_ADDR x, GM_ADDR workspace, GM_ADD
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
 }
 """
+KEYED = """#include "kernel_operator.h"
+constexpr int kOne = 1;
+__global__ __aicore__ void keyed(GM_ADDR x) {
+  if (TILING_KEY_IS(KEY)) return;
+}
+"""
 
 
 @pytest.mark.parametrize(
@@ -41,3 +47,10 @@ def test_a_mixed_kernel_needs_a_workspace(tmp_path, soc, least, message):
     with pytest.raises(twin.TwinError, match=f"must ask for a workspace of {message}"):
         mixed([torch.ones(1)], [], workspace=least - 1)
     mixed([torch.ones(1)], [], workspace=least)
+
+
+def test_a_tiling_key_must_be_a_number_once_macros_are_expanded(tmp_path):
+    (path := tmp_path / "keyed.cpp").write_text(KEYED)
+    with pytest.raises(twin.CompileError, match=r"(?s)(?=.*keyed.cpp:4).*TILING_KEY_IS takes a number"):
+        twin.Kernels(path, defines={"KEY": "kOne"})
+    twin.Kernels(path, defines={"KEY": 1}).launch("keyed", {"x": torch.ones(1)}, {}, tiling_key=1)

@@ -50,7 +50,10 @@ inline Tiling ReadTiling(const __gm__ uint8_t* address) {
   })
 #define KERNEL_TASK_TYPE_DEFAULT(type) TWIN_DECLARE(kDefaultType, 0, type)
 #define KERNEL_TASK_TYPE(key, type) TWIN_DECLARE(kTypeOfKey, key, type)
-#define TILING_KEY_IS(key) (TWIN_DECLARE(kKey, key, {}), twin::TilingKey() == (key))
+// CANN finds the keys by searching the preprocessed text.
+#define TWIN_REQUIRE_NUMBER(key) \
+  ({ static_assert(#key[0] >= '0' && #key[0] <= '9', "TILING_KEY_IS takes a number, or a macro for one"); })
+#define TILING_KEY_IS(key) (TWIN_REQUIRE_NUMBER(key), TWIN_DECLARE(kKey, key, {}), twin::TilingKey() == (key))
 
 #define REGISTER_TILING_DEFAULT(Tiling) using TwinDefaultTiling = Tiling
 #define GET_TILING_DATA_WITH_STRUCT(Tiling, name, address) Tiling name = twin::ReadTiling<Tiling>(address)
