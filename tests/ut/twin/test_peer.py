@@ -1,5 +1,6 @@
 """Kernels that run on real A3 devices, and that we did not write, give right values in the twin."""
 
+import contextlib
 import json
 import re
 import struct
@@ -116,7 +117,10 @@ def test_catlass_matmul(catlass, kernel, dtype, m, n, k):
     a, b = torch.randint(-8, 8, (m, k)).to(dtype), torch.randint(-8, 8, (k, n)).to(dtype)
     stored = [x if kernel == "by_rows" else x.T.contiguous() for x in (a, b)]
     c = torch.empty(m, n, dtype=dtype)
-    catlass.launch(
-        kernel, dict(zip("ab", stored, strict=True)), {"c": c}, blocks=2, tiling=struct.pack("3I", m, n, k)
-    )
+    inputs, tiling = dict(zip("ab", stored, strict=True)), struct.pack("3I", m, n, k)
+    # It rounds m up to whole fractals. docs/source/twin.md explains why that is reported.
+    padded = pytest.raises(twin.TwinError, match=r"uninitialised: L0A\+\d+ holds no defined value")
+    with padded if kernel == "by_rows" and m % 16 else contextlib.nullcontext() as caught:
+        catlass.launch(kernel, inputs, {"c": c}, blocks=2, tiling=tiling)
+    assert caught is None or len(caught.value.reports) == 1
     assert torch.equal(c, (a.double() @ b.double()).to(dtype))

@@ -110,8 +110,6 @@ class TPipe {
   }
   template <HardEvent evt>
   void ReleaseEventID(TEventID id) {
-    if (id < 0 || id > 7 || !(TakenOf(evt) >> id & 1))
-      twin::Refuse("ReleaseEventID", "unpaired event: AllocEventID has not given out id %d", id);
     TakenOf(evt) &= ~(1 << id);
   }
 

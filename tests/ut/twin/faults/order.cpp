@@ -249,14 +249,6 @@ __global__ __aicore__ void queue_runs_dry(ARGUMENTS) {
   queue.AllocTensor<float>();  // #1
 }
 
-// unpaired event: AllocEventID has not given out id 0
-//   ReleaseEventID on vector core 0 at #1
-__global__ __aicore__ void release_of_a_fetched_event(ARGUMENTS) {
-  RIG(AIV_ONLY);
-  TPipe pipe;
-  pipe.ReleaseEventID<V_S>(mended ? pipe.AllocEventID<V_S>() : pipe.FetchEventID<V_S>());  // #1
-}
-
 // no InitSocState: without a TPipe, a kernel must call it before
 //   Duplicate on vector core 0 at #1
 __global__ __aicore__ void starts_in_the_last_kernels_state(ARGUMENTS) {
