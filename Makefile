@@ -9,7 +9,7 @@ CXX_FILES := $(shell find csrc tests benchmarks \( -name '*.cpp' -o -name '*.h' 
 # Without bytecode, every server process compiles vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long docs drafts formats mooncake calibrate performance mutation lower lint format install lock clean
+.PHONY: demo test test-long test-pinned docs drafts formats mooncake calibrate performance mutation lower lint format install lock clean
 
 demo: install $(if $(filter --pd,$(ARGS)),mooncake)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
@@ -22,6 +22,12 @@ test: lint mooncake
 test-long: install mooncake
 	$(BIN)/pytest -m long $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.ascend a3 -m long)
+	$(if $(ARGS),,$(BIN)/python -m tests.ascend a5 -m long)
+
+# The mocked NPU on the torch and transformers that vllm-ascend pins. Installs up to 5 GB into build/ascend.
+test-pinned: install
+	$(BIN)/python -m tests.ascend a3 --pinned $(ARGS)
+	$(BIN)/python -m tests.ascend a5 --pinned $(ARGS)
 
 # Rewrites the commands that come from the presets, and builds build/docs.
 docs: install
