@@ -9,9 +9,11 @@ struct Words {
   uint32_t at[N];
 };
 
+// Through a raw pointer, which the model does not see. GET_TILING_DATA would add its time to every kernel.
 template <size_t N>
 __aicore__ inline Words<N> Parameters(GM_ADDR tiling) {
-  GET_TILING_DATA_WITH_STRUCT(Words<N>, words, tiling);
+  Words<N> words;
+  for (size_t i = 0; i < N; ++i) words.at[i] = reinterpret_cast<__gm__ uint32_t*>(tiling)[i];
   return words;
 }
 
@@ -84,7 +86,7 @@ extern "C" __global__ __aicore__ void transposed_load(GM_ADDR x, GM_ADDR y, GM_A
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
   const LocalTensor<half> to(TPosition::B2, 0, 4096), from(TPosition::A1, 0, 4096);
 #if __NPU_ARCH__ == 3510
-  if (Parameters<1>(tiling)[0]) return LoadData(to, from, LoadData2DParamsV2(0, 0, 1, 16, 1, 16, true, 0));
+  if (Parameters<1>(tiling).at[0]) return LoadData(to, from, LoadData2DParamsV2(0, 0, 1, 16, 1, 16, true, 0));
 #endif
   LoadData(to, from, LoadData2DParams(0, 16, 1, 0, 0, true, 0));
 }
