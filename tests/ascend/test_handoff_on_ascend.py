@@ -4,7 +4,10 @@ import gc
 import json
 import multiprocessing
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import time
 import traceback
 import weakref
@@ -13,11 +16,12 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.ascend.engine import OPTIONS, errors, our_log
-from tests.e2e.disaggregation import wait_for
+from tests.e2e.disaggregation import fine_tuned, wait_for
 from tests.k3_reference import ReferenceK3
 from tests.random_k3 import TP16_MLA, write_checkpoint
 from tests.transfer_seams import assert_overrides
 from vllm_ascend_k3.deploy.network import private_network
+from vllm_ascend_k3.deploy.topology import transfer_config
 from vllm_ascend_k3.kv_transfer.reader import use_tcp
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
@@ -26,6 +30,7 @@ TEXT = b'The "if" statement is used for conditional execution. The "for" stateme
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
 # Nothing here runs out of time, and one read from a frozen engine takes up a whole pool.
 SETTINGS = {"kv_lease_duration": 600, "transfer_timeout": 120, "transfer_max_workers": 1}
+MOONCAKE_PATIENCE_S = 5  # The least that it takes. Its default is 30, which an NPU's transport outlasts.
 MEAN_ERROR = 0.03  # In bfloat16, as `check-endpoint --bf16` has it.
 
 
@@ -40,7 +45,7 @@ def request(prompt, tokens, params):
 class Side:
     """An engine, whose methods a `Remote` calls."""
 
-    def __init__(self, model, role, port, settings=(), **options):
+    def __init__(self, model, role, port, settings=(), store=None, reads_as_on_an_npu=False, **options):
         from vllm import LLM
 
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -49,15 +54,36 @@ class Side:
         gc.freeze()  # vLLM collects a dozen times while it starts.
         transfer = {"kv_connector": "K3MooncakeConnector", "kv_role": role, "kv_port": port}
         transfer["kv_connector_extra_config"] = SETTINGS | dict(settings)
+        if store:
+            os.environ["MOONCAKE_CONFIG_PATH"] = str(store)
+            kind = {"kv_producer": "prefill", "kv_both": "both"}[role]
+            transfer = transfer_config(kind, SETTINGS | {"lookup_rpc_port": str(port)}, store=True)
+            transfer["kv_connector_extra_config"].get("connectors", [{}])[0]["kv_port"] = port
+        os.environ["MC_TRANSFER_TIMEOUT"] = str(MOONCAKE_PATIENCE_S)
         self.log = our_log()
         self.llm = LLM(str(model), **OPTIONS | options, kv_transfer_config=transfer, enforce_eager=True)
         self.llm.llm_engine.vllm_config.__post_init__()  # As an engine in a process of its own does.
+        if reads_as_on_an_npu:  # The engine keeps its TCP, and the reader now sends a whole batch at once.
+            del os.environ["MC_FORCE_TCP"]
 
     def generate(self, prompt, tokens, params):
         return self.llm.generate(*request(prompt, tokens, params), use_tqdm=False)[0]
 
     def add(self, name, prompt, params):
         self.llm.llm_engine.add_request(name, *request(prompt, 1, params))
+
+    def finished_within(self, seconds):
+        deadline, outputs = time.monotonic() + seconds, []
+        while time.monotonic() < deadline:
+            outputs += self.llm.llm_engine.step()
+            time.sleep(0.1)
+        return outputs
+
+    def reload(self, *args):
+        try:
+            self.llm.collective_rpc("reload_weights", args=args)
+        except ValueError as error:
+            return str(error)
 
     def next_finished(self):
         while not (finished := [output for output in self.llm.llm_engine.step() if output.finished]):
@@ -89,6 +115,9 @@ class Side:
     def count(self, name, **labels):
         metrics = (x for x in self.llm.get_metrics() if x.name == f"vllm:k3_transfer_{name}")
         return sum(x.value for x in metrics if labels.items() <= x.labels.items())
+
+    def offered_by_the_store(self):
+        return sum(x.value for x in self.llm.get_metrics() if x.name == "vllm:external_prefix_cache_hits")
 
     def uses_flash_mla(self):
         layers = self.llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
@@ -159,8 +188,36 @@ def remote(network, folder, *args, **options):
 
 
 @pytest.fixture
-def start(tiny_k3, tmp_path):
-    with private_network() as network, ExitStack() as stack:
+def network():
+    with private_network() as network:
+        yield network
+
+
+@pytest.fixture
+def store(network, tmp_path):
+    """The file that names a running master."""
+    command = [sys.executable, "-m", "mooncake.cli", "--rpc_port=8001", "--metrics_port=8002"]
+    outside_the_mock = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
+    client = {
+        "master_server_address": "127.0.0.1:8001",
+        "metadata_server": "P2PHANDSHAKE",
+        "protocol": "ascend",
+    }
+    (path := tmp_path / "mooncake.json").write_text(
+        json.dumps(
+            client | {"global_segment_size": "64MB", "local_buffer_size": "16MB", "preferred_segment": True}
+        )
+    )
+    with subprocess.Popen(
+        command, env=outside_the_mock, preexec_fn=network.enter, start_new_session=True
+    ) as master:
+        yield path
+        os.killpg(master.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def start(network, tiny_k3, tmp_path):
+    with ExitStack() as stack:
         ports = iter(range(9000, 9900, 20))
         yield lambda role, model=tiny_k3, **options: stack.enter_context(
             remote(network, tmp_path, model, role, next(ports), **options)
@@ -187,8 +244,8 @@ def assert_handoffs_are_right(prefill, decode, reference):
 @pytest.mark.chips("a3")
 @forking
 def test_a_handoff_to_an_engine_with_drafts_and_what_may_go_wrong(start, tiny_k3):
-    prefill, decode = start("kv_producer"), start("kv_consumer", speculative_config=DRAFTS)
-    healthy = start("kv_producer")
+    prefill, healthy = start("kv_producer"), start("kv_producer")
+    decode = start("kv_consumer", speculative_config=DRAFTS, reads_as_on_an_npu=True)
     reference = ReferenceK3(tiny_k3)
     prompt = TEXT[:8]
 
@@ -213,6 +270,7 @@ def test_a_handoff_to_an_engine_with_drafts_and_what_may_go_wrong(start, tiny_k3
 
     good, theirs = prefill.offer(prompt), prefill.offer(TEXT[20:28])
     assert_falls_back(good | {"remote_kv_lease_duration": 7}, "offer")
+    assert_falls_back(good | {"remote_host": "10.9.9.9"}, "peer")
     assert_falls_back(good | {"remote_block_ids": [[10**9]] * len(good["remote_block_ids"])}, "transfer")
     assert_falls_back(good | {"remote_num_prompt_tokens": 6}, "transfer")
     assert_falls_back(good | {"k3_identity": good["k3_identity"] | {"layout": "vLLM"}}, "layout")
@@ -238,6 +296,8 @@ def test_a_handoff_to_an_engine_with_drafts_and_what_may_go_wrong(start, tiny_k3
     os.waitpid(prefill.pid, os.WUNTRACED)
     outputs = decode.next_finished()
     assert list(outputs) == ["behind it"] and healthy.used_once_idle() == 0
+    # The blocks stay the read's for as long as it may still land.
+    assert not decode.finished_within(MOONCAKE_PATIENCE_S + 2)
     os.kill(prefill.pid, signal.SIGCONT)
     outputs |= decode.next_finished()
     assert all(errors(output, reference).mean() < MEAN_ERROR for output in outputs.values())
@@ -254,6 +314,32 @@ def test_a_handoff_to_an_engine_with_drafts_and_what_may_go_wrong(start, tiny_k3
     os.kill(prefill.pid, signal.SIGKILL)
     assert_falls_back(last, "transfer")
     assert decode.count("failures") == 9 and decode.used_once_idle() == 0
+
+
+@pytest.mark.long
+@pytest.mark.chips("a3")
+@forking
+def test_the_store_is_shared_by_the_same_weights_and_a_failed_load_is_recomputed(
+    store, start, tiny_k3, tmp_path
+):
+    prefill, decode = start("kv_producer", store=store), start("kv_consumer")
+    renamed = start("kv_both", shutil.copytree(tiny_k3, tmp_path / "renamed"), store=store)
+    tuned = start("kv_both", fine_tuned(tiny_k3, tmp_path), store=store)
+    reference, prompts = ReferenceK3(tiny_k3), [(TEXT * 2)[start : start + 400] for start in (0, 9)]
+    for prompt in prompts:
+        assert errors(decode.generate(prompt, 8, prefill.offer(prompt)), reference).mean() < MEAN_ERROR
+    assert decode.count("tokens") == 2 * 399 and prefill.used_once_idle() == 0
+
+    assert tuned.generate(prompts[0], 1, None).num_cached_tokens == 0
+    hit = renamed.generate(prompts[0], 8, None)
+    assert hit.num_cached_tokens >= 256 and errors(hit, reference).mean() < MEAN_ERROR
+
+    assert "need a new server" in renamed.reload(None, str(tmp_path / tiny_k3.name))
+
+    # The master lists a dead server's entries for some seconds more.
+    os.kill(prefill.pid, signal.SIGKILL)
+    assert errors(renamed.generate(prompts[1], 8, None), reference).mean() < MEAN_ERROR
+    assert renamed.offered_by_the_store() == 2 * hit.num_cached_tokens
 
 
 @pytest.mark.chips("a5")

@@ -49,16 +49,21 @@ def test_the_released_format_keeps_its_scheme(tmp_path):
     )
 
 
-@pytest.mark.chips("a3")
 @pytest.mark.usefixtures("no_plugins")
 @forked
-def test_prefill_decode_and_the_store_name_no_connector_of_ours(tmp_path):
-    two_engines = {"model": {"experts": 224}, "roles": {"prefill": {"dp": 1}, "decode": {"dp": 1}}}
+def test_prefill_decode_and_the_store_name_no_connector_of_ours(chip, tmp_path):
+    roles = {kind: {"dp": 1, "tp": 8} for kind in ("prefill", "decode")}
+    two_engines = {"chip": chip, "model": {"experts": 56}, "roles": roles}
     prefill, decode = stock_configs(on_this_machine("a3-xpyd", "latency", tmp_path, OFF, two_engines))
     assert "K3" not in repr((prefill.kv_transfer_config, decode.kv_transfer_config))
     assert all(x.kv_transfer_config.has_connector("MooncakeConnectorV2") for x in (prefill, decode))
+    if chip == "a5":  # The store keeps FlashMLA off on prefill, and nothing would compare the pages.
+        from vllm_ascend.attention.utils import use_component_major_mla_pd_layout as allows_flash_mla
+
+        assert not allows_flash_mla(prefill) and not allows_flash_mla(decode)
 
 
+@pytest.mark.long
 @pytest.mark.chips("a3")
 @pytest.mark.usefixtures("no_plugins")
 @forked

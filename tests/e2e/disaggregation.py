@@ -3,6 +3,7 @@
 import os
 import pydoc_data.topics
 import re
+import shutil
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.e2e.serving import complete, user_environment
 from tests.k3_reference import ReferenceK3
@@ -45,6 +47,15 @@ def deploy(*roles, store=False):
         deployed(MODEL, roles, ENVIRONMENT, store=store) as deployment,
     ):
         yield deployment
+
+
+def fine_tuned(model, folder):
+    """A copy under the same name, in which one small KDA matrix differs."""
+    copy = shutil.copytree(model, folder / model.name)
+    weights = load_file(model / "model.safetensors")
+    weights["model.layers.1.self_attn.b_proj.weight"] *= -1
+    save_file(weights, copy / "model.safetensors", {"format": "pt"})
+    return copy
 
 
 def send(server, signum):

@@ -2,13 +2,13 @@
 
 import json
 import re
-import shutil
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests.e2e.disaggregation import (
     BLOCK,
@@ -17,6 +17,7 @@ from tests.e2e.disaggregation import (
     assert_right,
     block_of,
     deploy,
+    fine_tuned,
     hand_over,
     new_prompt,
     offer,
@@ -217,14 +218,7 @@ def test_a_peer_with_another_state_dtype_is_refused(deployment, plain):
 
 @pytest.mark.long
 def test_a_fine_tune_with_the_same_name_and_config_is_refused(deployment, plain, tmp_path):
-    folder = shutil.copytree(MODEL, tmp_path / MODEL.name)
-    weights = load_file(MODEL / "model.safetensors")
-    tuned = {
-        name: tensor * 1.01 if "proj.weight" in name and tensor.is_floating_point() else tensor
-        for name, tensor in weights.items()
-    }
-    save_file(tuned, folder / "model.safetensors")
-    [prefill] = deployment.start_servers(role("prefill", model=folder))
+    [prefill] = deployment.start_servers(role("prefill", model=fine_tuned(MODEL, tmp_path)))
     prompt = new_prompt(30)
     assert_falls_back(plain[1], prompt, offer(prefill, prompt), "model", "the peer's model is")
     assert_all_free(prefill)
@@ -326,6 +320,53 @@ def test_an_edited_identity_does_not_pass_off_a_peer(plain):
     edited = params | {"k3_identity": params["k3_identity"] | {"draft": "one that decode would accept"}}
     assert_falls_back(decode, prompt, edited, "transfer", NOT_ITS_OFFER)
     assert_is_followed(decode, prompt, params)
+
+
+# In the deployment's network, whose loopback has no such address until this adds it: another machine.
+STRANGER = """
+import fcntl, socket, struct, sys
+alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("10.9.9.9"))
+fcntl.ioctl(socket.socket(), 0x8916, alias)
+listener = socket.create_server(("10.9.9.9", 9999))
+print(flush=True)
+sys.stdin.read()
+listener.setblocking(False)
+try:
+    listener.accept()
+    sys.exit("contacted")
+except BlockingIOError:
+    pass
+"""
+
+
+def test_decode_contacts_no_machine_that_is_not_its_peer(deployment, plain):
+    prefill, decode = plain
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        [sys.executable, "-c", STRANGER], preexec_fn=deployment.network.enter, **pipes
+    ) as stranger:
+        assert stranger.stdout.readline()
+        prompt = new_prompt(30)
+        params = offer(prefill, prompt)
+        elsewhere = params | {"remote_bootstrap_addr": "http://10.9.9.9:9999", "remote_engine_id": "other"}
+        # Decode releases an offer that it refuses, and that of a request that it rejects.
+        refused = elsewhere | {"k3_identity": params["k3_identity"] | {"model": "another"}}
+        for edited in (refused, elsewhere):
+            assert_falls_back(decode, prompt, edited, "peer", "'10.9.9.9' is neither this machine nor")
+        with pytest.raises(CommandError, match="400"):
+            complete(decode, prompt, 5000, kv_transfer_params=elsewhere)
+        assert_is_followed(decode, prompt, params)
+    assert stranger.returncode == 0
+
+
+def test_an_offer_stays_with_its_cache_salt(plain):
+    prefill, decode = plain
+    prompt = new_prompt(30)
+    params = offer(prefill, prompt, cache_salt="one client")
+    assert_falls_back(decode, prompt, params, "prompt", "for another prompt")
+    before = Counts.of(decode)
+    assert_right(complete(decode, prompt, 1, kv_transfer_params=params, cache_salt="one client"))
+    assert (Counts.of(decode) - before).transferred == 29
 
 
 def test_an_offer_is_good_once(plain):

@@ -15,6 +15,7 @@ from tests.e2e.disaggregation import (
     assert_all_free,
     assert_right,
     deploy,
+    fine_tuned,
     hand_over,
     new_prompt,
     offer,
@@ -23,6 +24,7 @@ from tests.e2e.disaggregation import (
     wait_for,
 )
 from tests.e2e.serving import complete
+from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.errors import CommandError
 
 SETTINGS = {"transfer_timeout": 3, "kv_lease_duration": 6}
@@ -84,7 +86,7 @@ def stored(deployment, prompt):
 def test_a_fresh_server_gets_the_prefix_from_the_store(deployment, fresh):
     prompt = new_prompt(2 * BLOCK + 64)
     groups = stored(deployment, prompt)
-    assert groups and all(key.startswith("k3-v1-") for keys in groups.values() for key in keys)
+    assert groups and all(key.startswith("k3-v2-") for keys in groups.values() for key in keys)
     completion = complete(fresh, prompt + new_prompt(5), 4)
     assert completion.cached_tokens == 2 * BLOCK
     assert_right(completion)
@@ -109,12 +111,35 @@ def test_a_hit_needs_the_pages_and_the_state(deployment, fresh, lost):
     assert_right(completion)
 
 
-def test_a_server_whose_blocks_mean_something_else_finds_nothing_in_the_store(deployment):
-    prompt = new_prompt(2 * BLOCK + 64)
-    stored(deployment, prompt)
-    [other] = deployment.start_servers(role("both", model_id="a fine-tune"))
-    assert complete(other, prompt, 1).cached_tokens == 0
+@pytest.mark.parametrize("weights", ["dummy", pytest.param("fine-tuned", marks=pytest.mark.long)])
+def test_a_server_with_other_weights_shares_nothing_in_the_store(deployment, fresh, weights, tmp_path):
+    ours, theirs = new_prompt(2 * BLOCK + 64), new_prompt(2 * BLOCK + 64)
+    stored(deployment, ours)
+    is_dummy = weights == "dummy"
+    model = None if is_dummy else fine_tuned(MODEL, tmp_path)
+    [other] = deployment.start_servers(role("both", *["--load-format=dummy"] * is_dummy, model=model))
+    assert [complete(other, prompt, 1).cached_tokens for prompt in (ours, theirs)] == [0, 0]
+    assert_all_free(other)  # It has saved its states.
     deployment.stop(other)
+    assert_right(completion := complete(fresh, theirs, 4))
+    assert completion.cached_tokens == 0
+
+
+@pytest.mark.long
+def test_a_load_from_a_frozen_store_ends_with_its_first_timeout(deployment, prefill):
+    [loader] = deployment.start_servers(role("both", **SETTINGS))
+    for prompt in (new_prompt(BLOCK + 9), long := new_prompt(15 * BLOCK + 9)):
+        complete(prefill, prompt, 1)
+        assert_all_free(prefill)
+        if prompt is not long:  # They have met, so the next load gets as far as a read.
+            assert complete(loader, prompt, 1).cached_tokens == BLOCK
+    send(owner := deployment.store[1], signal.SIGSTOP)
+    try:
+        assert_right(complete(loader, long, 2))
+        assert "The store was silent" in loader.log()
+    finally:
+        send(owner, signal.SIGCONT)
+        deployment.stop(loader)
 
 
 def test_a_lease_that_ran_out_frees_the_blocks_and_voids_the_offer(prefill, decode):

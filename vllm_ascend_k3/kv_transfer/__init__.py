@@ -1,7 +1,7 @@
 """Prefill/decode disaggregation and a shared prefix cache, over Mooncake.
 
-`handoff`, `handshake`, `lease`, `plan`, `reader`, `lanes` and `metrics` know no platform. `on_vllm`
-fits them to vLLM's Mooncake connector, and `on_ascend`, with the `ascend_` modules, to vllm-ascend's.
+`on_vllm`, `pool` and `store` build on vLLM's Mooncake connectors. `on_ascend` and the `ascend_` modules
+build on vllm-ascend's. The other modules know no platform.
 """
 
 from functools import cache
@@ -17,14 +17,14 @@ def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.platforms import current_platform
 
-    adapter = "on_vllm"
+    adapter, store = "on_vllm", "store"
     if current_platform.device_type == "npu":
-        from vllm_ascend_k3.kv_transfer import ascend_fallback
+        from vllm_ascend_k3.kv_transfer import ascend_config
 
-        ascend_fallback.register()
-        adapter = "on_ascend"
+        ascend_config.register()
+        adapter, store = "on_ascend", "ascend_store"
     KVConnectorFactory.register_connector(CONNECTOR, f"{__name__}.{adapter}", CONNECTOR)
-    KVConnectorFactory.register_connector(STORE_CONNECTOR, f"{__name__}.store", STORE_CONNECTOR)
+    KVConnectorFactory.register_connector(STORE_CONNECTOR, f"{__name__}.{store}", STORE_CONNECTOR)
 
 
 def prepare_ascend_model(config: Any) -> None:

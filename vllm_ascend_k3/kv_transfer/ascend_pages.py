@@ -8,7 +8,9 @@ from typing import Any
 
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
+from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.attention import utils as attention
+from vllm_ascend.device.device_config import get_ascend_device_type
 from vllm_ascend.device.hardware_profile import HardwareCapability, get_current_hardware_profile
 
 from vllm_ascend_k3.kv_transfer import CONNECTOR
@@ -30,6 +32,12 @@ def _supports(config: Any) -> bool:
         return bool(_stock_supports(config))
     has_flash_mla = get_current_hardware_profile().supports(HardwareCapability.MLA_FLASH)
     return bool(has_flash_mla) and Settings.of(config).flash_mla
+
+
+def device_layout() -> str:
+    """The part of a layout's name that is known without a model."""
+    order = "NZ" if get_ascend_config().enable_kv_nz else "ND"
+    return f"vllm-ascend {get_ascend_device_type().name} {order}"
 
 
 def page_layout(shapes: Sequence[Sequence[int]]) -> str:

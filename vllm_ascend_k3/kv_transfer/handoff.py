@@ -18,10 +18,12 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_k3.kv_transfer import model_id
 from vllm_ascend_k3.kv_transfer.handshake import Identity, Text
 from vllm_ascend_k3.kv_transfer.lease import lease_name
 from vllm_ascend_k3.kv_transfer.metrics import Events, Metrics, Stats
-from vllm_ascend_k3.kv_transfer.plan import Natural
+from vllm_ascend_k3.kv_transfer.peers import Peers
+from vllm_ascend_k3.kv_transfer.plan import Natural, TransferError
 from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
 
 if TYPE_CHECKING:
@@ -51,6 +53,10 @@ class BaseRoute(Struct):
     remote_engine_id: Text
     remote_block_ids: BlockTables
 
+    def host(self) -> str:
+        """The machine that decode would contact first."""
+        raise NotImplementedError
+
 
 class Handoff(KVConnectorBase_V1):
     """Comes before a stock connector among an adapter's bases."""
@@ -72,7 +78,9 @@ class Handoff(KVConnectorBase_V1):
         transfer.kv_connector_extra_config["kv_lease_duration"] = self.settings.kv_lease_duration
         if transfer.kv_role == "kv_consumer":  # Prefill loads nothing.
             recompute_on_failure(config)
-        self.events = Events()
+        if role == KVConnectorRole.WORKER:
+            model_id.keep_weights(config)
+        self.events, self.peers = Events(), Peers(self.settings.peers)
         self._prefills = transfer.kv_role == "kv_producer"
         self._refused: set[str] = set()
         self._loading: dict[str, int] = {}
@@ -123,6 +131,11 @@ class Handoff(KVConnectorBase_V1):
             self.check_route(route)
         except msgspec.ValidationError as error:
             self._fall_back(request, *(refusal or ("offer", f"the offer is not valid ({error})")))
+            return {}
+        try:
+            self.peers.check(route.host())
+        except TransferError as error:  # Not even a release goes there.
+            self._fall_back(request, "peer", str(error))
             return {}
         if refusal:
             self._fall_back(request, *refusal)
@@ -208,9 +221,9 @@ def _can_hand_over(request: Request) -> bool:
 
 
 def _digest(request: Request, drop: int) -> str:
-    """All that the state depends on, less the prompt's last `drop` tokens."""
+    """All that the state depends on, less the prompt's last `drop` tokens, and whose cache it is for."""
     digest = hashlib.sha256(array("q", (request.prompt_token_ids or [])[: request.num_prompt_tokens - drop]))
     images = [(feature.identifier, feature.mm_position.offset) for feature in request.mm_features]
     adapter = request.lora_request and request.lora_request.lora_name
-    digest.update(repr((images, adapter, request.prompt_embeds is None)).encode())
+    digest.update(repr((images, adapter, request.prompt_embeds is None, request.cache_salt)).encode())
     return digest.hexdigest()

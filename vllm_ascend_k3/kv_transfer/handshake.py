@@ -1,21 +1,20 @@
 """What two servers must agree on before a state computed by one means anything to the other."""
 
 import hashlib
-import json
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
 
+from vllm_ascend_k3.kv_transfer.model_id import model_id
 from vllm_ascend_k3.kv_transfer.plan import Positive
-from vllm_ascend_k3.kv_transfer.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
 PROTOCOL = 3
-SAMPLES, SAMPLE_BYTES = 16, 4096
+# Of the store's entries. Raise it whenever the bytes of a block change their meaning.
+STORE_FORMAT = 2
 
 Text = Annotated[str, Meta(max_length=500)]
 
@@ -39,14 +38,18 @@ class Identity(Struct, frozen=True):
         [(conv, state)] = states
         latents = config.cache_config.cache_dtype
         latents = config.model_config.dtype if latents == "auto" else latents
-        model_id = Settings.of(config).model_id
         return cls(
-            model=model_id or fingerprint(config.model_config),
+            model=model_id(config, config.model_config, config.load_config),
             layout=layout,
             state_dtype=f"KDA {state}, conv {conv}, MLA {latents}".replace("torch.", ""),
-            draft=_draft(config, model_id),
+            draft=_draft(config),
             ranks=config.parallel_config.tensor_parallel_size,
         )
+
+    def key_prefix(self, *geometry: object) -> str:
+        """For the store. `geometry` is whatever else decides how the bytes of a block lie."""
+        facts = self.model, self.layout, self.state_dtype, self.draft, self.ranks, geometry
+        return f"k3-v{STORE_FORMAT}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
     def refusal(self, prefill: "Identity") -> tuple[str, str] | None:
         """Why this server cannot decode from that one's cache: the reason's name, and a sentence."""
@@ -62,26 +65,9 @@ class Identity(Struct, frozen=True):
         return None
 
 
-def fingerprint(model: Any) -> str:
-    """A digest of the config and of samples of the weights, which tells fine-tunes apart in any folder."""
-    folder = Path(model.model)
-    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
-    digest = hashlib.sha256(json.dumps(overrides, sort_keys=True, default=str).encode())
-    if not (folder / "config.json").is_file():
-        digest.update(f"{model.model}@{getattr(model.hf_config, '_commit_hash', model.revision)}".encode())
-        return digest.hexdigest()[:16]
-    digest.update(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode())
-    for path in sorted(folder.glob("*.safetensors")):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(SAMPLES):
-                file.seek(size * sample // SAMPLES)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
-
-
-def _draft(config: "VllmConfig", model_id: str | None) -> str | None:
+def _draft(config: "VllmConfig") -> str | None:
     speculation = config.speculative_config
     if speculation is None or speculation.draft_model_config in (None, speculation.target_model_config):
         return None
-    return f"{speculation.method} {model_id or fingerprint(speculation.draft_model_config)}"
+    load = speculation.draft_load_config or config.load_config
+    return f"{speculation.method} {model_id(config, speculation.draft_model_config, load)}"

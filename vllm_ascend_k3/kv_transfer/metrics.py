@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 PREFIX = "vllm:k3_transfer_"
 FALLBACK_REASONS = (
     *("protocol", "model", "layout", "state_dtype", "draft", "ranks"),
-    *("offer", "prompt", "transfer"),
+    *("offer", "peer", "prompt", "transfer"),
 )
 _COUNTERS = {
     "tokens": "Prompt tokens whose state came from a prefill server.",

@@ -26,8 +26,6 @@ from vllm.utils.network_utils import make_zmq_path
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 from vllm.v1.request import Request
 from vllm_ascend import platform
-from vllm_ascend.ascend_config import get_ascend_config
-from vllm_ascend.device.device_config import get_ascend_device_type
 from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake import connector, pull_scheduler, pull_worker, utils
 from vllm_ascend.worker.sentinel import mooncake_recovery
 
@@ -37,6 +35,7 @@ from vllm_ascend_k3.kv_transfer.handshake import Identity, Text
 from vllm_ascend_k3.kv_transfer.lanes import FORGET_AFTER_S, MAX_PEERS, Lanes
 from vllm_ascend_k3.kv_transfer.lease import key_of, objection, vouched_keys
 from vllm_ascend_k3.kv_transfer.metrics import Events
+from vllm_ascend_k3.kv_transfer.peers import Peers, host_of
 from vllm_ascend_k3.kv_transfer.plan import (
     KdaLayer,
     Positive,
@@ -46,22 +45,11 @@ from vllm_ascend_k3.kv_transfer.plan import (
     check_blocks,
     state_ranges,
 )
-from vllm_ascend_k3.kv_transfer.reader import Reader
+from vllm_ascend_k3.kv_transfer.reader import Reader, wait_for_the_transport
 from vllm_ascend_k3.kv_transfer.settings import Settings
 
 # Followed by a lease's name. Prefill answers with the other, or with its objection.
 _IS_HELD, _YES = b"k3 held? ", b"yes"
-_stock_policy_check = platform._validate_kv_load_failure_policy
-
-
-def _check_policy(config: Any) -> None:
-    """vLLM validates its config again once the connector has asked for recomputing, which vllm-ascend
-    refuses for hybrid models. Our failures name whole requests, and those the scheduler does recompute."""
-    if getattr(config.kv_transfer_config, "kv_connector", None) != K3MooncakeConnector.__name__:
-        _stock_policy_check(config)
-
-
-platform._validate_kv_load_failure_policy = _check_policy
 _stock_recovery = mooncake_recovery._transfer_recovery_handlers
 
 
@@ -82,6 +70,9 @@ class Route(BaseRoute):
     remote_kv_lease_duration: Positive
     remote_num_prompt_tokens: Positive
 
+    def host(self) -> str:
+        return self.remote_host
+
 
 class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
     route_type = Route
@@ -93,13 +84,13 @@ class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
             return super()._create_scheduler(vllm_config, kv_cache_config)
 
     def _create_worker(self, vllm_config: Any, kv_cache_config: Any) -> "Worker":
+        wait_for_the_transport()
         worker = Worker(vllm_config, str(self.engine_id), kv_cache_config)
-        worker.events = self.events
+        worker.events, worker.peers = self.events, self.peers
         return worker
 
     def layout(self) -> str:
-        order = "NZ" if get_ascend_config().enable_kv_nz else "ND"
-        return f"vllm-ascend {get_ascend_device_type().name} {order}"
+        return ascend_pages.device_layout()
 
     def compare(self, prefill: Identity) -> tuple[str, str] | None:
         differs = super().compare(prefill)
@@ -216,6 +207,7 @@ class Releases(pull_scheduler.MooncakeSchedulerRecvingThread):
 
 class Worker(pull_worker.MooncakePullConnectorWorker):
     events: Events
+    peers: Peers
 
     def _register_transfer_buffers(self, ptrs: list[int], lengths: list[int]) -> None:
         self._memory = list(zip(ptrs, lengths, strict=True))
@@ -227,7 +219,9 @@ class Worker(pull_worker.MooncakePullConnectorWorker):
         def new_receiver() -> Receiver:
             receiver: Receiver = self._build_recving_thread(Receiver, ready_event)
             receiver.events, receiver.timeout = self.events, timeout
-            receiver.engine = _CheckedEngine(Reader(self.engine, self._memory, timeout), self.events)
+            receiver.engine = _CheckedEngine(
+                Reader(self.engine, self._memory, timeout), self.events, self.peers
+            )
             return receiver
 
         dispatcher: Dispatcher = self._build_recving_thread(
@@ -286,10 +280,11 @@ class Dispatcher(pull_worker.MooncakePullRecvingThread):
 class _CheckedEngine:
     """What the stock receiver needs of Mooncake's engine."""
 
-    def __init__(self, reader: Reader, events: Events) -> None:
-        self._reader, self._events = reader, events
+    def __init__(self, reader: Reader, events: Events, peers: Peers) -> None:
+        self._reader, self._events, self._peers = reader, events, peers
 
     def batch_transfer_sync_read(self, session: str, *columns: list[int]) -> int:
+        self._peers.check(host_of(session))
         with self._events.reading(sum(columns[2])):
             self._reader.read(session, np.array(columns, np.int64).T)
         return 0
@@ -366,11 +361,12 @@ class Receiver(pull_worker.MooncakePullRecvingThread):
                         column.append(value)
 
     def _finish_request(self, request_id: str, request: Any, failed: bool) -> None:
+        if failed:
+            with self.remote_metadata_lock:  # A peer that recovers from a fault has a new address.
+                self.remote_metadata.pop(request.remote_engine_id, None)
         failed = failed or not self._is_held(request)
         if failed:
             self.events.add("failures")
-            with self.remote_metadata_lock:  # A peer that recovers from a fault has a new address.
-                self.remote_metadata.pop(request.remote_engine_id, None)
         super()._finish_request(request_id, request, failed)
 
     def _is_held(self, request: Any) -> bool:

@@ -29,6 +29,7 @@ from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_
 from vllm_ascend_k3.kv_transfer.lanes import MAX_PEERS, Lanes
 from vllm_ascend_k3.kv_transfer.lease import key_of, objection, vouched_keys
 from vllm_ascend_k3.kv_transfer.metrics import Events, Stats
+from vllm_ascend_k3.kv_transfer.peers import Peers, host_of
 from vllm_ascend_k3.kv_transfer.plan import Job, RankCache, Shard, TransferError, plan
 from vllm_ascend_k3.kv_transfer.reader import Reader, use_tcp
 from vllm_ascend_k3.kv_transfer.settings import Settings
@@ -38,6 +39,9 @@ MAX_REPLY_BYTES = 16 << 20  # K3's description takes 12 KiB.
 
 class Route(BaseRoute):
     remote_bootstrap_addr: Annotated[str, Meta(pattern=r"^http://[\w.:\[\]-]+:\d{1,5}\Z", max_length=300)]
+
+    def host(self) -> str:
+        return host_of(self.remote_bootstrap_addr)
 
 
 @dataclass(slots=True)
@@ -65,7 +69,7 @@ class K3MooncakeConnector(Handoff, stock.MooncakeConnector):
         with patch.object(stock, "MooncakeConnectorWorker", Worker):  # Its constructor names the class.
             super().__init__(vllm_config, role, kv_cache_config)
         if self.connector_worker:
-            self.connector_worker.events = self.events
+            self.connector_worker.events, self.connector_worker.peers = self.events, self.peers
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str:
@@ -113,6 +117,7 @@ class K3MooncakeConnector(Handoff, stock.MooncakeConnector):
 
 class Worker(stock.MooncakeConnectorWorker):
     events: Events
+    peers: Peers
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         session, shard = f"{self.hostname}:{self.rpc_port}", Shard(self.tp_rank, self.tp_size)
@@ -120,7 +125,7 @@ class Worker(stock.MooncakeConnectorWorker):
         self._timeout = Settings.of(self.vllm_config).transfer_timeout
         self._reader = Reader(self.transfer_backend.engine, self._cache.memory, self._timeout)
         self._lanes = Lanes("k3-read", self.num_sender_workers, self._bind_sender_thread_device)
-        self._peers: LRUCache[tuple[str, str], RankCache] = LRUCache(MAX_PEERS)
+        self._described: LRUCache[tuple[str, str], RankCache] = LRUCache(MAX_PEERS)
         self._granted: dict[str, str] = {}
         super().register_kv_caches(kv_caches)
 
@@ -165,6 +170,11 @@ class Worker(stock.MooncakeConnectorWorker):
         with suppress(TransferError):  # The caller then finds no engine.
             await self._in_time(asyncio.shield(super()._query_bootstrap(remote_bootstrap_addr)))
 
+    async def _send_heartbeat_to_worker(self, worker_addr: str, payload: bytes) -> None:
+        with suppress(TransferError):  # The read will say why.
+            self.peers.check(host_of(worker_addr))
+            await super()._send_heartbeat_to_worker(worker_addr, payload)
+
     def receive_kv(self, remote_engine_id: str, pull_metas: dict[str, Pull]) -> None:
         try:
             super().receive_kv(remote_engine_id, pull_metas)
@@ -178,17 +188,19 @@ class Worker(stock.MooncakeConnectorWorker):
         key = pull.remote_engine_id, address
         try:
             if pull.job:
-                peer = self._peers[key] = self._peers.get(key) or await self._in_time(self._describe(address))
+                peer = self._described.get(key) or await self._in_time(self._describe(address))
+                self._described[key] = peer
                 # No timeout here: the blocks are Mooncake's until it returns.
                 await asyncio.wrap_future(self._lanes.submit(peer.session, self._read, peer, pull.job))
             await self._release(address, pull)
         except Exception as error:
-            self._peers.pop(key, None)
+            self._described.pop(key, None)
             self._handle_failed_recv({pull.d_req_id: pull}, [pull.d_req_id], str(error))
             with suppress(TransferError):  # The lease will run out.
                 await self._release(address, _without_blocks(pull))
 
     async def _describe(self, address: str) -> RankCache:
+        self.peers.check(host_of(address))
         with (
             make_zmq_socket(self.async_zmq_ctx, address, zmq.DEALER, bind=False, linger=0) as sock,
             stock._lost_peer_monitor(sock) as monitor,
@@ -200,12 +212,14 @@ class Worker(stock.MooncakeConnectorWorker):
         return msgspec.msgpack.decode(reply, type=RankCache)
 
     def _read(self, peer: RankCache, job: Job) -> None:
+        self.peers.check(host_of(peer.session))
         ranges = plan(self._cache, peer, job, conv_rows(self.vllm_config))
         with self.events.reading(int(ranges[:, 2].sum())):
             self._reader.read(peer.session, ranges)
 
     async def _release(self, address: str, pull: Pull) -> None:
         """Also reports the request to the scheduler, as loaded or as failed."""
+        self.peers.check(host_of(address))
         await self._in_time(super().receive_kv_from_single_worker(address, {pull.d_req_id: pull}))
 
     async def _in_time(self, step: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> Any:

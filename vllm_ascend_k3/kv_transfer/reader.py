@@ -24,13 +24,22 @@ def use_tcp(timeout_s: int) -> None:
         "MC_FORCE_TCP": 1,
         "MC_TCP_ENABLE_CONNECTION_POOL": 1,
         "MC_TCP_LANES_PER_PEER": TCP_LANES,
-        # These two close a silent connection. The third only stops waiting for it, so it must not fire.
+        # These two close a silent connection.
         "MC_TCP_PROGRESS_TIMEOUT_SEC": timeout_s,
         "MC_TCP_STATUS_TIMEOUT_SEC": timeout_s,
-        "MC_TRANSFER_TIMEOUT": 24 * 3600,
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
+    wait_for_the_transport()
+
+
+def wait_for_the_transport() -> None:
+    """Has a read return only once its transport has ended it, in engines that are created from now on.
+
+    Mooncake's own timeout, 30 s by default, stops the waiting and not the read, which could then land in
+    blocks that have a new owner. On an NPU it comes before the transport's. So a user's value goes too.
+    """
+    os.environ["MC_TRANSFER_TIMEOUT"] = str(24 * 3600)
 
 
 class Reader:

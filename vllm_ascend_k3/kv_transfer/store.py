@@ -12,13 +12,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.connector impor
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_ascend_k3.kv_transfer import pool
+from vllm_ascend_k3.kv_transfer import model_id, pool, store_client
 from vllm_ascend_k3.kv_transfer.handshake import Identity
 from vllm_ascend_k3.kv_transfer.reader import use_tcp
 from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
-
-# Raise it whenever the bytes of a block change their meaning.
-FORMAT = 1
 
 
 def key_prefix(config: VllmConfig, cache: KVCacheConfig) -> str:
@@ -28,26 +25,28 @@ def key_prefix(config: VllmConfig, cache: KVCacheConfig) -> str:
         for group in cache.kv_cache_groups
         for specs in [group.distinct_specs]
     ]
-    facts = identity.model, identity.layout, identity.state_dtype, identity.draft, identity.ranks, groups
-    return f"k3-v{FORMAT}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    return identity.key_prefix(groups)
 
 
 class K3StoreConnector(MooncakeStoreConnector):
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
-        if current_platform.device_type == "npu":
-            raise ValueError("vllm-ascend's cache layout needs its own AscendStoreConnector")
         recompute_on_failure(vllm_config)
         transfer = vllm_config.kv_transfer_config
         extra = transfer.kv_connector_extra_config
         # vLLM's default is one socket for all the servers of a machine.
         extra.setdefault("lookup_rpc_port", hashlib.sha256(transfer.engine_id.encode()).hexdigest()[:8])
+        timeout, is_on_cpu = Settings.of(vllm_config).transfer_timeout, current_platform.device_type == "cpu"
         if role == KVConnectorRole.WORKER:
+            model_id.keep_weights(vllm_config)
             extra["cache_prefix"] = key_prefix(vllm_config, kv_cache_config) + extra.get("cache_prefix", "")
-            if current_platform.device_type == "cpu":
-                use_tcp(Settings.of(vllm_config).transfer_timeout)
+            if is_on_cpu:
+                use_tcp(timeout)
         super().__init__(vllm_config, role, kv_cache_config)
+        if self.connector_worker and is_on_cpu:
+            service = self.connector_worker.store_service
+            service.store = store_client.bounded(service.store, timeout)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str:

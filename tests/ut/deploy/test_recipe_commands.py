@@ -157,3 +157,18 @@ def test_a_preset_s_own_timeout_stays():
         loading.read("a3-1node").at(None, [{"environment": {"VLLM_ENGINE_READY_TIMEOUT_S": 9}}])
     )
     assert server.environment["VLLM_ENGINE_READY_TIMEOUT_S"] == "9"
+
+
+def test_decode_is_told_every_node_that_prefills():
+    *prefills, decode = handoffs("a3-xpyd", "throughput", {"connector": {"peers": ["10.1.0.0/24"]}})
+    nodes = [f"192.0.2.{node}" for node in range(1, 9)]
+    assert decode["kv_connector_extra_config"]["peers"] == [*nodes, "10.1.0.0/24"]
+    assert not any("peers" in x["kv_connector_extra_config"] for x in prefills)
+
+
+def test_the_store_is_ours_and_has_the_model_s_id():
+    _, prefill, *_ = processes(loading.read("a3-xpyd").at(None, [{"connector": {"model_id": "mine"}}]))
+    transfer = json.loads(value(prefill, "--kv-transfer-config"))
+    _, store = transfer["kv_connector_extra_config"]["connectors"]
+    assert (store["kv_connector"], transfer["kv_load_failure_policy"]) == ("K3StoreConnector", "recompute")
+    assert store["kv_connector_extra_config"]["model_id"] == "mine"

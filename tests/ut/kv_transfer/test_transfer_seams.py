@@ -8,7 +8,7 @@ def test_vllm_s_worker_still_has_what_we_override(host_platform):
         Worker,
         *("record_send_reqs", "_renew_kv_leases"),
         *("send_kv_to_decode", "_prepare_transfer_regions", "_build_pull_metadata"),
-        *("_query_bootstrap", "receive_kv", "receive_kv_from_single_worker"),
+        *("_query_bootstrap", "_send_heartbeat_to_worker", "receive_kv", "receive_kv_from_single_worker"),
     )
 
 

@@ -166,24 +166,29 @@ class _Renderer:
         return options | ({"use_replayssm": True} if draft.replay else {})
 
     def _transfer(self, server: Placed, kv_port: int) -> dict[str, Any]:
-        settings = self.recipe.connector.model_dump(exclude_none=True)
+        settings = self.recipe.connector.model_dump(exclude={"peers"}, exclude_none=True)
         if self.recipe.chip == "a5" and not self._pages_agree():
             settings.setdefault("flash_mla", False)
         if (config := transfer_config(server.kind, settings, store=bool(self.recipe.store))) is None:
             return {}
         if not self.on_npus:
             return {"kv_transfer_config": config}
-        config.pop("kv_load_failure_policy", None)  # vllm-ascend refuses "recompute" for a hybrid model.
         for connector in config["kv_connector_extra_config"].get("connectors", [config]):
             if connector["kv_connector"] == CONNECTOR:
                 connector["kv_port"] = kv_port
-                if any(map(self.recipe.is_off, self.recipe.roles)):  # Both sides need the same one.
-                    connector |= off_switch.stock_handoff(self.recipe)
+                if server.kind == "decode":
+                    connector["kv_connector_extra_config"]["peers"] = self._prefill_addresses()
             else:
                 # The "port" names a socket file, which servers on one node must not share.
-                extra = {"backend": "mooncake", "lookup_rpc_port": str(server.number)}
-                connector |= {"kv_connector": "AscendStoreConnector", "kv_connector_extra_config": extra}
+                connector["kv_connector_extra_config"]["lookup_rpc_port"] = str(server.number)
+        if any(map(self.recipe.is_off, self.recipe.roles)):  # Both sides need the same connector.
+            config = off_switch.with_stock_connectors(config)
         return {"kv_transfer_config": config}
+
+    def _prefill_addresses(self) -> list[str]:
+        shares = (share for server in self.servers if server.kind == "prefill" for share in server.shares)
+        named = self.recipe.connector.peers or []
+        return list(dict.fromkeys([*(self.addresses[share.node] for share in shares), *named]))
 
     def _pages_agree(self) -> bool:
         """vllm-ascend chooses FlashMLA by the heads that a rank attends with, and never beside its store."""

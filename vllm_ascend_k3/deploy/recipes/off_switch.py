@@ -5,12 +5,30 @@ from typing import Any
 from vllm_ascend_k3.deploy.recipes.loading import merged
 from vllm_ascend_k3.deploy.recipes.schema import Recipe
 from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
+from vllm_ascend_k3.kv_transfer import CONNECTOR
 
 
-def stock_handoff(recipe: Recipe) -> dict[str, Any]:
-    """vllm-ascend's connector in place of ours. The lease is the one setting that the two share."""
-    settings = recipe.connector.model_dump(include={"kv_lease_duration"}, exclude_none=True)
-    return {"kv_connector": "MooncakeConnectorV2", "kv_connector_extra_config": settings}
+def with_stock_connectors(config: dict[str, Any]) -> dict[str, Any]:
+    """`config` is a value of `--kv-transfer-config` with ours. vllm-ascend refuses its "recompute"."""
+    extra = config["kv_connector_extra_config"]
+    connectors = list(map(_stock_connector, extra.get("connectors", [config])))
+    if len(connectors) == 1 and extra.get("flash_mla", True):
+        return connectors[0]
+    # Inside a MultiConnector, even of one, it goes without FlashMLA. It does not compare the sides' pages.
+    wrapped = {"kv_connector": "MultiConnector", "kv_role": config["kv_role"]}
+    return wrapped | {"kv_connector_extra_config": {"connectors": connectors}}
+
+
+def _stock_connector(ours: dict[str, Any]) -> dict[str, Any]:
+    """vllm-ascend's in place of one of ours, with the one setting that the two share."""
+    if ours["kv_connector"] == CONNECTOR:
+        name, shared, extra = "MooncakeConnectorV2", "kv_lease_duration", {}
+    else:
+        # Without `load_async` it computes on after a load that has failed.
+        name, shared = "AscendStoreConnector", "lookup_rpc_port"
+        extra = {"backend": "mooncake", "load_async": True}
+    kept = {key: value for key, value in ours["kv_connector_extra_config"].items() if key == shared}
+    return ours | {"kv_connector": name, "kv_connector_extra_config": extra | kept}
 
 
 def with_workarounds(options: dict[str, Any], recipe: Recipe) -> dict[str, Any]:

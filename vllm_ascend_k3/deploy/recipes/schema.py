@@ -87,6 +87,9 @@ class Connector(Section):
     transfer_timeout: Size | None = None
     kv_lease_duration: Annotated[int, Field(ge=6)] | None = None
     model_id: Annotated[Line, Field(max_length=200)] | None = None
+    peers: list[Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=255)]] | None = (
+        None  # Beside the preset's own.
+    )
     flash_mla: bool | None = None  # By default, where both sides would choose it.
 
 

@@ -1,14 +1,12 @@
-"""Keeps a decode server on Ascend able to prefill, which it does whenever a handoff fails.
-
-Two of vllm-ascend's settings take it that a decode server never sees a prompt.
-"""
+"""What our connectors need of a configuration on Ascend, put there while vllm-ascend checks it."""
 
 from typing import Any
+from unittest.mock import patch
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from vllm_ascend_k3.kv_transfer import CONNECTOR
+from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, other_connectors
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
@@ -17,17 +15,47 @@ _RECOMPUTE = "recompute_scheduler_enable"
 
 
 def register() -> None:
-    """vllm-ascend acts on the settings while it checks a configuration, before any connector exists."""
+    """vllm-ascend acts on its settings before any connector exists."""
     check_stock = current_platform.check_and_update_config
 
     def check(config: Any) -> None:
         transfer = config.kv_transfer_config
-        if transfer is not None and transfer.kv_role == "kv_consumer" and transfer.has_connector(CONNECTOR):
-            _keep_engines_in_step(config)
-            _keep_prefill_weights(config)
-        check_stock(config)
+        if transfer is None or not any(map(transfer.has_connector, (CONNECTOR, STORE_CONNECTOR))):
+            check_stock(config)
+            return
+        _adjust(config)
+        # vllm-ascend refuses "recompute" for hybrid models, whose failed blocks the scheduler cannot place.
+        # Our connectors name whole requests, and those it does recompute.
+        policy = transfer.kv_load_failure_policy if other_connectors(transfer) else "fail"
+        with patch.object(transfer, "kv_load_failure_policy", policy):
+            check_stock(config)
 
     current_platform.check_and_update_config = check
+
+
+def _adjust(config: Any) -> None:
+    from vllm_ascend_k3.kv_transfer import model_id
+    from vllm_ascend_k3.kv_transfer.reader import wait_for_the_transport
+
+    transfer = config.kv_transfer_config
+    children = transfer.get_from_extra_config("connectors", [])
+    settings = [
+        transfer.kv_connector_extra_config,
+        *(x.get("kv_connector_extra_config", {}) for x in children),
+    ]
+    if not any("model_id" in each for each in settings):
+        model_id.prepare(config)
+    wait_for_the_transport()  # Here, because another connector may be the one that creates the engine.
+    if transfer.has_connector("AscendStoreConnector"):
+        logger.warning_once(
+            "AscendStoreConnector knows a model by its folder's name, and computes on after a load that "
+            "failed. Use %s in its place",
+            STORE_CONNECTOR,
+        )
+    # Decode prefills whenever a handoff fails, and two of vllm-ascend's settings take it that it never does.
+    if transfer.kv_role == "kv_consumer" and transfer.has_connector(CONNECTOR):
+        _keep_engines_in_step(config)
+        _keep_prefill_weights(config)
 
 
 def _keep_engines_in_step(config: Any) -> None:

@@ -1,0 +1,81 @@
+"""The Mooncake store on Ascend: vllm-ascend's connector, under keys of our own.
+
+Its keys name only the model's folder. By default it also loads during a step, and when such a load
+fails for a model like K3, it logs that and computes on from whatever the blocks hold.
+"""
+
+import copy
+import os
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.ascend_store_connector import (
+    AscendStoreConnector,
+)
+from vllm_ascend.distributed.kv_transfer.utils.utils import get_transfer_timeout_value
+
+from vllm_ascend_k3.kv_transfer import ascend_pages, model_id, store_client
+from vllm_ascend_k3.kv_transfer.handshake import Identity
+from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
+
+
+class K3StoreConnector(AscendStoreConnector):
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        extra = vllm_config.kv_transfer_config.kv_connector_extra_config
+        if (
+            extra.get("backend", "mooncake") != "mooncake"
+            or extra.get("use_layerwise")
+            or "store_tp_size" in extra
+        ):
+            raise ValueError(
+                "K3StoreConnector keeps whole blocks in Mooncake; use AscendStoreConnector for the rest"
+            )
+        extra["load_async"] = True  # Only then is a load that fails reported to the scheduler.
+        recompute_on_failure(vllm_config)
+        if role == KVConnectorRole.SCHEDULER:  # It makes no keys: it asks the first worker.
+            super().__init__(vllm_config, role, kv_cache_config)
+            return
+
+        model_id.keep_weights(vllm_config)
+        os.environ["ASCEND_TRANSFER_TIMEOUT"] = str(get_transfer_timeout_value())  # As the handoff sets it.
+        renamed = copy.copy(vllm_config)
+        renamed.model_config = copy.copy(vllm_config.model_config)
+        renamed.model_config.model = _key_prefix(vllm_config, kv_cache_config)
+        super().__init__(renamed, role, kv_cache_config)
+
+        backend, timeout = self.connector_worker.m_store, Settings.of(vllm_config).transfer_timeout
+        connect = backend._setup_store  # It runs again after a device fault.
+        backend._setup_store = lambda: store_client.bounded(connect(), timeout)
+        if backend.store is not None:
+            backend.store = store_client.bounded(backend.store, timeout)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        """A request whose load has failed goes without the store, which may list what it cannot give."""
+        scheduler = self.connector_scheduler
+        for request_id in connector_output.failed_recving:
+            request, _ = scheduler._unfinished_requests.get(request_id, (None, None))
+            if request is not None and not request.is_finished():
+                scheduler._failed_external_load_req_ids.add(request_id)  # Stock does so only for HiSparse.
+        super().update_connector_output(connector_output)
+
+
+def _key_prefix(config: VllmConfig, cache: KVCacheConfig) -> str:
+    """From the configuration and not the layers, since one worker looks up the keys of every stage."""
+    parallel = config.parallel_config
+    return Identity.of(config, cache, ascend_pages.device_layout()).key_prefix(
+        config.cache_config.block_size,
+        config.num_speculative_tokens,
+        config.cache_config.use_replayssm,
+        is_conv_state_dim_first(),
+        parallel.pipeline_parallel_size,
+        os.environ.get("VLLM_PP_LAYER_PARTITION"),
+        parallel.prefill_context_parallel_size,
+        parallel.decode_context_parallel_size,
+        parallel.cp_kv_cache_interleave_size,
+        config.kv_transfer_config.get_from_extra_config("cache_prefix", ""),
+    )
