@@ -75,17 +75,19 @@ __aicore__ inline void Dots(const Floats& dots, const Floats& a, const Floats& b
 constexpr uint32_t kNormRows = 64;
 constexpr uint32_t kNormScratchBytes = kNormRows * (kDotScratch + 1) * sizeof(float);
 
-// x *= scale / sqrt(<x, x> + epsilon), row by row.
+// x *= scale / sqrt(<x, x> + epsilon), row by row. A row whose squares overflow becomes NaN.
 __aicore__ inline void Normalise(const Floats& x, uint32_t rows, float scale, float epsilon,
                                  const Floats& scratch) {
-  const Floats norms = scratch, rest = scratch[kNormRows];
+  const Floats norms = scratch, rest = scratch[kNormRows], squares = rest[kNormRows];
   Dots(norms, x, x, kRowBlocks, rows, rest);
   Barrier();
-  Adds(norms, norms, epsilon, rows);
-  // Rsqrt is only good to about three digits.
-  Duplicate(rest, scale, kNormRows);
+  Adds(squares, norms, epsilon, rows);
+  // The numerator is 0 <x, x> + scale. Over an infinite norm, the scale alone would give a row of zeros.
+  Muls(rest, norms, 0.0f, rows);
   Barrier();
-  Sqrt(norms, norms, rows);
+  Adds(rest, rest, scale, rows);
+  // Rsqrt is only good to about three digits.
+  Sqrt(norms, squares, rows);
   Barrier();
   Div(rest, rest, norms, rows);
   Barrier();

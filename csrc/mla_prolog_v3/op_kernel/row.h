@@ -75,7 +75,10 @@ class Row {
     Barrier();
     Adds(factor, factor, epsilon, kBlockFloats);
     Barrier();
-    Sqrt(factor, factor, kBlockFloats);
+    // The root as m / sqrt(m), so that squares that overflow give a row of NaN and not one of zeros.
+    Sqrt(Partials::Get(), factor, kBlockFloats);
+    Barrier();
+    Div(factor, factor, Partials::Get(), kBlockFloats);
     Barrier();
     ApplyFactor<true>(count);
   }
