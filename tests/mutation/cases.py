@@ -25,8 +25,6 @@ def gate_cumsum(lengths, heads, form, unused=0):
     options = {
         name: value for name, value in case.options.items() if "l2norm" not in name and "beta" not in name
     }
-    if form == "given":
-        options |= dict(A_log=None, dt_bias=None)
     return partial(ops.npu_kda_gate_cumsum, case.g, 64, cu_seqlens=offsets(lengths), layout="TND", **options)
 
 

@@ -26,6 +26,8 @@ def _body(
     checks.tensor("proj_weight", proj_weight, checks.FLOATS, device, (width,))
     norm = checks.norm(("norm_weight", "epsilon"), norm_weight, epsilon, running_sum)
     after = checks.norm(("out_weight", "out_epsilon"), out_weight, out_epsilon, running_sum)
+    if out_weight is None and out_epsilon:  # vLLM passes 0 where there is no second norm.
+        checks.unused("out_epsilon", out_epsilon, 1e-5, "or 0 without out_weight, which turns that norm on")
     if not 0 <= blocks <= entries:
         raise checks.refuse("blocks", blocks, f"0 to the bank's {entries} entries")
     if delta is not None:

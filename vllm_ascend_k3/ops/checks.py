@@ -1,6 +1,5 @@
 """Argument checks. Each error names the argument, what came and what is accepted."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -14,6 +13,10 @@ FLOAT32 = (torch.float32,)
 STATE_DTYPES = (torch.float32, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
 LAYOUT_AXES = {"BSND": "BTH", "BNSD": "BHT", "TND": "TH", "NTD": "HT"}
+# Every backend computes in float32, where a number outside these is infinite or has lost its digits.
+LARGEST, SMALLEST = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
+# SiTU divides by its bounds, and larger ones would make ordinary inputs underflow.
+_LARGEST_SITU_BOUND = 1e12
 
 
 def refuse(name: str, got: object, accepted: str) -> ValueError:
@@ -37,8 +40,20 @@ def tensor(
 
 
 def finite(name: str, value: float) -> None:
-    if not math.isfinite(value):
-        raise refuse(name, value, "a finite number")
+    if not abs(value) <= LARGEST:
+        raise refuse(name, value, "a finite number in float32's range")
+
+
+def absent(reason: str, **tensors: Tensor | None) -> None:
+    for name, x in tensors.items():
+        if x is not None:
+            raise refuse(name, "a tensor", f"None {reason}")
+
+
+def unused(name: str, value: object, default: object, reason: str) -> None:
+    """An option that this call would ignore has its default."""
+    if value != default:
+        raise refuse(name, repr(value), f"{default!r} {reason}")
 
 
 def float_rows(name: str, x: Tensor, axes: str) -> None:
@@ -52,8 +67,8 @@ def norm(names: Sequence[str], weight: Tensor | None, epsilon: float, x: Tensor)
     """An RMSNorm over the last axis of `x`."""
     if weight is not None:
         tensor(names[0], weight, FLOATS, x.device, x.shape[-1:])
-    if not 0 <= epsilon < math.inf:
-        raise refuse(names[1], epsilon, "a finite number that is not negative")
+    if not 0 <= epsilon <= LARGEST:
+        raise refuse(names[1], epsilon, "a finite number in float32's range that is not negative")
     return Norm(weight, epsilon)
 
 
@@ -62,8 +77,10 @@ def situ(x: Tensor, beta: float, linear_beta: float, activate_left: bool) -> Sit
         raise refuse("x", f"shape {list(x.shape)}", "a last axis of two halves, neither empty")
     finite("beta", beta)
     finite("linear_beta", linear_beta)
-    if beta <= 0:
-        raise refuse("beta", beta, "a positive number")
+    if not 0 < beta <= _LARGEST_SITU_BOUND:
+        raise refuse("beta", beta, f"a positive number up to {_LARGEST_SITU_BOUND:g}")
+    if linear_beta > _LARGEST_SITU_BOUND:
+        raise refuse("linear_beta", linear_beta, f"a number up to {_LARGEST_SITU_BOUND:g}, or 0 for no clip")
     return Situ(beta, max(linear_beta, 0.0), activate_left)
 
 
@@ -102,10 +119,17 @@ def kda_inputs(names: Sequence[str], inputs: Sequence[Tensor], layout: str) -> t
 
 
 def gate(
-    x: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, raw: bool, bounded: bool, lower_bound: float
+    x: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, raw: bool, bounded: bool, bound: float | None
 ) -> Gate:
-    """The gate of `x`, which is [B, T, HV, K]."""
+    """The gate of `x`, which is [B, T, HV, K]. The last three are the operators' three options for it."""
+    # vllm-ascend passes the default bound with every gate.
+    lower_bound = STEEPEST_BOUND if bound is None else bound
+    if not bounded:
+        unused("lower_bound", lower_bound, STEEPEST_BOUND, "without use_gate_in_kernel and safe_gate")
     if not raw:
+        reason = "without use_gate_in_kernel=True, since the gate is then the log decay itself"
+        absent(reason, A_log=A_log, dt_bias=dt_bias)
+        unused("safe_gate", bounded, False, reason)
         return Gate(x, GateForm.GIVEN, None, None, 0.0)
     heads, width = x.shape[2:]
     if A_log is None:

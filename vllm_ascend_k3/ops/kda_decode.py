@@ -34,9 +34,9 @@ def _body(
     checks.tensor("beta", beta, dtype, device, (tokens, heads))
     checks.tensor("output_gate", output_gate, dtype, device, gate.shape)
     checks.tensor("norm_weight", norm_weight, checks.FLOAT32, device, (dim,))
-    if not 0 < epsilon < 1:
-        raise checks.refuse("epsilon", epsilon, "a value between 0 and 1")
-    decay = checks.gate(gate[None], A_log, dt_bias, True, lower_bound is not None, lower_bound or 0.0)
+    if not checks.SMALLEST <= epsilon < 1:
+        raise checks.refuse("epsilon", epsilon, "a value between 0 and 1, in float32's range")
+    decay = checks.gate(gate[None], A_log, dt_bias, True, lower_bound is not None, lower_bound)
 
     sequences = checks.sequence_count(cu_seqlens, 1, device)
     checks.state_pool("state_pool", state_pool, device, heads, dim, dim)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch, library
-from vllm_ascend_k3.ops.operands import STEEPEST_BOUND, KdaNeeds
+from vllm_ascend_k3.ops.operands import KdaNeeds
 
 
 def _body(
@@ -26,12 +26,9 @@ def _body(
     checks.tensor("g", g, checks.FLOATS, g.device)
     if chunk_size not in (32, 64, 128):
         raise checks.refuse("chunk_size", chunk_size, "32, 64 or 128")
-    if safe_gate and not use_gate_in_kernel:
-        raise checks.refuse("safe_gate", True, "False without use_gate_in_kernel")
     x = checks.as_bsnd(g, layout)
     checks.sequence_count(cu_seqlens, x.shape[0], g.device)
-    bound = STEEPEST_BOUND if lower_bound is None else lower_bound
-    gate = checks.gate(x, A_log, dt_bias, use_gate_in_kernel, safe_gate, bound)
+    gate = checks.gate(x, A_log, dt_bias, use_gate_in_kernel, safe_gate, lower_bound)
 
     out = g.new_empty(g.shape, dtype=torch.float32)
     if run and out.numel():

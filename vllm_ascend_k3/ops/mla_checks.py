@@ -1,7 +1,5 @@
 """The MLA prolog's argument checks."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -24,12 +22,6 @@ def modes(cache_mode: str, weight_quant_mode: int, **cache_quantisation: int) ->
             raise checks.refuse(name, mode, "0, since neither the cache nor the query can be quantised")
 
 
-def absent(reason: str, **tensors: Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None:
-            raise checks.refuse(name, "a tensor", f"None {reason}")
-
-
 def widths(weight_dq: Tensor, weight_uk: Tensor, weight_dkv_kr: Tensor) -> PrologWidths:
     if weight_uk.dim() != 3 or not weight_uk.numel():
         raise checks.refuse("weight_uk", f"shape {list(weight_uk.shape)}", "[N, D, Hckv], none of them 0")
@@ -43,7 +35,7 @@ def widths(weight_dq: Tensor, weight_uk: Tensor, weight_dkv_kr: Tensor) -> Prolo
 
 def scales(name: str, x: Tensor | None, int8: bool, device: torch.device, *shapes: tuple[int, ...]) -> None:
     if not int8:
-        absent("in this weight_quant_mode", **{name: x})
+        checks.absent("in this weight_quant_mode", **{name: x})
     elif x is None:
         raise checks.refuse(
             name, None, f"a float32 tensor of shape {list(shapes[0])} in this weight_quant_mode"
@@ -69,8 +61,8 @@ def projection(
 
 def norm(name: str, gamma: Tensor, epsilon: float, scale: float, rank: int, like: Tensor) -> Norm:
     checks.tensor(f"rmsnorm_gamma_{name}", gamma, (like.dtype,), like.device, (rank,))
-    if not 0 < epsilon < math.inf:
-        raise checks.refuse(f"rmsnorm_epsilon_{name}", epsilon, "a finite number above 0")
+    if not checks.SMALLEST <= epsilon <= checks.LARGEST:
+        raise checks.refuse(f"rmsnorm_epsilon_{name}", epsilon, "a number above 0, in float32's range")
     return Norm(gamma, epsilon, scale)
 
 
@@ -114,3 +106,14 @@ def paged_cache(
         raise checks.refuse("cache_index", None, f"each token's slot, in shape {list(tokens)}")
     checks.tensor("cache_index", slots, checks.INDICES, like.device, tokens)
     return PagedCache(kv, kr, slots.flatten(), nz)
+
+
+def separate_caches(kv: Tensor, kr: Tensor) -> None:
+    """They may be two views of one tensor, and a wrong split would write one over the other."""
+    for first, second in ((kv, kr), (kr, kv)):
+        offset = (second.data_ptr() - first.data_ptr()) // first.element_size()
+        for stride, size in sorted(zip(first.stride(), first.shape, strict=True), reverse=True):
+            if offset > 0 and size > 1:
+                offset -= stride * min(offset // stride, size - 1)
+        if offset == 0:
+            raise checks.refuse("kr_cache", "a view that overlaps kv_cache", "memory of its own")

@@ -53,7 +53,8 @@ def _body(
         ckvkr_repo_mode=ckvkr_repo_mode,
         quant_scale_repo_mode=quant_scale_repo_mode,
     )
-    mla_checks.absent(
+    checks.unused("tile_size", tile_size, 128, "without a quantised cache")
+    checks.absent(
         "in the modes that this operator has",
         quant_scale_ckv=quant_scale_ckv,
         quant_scale_ckr=quant_scale_ckr,
@@ -98,6 +99,7 @@ def _body(
     q_latent = weight_uq_qr.new_empty(*tokens, q_rank)
     q_latent_scales = x.new_empty(count, 1, dtype=torch.float32)
     if run and count:
+        mla_checks.separate_caches(kv_cache, kr_cache)  # Fake tensors have no addresses.
         out = PrologOutputs(
             query.flatten(0, -3), query_rope.flatten(0, -3), q_latent.flatten(0, -2), q_latent_scales
         )

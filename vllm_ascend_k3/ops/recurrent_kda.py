@@ -31,11 +31,15 @@ def _body(
     safe_gate: bool = True,
     lower_bound: float = -5.0,
     null_slot: int = -1,
+    state_v_first: bool = True,
 ) -> Tensor:
     device = query.device
     inputs = (query, key, value, gate, beta)
     layout = "BSND" if query.dim() == 4 else "TND"
     heads, v_dim, k_dim = checks.kda_inputs(("query", "key", "value", "gate", "beta"), inputs, layout)
+    if not state_v_first:
+        accepted = "True: this pool holds [V, K] states, which npu_chunk_kda_fwd gives with True too"
+        raise checks.refuse("state_v_first", False, accepted)
     checks.state_pool("initial_state", initial_state, device, heads, v_dim, k_dim)
     checks.finite("scale", scale)
     sequences = checks.sequence_count(cu_seqlens, 1, device)
@@ -43,11 +47,15 @@ def _body(
     _check_slots(ssm_state_indices, q, sequences)
     if num_accepted_tokens is not None:
         checks.tensor("num_accepted_tokens", num_accepted_tokens, checks.INDICES, device, (sequences,))
-    decay = checks.gate(g, A_log, dt_bias, use_gate_in_kernel, safe_gate, lower_bound)
+    # safe_gate is True by default, so that alone does not ask for a gate.
+    decay = checks.gate(g, A_log, dt_bias, use_gate_in_kernel, safe_gate and use_gate_in_kernel, lower_bound)
+    if not use_beta_sigmoid_in_kernel:
+        reason = "without use_beta_sigmoid_in_kernel=True, whose sigmoid it doubles"
+        checks.unused("allow_neg_eigval", allow_neg_eigval, False, reason)
 
     out = value.new_empty(value.shape)
     if run and out.numel():
-        beta_scale = 2.0 if use_beta_sigmoid_in_kernel and allow_neg_eigval else 1.0
+        beta_scale = 2.0 if allow_neg_eigval else 1.0
         tokens = Tokens(
             q, k, v, decay, beta, scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, beta_scale,
             cu_seqlens,
@@ -79,7 +87,7 @@ _operator = library.define(
     " Tensor(a!) initial_state, Tensor cu_seqlens, Tensor ssm_state_indices, Tensor? A_log, Tensor? dt_bias,"
     f" Tensor? num_accepted_tokens=None, float scale={_SCALE}, bool use_qk_l2norm_in_kernel=True,"
     " bool use_gate_in_kernel=True, bool use_beta_sigmoid_in_kernel=False, bool allow_neg_eigval=False,"
-    " bool safe_gate=True, float lower_bound=-5.0, int null_slot=-1) -> Tensor",
+    " bool safe_gate=True, float lower_bound=-5.0, int null_slot=-1, bool state_v_first=True) -> Tensor",
     _body,
 )
 
@@ -105,15 +113,18 @@ def npu_recurrent_kda(
     safe_gate: bool = True,
     lower_bound: float = -5.0,
     null_slot: int = -1,
+    state_v_first: bool = True,
 ) -> Tensor:
     """Advances packed sequences through the pool `initial_state`, [slots, HV, V, K], in place.
 
     A sequence starts from the slot of its last accepted token (by default its first slot), and the state
     after each token goes to that token's slot. A slot that is negative, outside the pool or `null_slot` is
     never touched, and a sequence that starts from one gives zeros. Returns the output, shaped like `value`.
+
+    A state from `npu_chunk_kda_fwd` needs `state_v_first=True` there. Here no other value is accepted.
     """
     return _operator(
         query, key, value, gate, beta, initial_state, cu_seqlens, ssm_state_indices, A_log, dt_bias,
         num_accepted_tokens, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
-        allow_neg_eigval, safe_gate, lower_bound, null_slot,
+        allow_neg_eigval, safe_gate, lower_bound, null_slot, state_v_first,
     )  # fmt: skip

@@ -24,6 +24,10 @@ def _body(
     norm = checks.norm(("weight", "epsilon"), weight, epsilon, x)
     if activation not in _ACTIVATIONS:
         raise checks.refuse("activation", repr(activation), "one of " + ", ".join(_ACTIVATIONS))
+    if gate is None:
+        checks.unused("activation", activation, "sigmoid", "without a gate to apply it to")
+    if not prenorm:
+        checks.unused("residual_in_fp32", residual_in_fp32, False, "without prenorm, which returns the sum")
     for name, given in (("gate", gate), ("residual", residual)):
         if given is not None:
             checks.tensor(name, given, checks.FLOATS, x.device, x.shape)

@@ -11,10 +11,8 @@ def _dequantization(
     x: Tensor, groups: int, weight_scale: Tensor | None, activation_scale: Tensor | None, bias: Tensor | None
 ) -> Dequantization | None:
     if x.dtype != torch.int32:
-        given = {"weight_scale": weight_scale, "activation_scale": activation_scale, "bias": bias}
-        for name, value in given.items():
-            if value is not None:
-                raise checks.refuse(name, "a tensor", "None, since a bfloat16 x is already dequantised")
+        reason = "with a bfloat16 x, which is already dequantised"
+        checks.absent(reason, weight_scale=weight_scale, activation_scale=activation_scale, bias=bias)
         return None
     if weight_scale is None or activation_scale is None:
         name = "weight_scale" if weight_scale is None else "activation_scale"

@@ -103,10 +103,11 @@ class Case:
 
     @property
     def options(self):
+        raw = self.form != "given"
         return dict(
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            use_gate_in_kernel=self.form != "given",
+            A_log=self.A_log if raw else None,
+            dt_bias=self.dt_bias if raw else None,
+            use_gate_in_kernel=raw,
             safe_gate=self.form == "bounded",
             lower_bound=self.lower_bound,
             use_qk_l2norm_in_kernel=self.activates,

@@ -41,6 +41,11 @@ SHARED = [
     ),
     (dict(cu_seqlens=int32([0])), "cu_seqlens: got shape [1], expected [N + 1]"),
     (dict(cu_seqlens=offsets([2, 2]).to("meta")), "cu_seqlens: got a tensor on meta, expected one on cpu"),
+    (dict(scale=1e39), "scale: got 1e+39, expected a finite number in float32's range"),
+    (dict(use_gate_in_kernel=False), "A_log: got a tensor, expected None without use_gate_in_kernel"),
+    (dict(use_gate_in_kernel=False, A_log=None), "dt_bias: got a tensor, expected None without use_gate_in"),
+    (dict(safe_gate=False, lower_bound=-1.0), "lower_bound: got -1.0, expected -5.0 without use_gate_in"),
+    (dict(state_v_first=False), "state_v_first: got False, expected True"),
 ]
 RECURRENT = [
     (dict(query=Q[0]), "query: got shape [2, 128], expected [T, H, D]"),
@@ -62,8 +67,20 @@ RECURRENT = [
         "ssm_state_indices: got shape [2], expected [4], a slot per token, or [2,",
     ),
     (dict(num_accepted_tokens=int32([1])), "num_accepted_tokens: got shape [1], expected [2]"),
+    (
+        dict(use_beta_sigmoid_in_kernel=False, allow_neg_eigval=True),
+        "allow_neg_eigval: got True, expected False without use_beta_sigmoid_in_kernel",
+    ),
 ]
+NO_POOL = dict(state_pool=None, state_indices=None)
 CHUNK = [
+    (dict(NO_POOL, output_final_state=True), "Pass True for [N, HV, V, K], which npu_recurrent_kda"),
+    (dict(NO_POOL, initial_state=CASE.states(2)), "state_v_first: got None, expected True or False"),
+    (dict(scale=1e-30), "scale: got 1e-30, expected 0 or a magnitude from 1e-12"),
+    (dict(NO_POOL, null_slot=0), "null_slot: got 0, expected -1 without state_pool"),
+    (dict(use_gate_in_kernel=False, A_log=None, dt_bias=None), "safe_gate: got True, expected False without"),
+    (dict(safe_gate=None), "lower_bound: got -5.0, expected None without use_gate_in_kernel and safe_gate"),
+    (dict(chunk_indices=[0, 0, 1, 0]), "chunk_indices: got a value, expected None, unless it and cu_seqlens"),
     (dict(layout="tnd"), "layout: got 'tnd', expected one of BSND, BNSD, TND, NTD"),
     (dict(layout="BSND"), "q: got shape [4, 2, 128], expected [B, T, H, D]"),
     (dict(q=Q.int()), "q: got dtype torch.int32"),
@@ -77,7 +94,7 @@ CHUNK = [
     (dict(state_indices=None), "state_indices: got None, expected 2 slots"),
     (dict(state_pool=None), "state_indices: got a tensor, expected None without state_pool"),
     (
-        dict(state_pool=None, state_indices=None, initial_state=CASE.states(1)),
+        dict(NO_POOL, initial_state=CASE.states(1), state_v_first=True),
         "initial_state: got shape [1, 2,",
     ),
     (dict(has_initial_state=int32([1, 1])), "has_initial_state: got dtype torch.int32, expected torch.bool"),

@@ -12,6 +12,7 @@ def bf16(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16)
 
 
+PACKED_CACHE = bf16(2, PAGE, 1, 96)
 # The weight mode, the argument that the error must name, its value, and any others.
 BAD = [
     (0, "cache_mode", "PA_BLK_NZ"),
@@ -22,6 +23,11 @@ BAD = [
     (2, "query_quant_mode", 1),
     (0, "ckvkr_repo_mode", 1),
     (0, "quant_scale_repo_mode", 1),
+    (0, "tile_size", 64),
+    (0, "rmsnorm_epsilon_cq", 1e-50),
+    (0, "rmsnorm_epsilon_cq", 1e39),
+    (0, "kr_cache", PACKED_CACHE[..., :16], ("kv_cache", PACKED_CACHE[..., 8:88])),
+    (0, "kr_cache", PACKED_CACHE[..., 64:80], ("kv_cache", PACKED_CACHE[..., :80])),
     (0, "quant_scale_ckv", torch.ones(1)),
     (0, "quant_scale_ckr", torch.ones(1)),
     (0, "actual_seq_len", torch.ones(1)),

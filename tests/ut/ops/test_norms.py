@@ -132,6 +132,9 @@ X, BANK, WEIGHT = torch.ones(2, 8), torch.ones(2, 3, 8), torch.ones(8)
         ),
         (lambda: ops.npu_situ_and_mul(X[:, :7]), "x: got shape [2, 7]"),
         (lambda: ops.npu_situ_and_mul(X, 0.0), "beta: got 0.0"),
+        (lambda: ops.npu_situ_and_mul(X, 1e38), "beta: got 1e+38"),
+        (lambda: ops.npu_situ_and_mul(X, 4.0, 1e38), "linear_beta: got 1e+38"),
+        (lambda: ops.npu_rms_norm(X, None, 1e39), "epsilon: got 1e+39"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -25,7 +25,7 @@ def calls():
         "chunk": (
             OPS.npu_chunk_kda_fwd,
             chunk,
-            dict(options, initial_state=case.states(2), output_final_state=True),
+            dict(options, initial_state=case.states(2), output_final_state=True, state_v_first=False),
         ),
         "chunk-pool": (
             OPS.npu_chunk_kda_fwd,

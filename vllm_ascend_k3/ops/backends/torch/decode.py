@@ -1,13 +1,13 @@
 """The fused decode step in plain PyTorch."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_k3.ops.backends.torch.conv import convolve
 from vllm_ascend_k3.ops.backends.torch.kda import delta_rule, l2_norm, log_decay
+from vllm_ascend_k3.ops.backends.torch.norm import normalised
 from vllm_ascend_k3.ops.backends.torch.sequences import sequences_of
-from vllm_ascend_k3.ops.operands import DecodeStep, StatePool
+from vllm_ascend_k3.ops.operands import DecodeStep, Norm, StatePool
 
 
 def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
@@ -45,7 +45,7 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
         for index, (t, token) in enumerate(zip(range(start, end), tokens, strict=True)):
             q, k = l2_norm(token[:2])
             state, u, o = delta_rule(state, q * dim**-0.5, k, token[2], decay[t], beta[t])
-            out[t] = F.rms_norm(o, (dim,), eps=step.epsilon) * gates[t]
+            out[t] = normalised(o, Norm(None, step.epsilon)) * gates[t]
             if records is not None:
                 records[slots[-1], :, :, index] = torch.stack((k, u, decay[t]), dim=1)
             elif pool.holds(slots[index]):

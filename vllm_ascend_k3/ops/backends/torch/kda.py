@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend_k3.ops.backends.torch.norm import inverse_root
 from vllm_ascend_k3.ops.backends.torch.sequences import prefills, sequences_of
 from vllm_ascend_k3.ops.operands import L2_NORM_EPSILON, Gate, GateForm, StatePool, Tokens
 
@@ -28,7 +29,7 @@ def log_decay(gate: Gate) -> Tensor:
 
 
 def l2_norm(x: Tensor) -> Tensor:
-    return x / (x.square().sum(-1, keepdim=True) + L2_NORM_EPSILON).sqrt()
+    return x * inverse_root(x.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)
 
 
 def _activate(tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -74,7 +75,10 @@ def recurrent_kda(tokens: Tokens, pool: StatePool, accepted: Tensor | None, out:
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """One chunk, [HV, C, *], from a state [HV, K, V]. Returns its output and the state after it."""
+    """One chunk, [HV, C, *], from a state [HV, K, V]. Returns its output and the state after it.
+
+    With more than one token, no log decay may be positive.
+    """
     total = g.clamp(min=_STEEPEST_LOG_DECAY).cumsum(1)
     # Entry [i, j] is key j, decayed until token i. Only j <= i is used.
     keys = (total[:, :, None] - total[:, None]).clamp_(max=0).exp_().mul_(k[:, None])
@@ -94,8 +98,11 @@ def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | N
         state = pool.states[slot].mT.float()
         if not resumes:
             state = torch.zeros_like(state)
-        for first in range(start, end, _CHUNK):
-            chunk = slice(first, min(first + _CHUNK, end))
+        # Where the state grows, a chunk's terms are far larger than their sum. So it goes token by token.
+        grows = tokens.gate.form == GateForm.GIVEN and (tokens.gate.x[row, start:end] > 0).any()
+        size = 1 if grows else _CHUNK
+        for first in range(start, end, size):
+            chunk = slice(first, min(first + size, end))
             o, state = _chunk(state, *(x[row, :, chunk] for x in inputs))
             out[row, chunk] = o.transpose(0, 1)
             if chunk.stop - start == offset and (offset % 64 == 0 or chunk.stop == end) and pool.holds(copy):

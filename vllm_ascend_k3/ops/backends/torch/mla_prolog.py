@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
+from vllm_ascend_k3.ops.backends.torch.norm import inverse_root
 from vllm_ascend_k3.ops.fractal_nz import as_matrix
 from vllm_ascend_k3.ops.mla_operands import CACHE_CHUNK, Norm, PagedCache, Projection, Prolog, PrologOutputs
 
@@ -16,7 +16,9 @@ def _project(x: Tensor, x_scales: Tensor | None, projection: Projection) -> Tens
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
-    return rms_norm(x, x.shape[-1:], norm.gamma.float() * norm.scale, norm.epsilon)
+    return (
+        x * inverse_root(x.square().mean(-1, keepdim=True) + norm.epsilon) * (norm.gamma.float() * norm.scale)
+    )
 
 
 def _rotate(x: Tensor, p: Prolog) -> Tensor:

@@ -6,10 +6,17 @@ from torch import Tensor
 
 from vllm_ascend_k3.ops.operands import Norm
 
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def inverse_root(squares: Tensor) -> Tensor:
+    """Squares that left float32's range give NaN, and not a row of zeros or of wrong digits."""
+    return squares.rsqrt().masked_fill_(squares != squares.clamp(_FLOAT32.tiny, _FLOAT32.max), torch.nan)
+
 
 def normalised(x: Tensor, norm: Norm) -> Tensor:
     """`x` is float32."""
-    y = x * x.square().mean(-1, keepdim=True).add_(norm.epsilon).rsqrt_()
+    y = x * inverse_root(x.square().mean(-1, keepdim=True).add_(norm.epsilon))
     return y if norm.weight is None else y.mul_(norm.weight)
 
 
