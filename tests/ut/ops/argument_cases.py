@@ -175,7 +175,13 @@ def npu_mla_decode():
         seq_lens=int32([20]),
         scale=0.2,
     )
-    return [call], dict(block_table=[int32([[1, 0]])], seq_lens=[int32([19])])
+    return [call], dict(
+        block_table=[int32([[1, 0]])],
+        seq_lens=[int32([19])],
+        cu_seqlens_q=[int32([0, 0])],
+        max_seqlen_q=[2],
+        cu_seqlens_k=[int32([0, 20])],
+    )
 
 
 def npu_dequant_situ_quant():

@@ -33,6 +33,8 @@ EXCEPTIONS = {
     ("npu_recurrent_kda", "safe_gate"): lambda call: not call["use_gate_in_kernel"],
     # It only orders the calls of a compiled graph.
     ("npu_kda_layout_swap12", "dependency"): always,
+    # It only says how to share out the work.
+    ("npu_mla_decode", "cu_seqlens_k"): always,
     # They are written and never read.
     ("npu_mla_prolog_v3", "kv_cache"): always,
     ("npu_mla_prolog_v3", "kr_cache"): always,
