@@ -5,6 +5,7 @@ import torch
 
 from tests.ut.ops.prolog_case import K3, PAGE, SMALL, inputs, packed, run_and_compare
 from vllm_ascend_k3 import ops
+from vllm_ascend_k3.bench.model import modelled
 
 MODES = pytest.mark.parametrize("mode", [0, 1, 2], ids=["bf16", "int8-up", "int8"])
 
@@ -24,6 +25,16 @@ def test_k3s_widths(twin_backend, tokens, mode):
 @MODES
 def test_three_windows_of_tokens(backend, mode):
     run_and_compare(inputs(2051, (32, 32, 48, 1, 48, 16), mode=mode, rope=True))
+
+
+def test_no_flag_can_overflow_in_seventeen_windows(twin_backend):
+    arguments = packed(inputs(16 * 1024 + 1, (32, 32, 48, 1, 48, 16), mode=2))
+    # A dry run is quicker, and has the same checks.
+    with modelled() as timing:
+        ops.npu_mla_prolog_v3(**arguments)
+    (launch,) = timing.launches
+    sets = [site.executions for site in launch.sites if site.call == "CrossCoreSetFlag"]
+    assert min(sets) >= 17
 
 
 WIDTHS = {
