@@ -127,7 +127,7 @@ def test_it_keeps_the_server_until_ctrl_c(kept):
 def test_compare_fails_a_server_with_another_a_log(torch_record, tmp_path, capsys):
     model = changed(MODEL, tmp_path / "changed", {A_LOG: lambda x: x + 0.1})
     with running(model, VLLM_ASCEND_K3_BACKEND="torch") as server:
-        assert cli.main(["compare", torch_record, server.url]) == 1
+        assert cli.main(["compare", torch_record, server.url]) == 1, server.log()[-5000:]
     assert "It starts in `prefill text 1`, at prompt token" in capsys.readouterr().out
 
 

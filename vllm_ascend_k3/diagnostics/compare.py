@@ -18,7 +18,7 @@ from vllm_ascend_k3.diagnostics.record import TOP_TOKENS, Completion, Part, Reco
 from vllm_ascend_k3.errors import CommandError
 
 # `python -m tests.sensitivity` shows where these lie between rounding and faults.
-ROUNDING_FACTOR = 4
+ROUNDING_FACTOR = 3
 LEAST_LIMIT = 0.1  # For a float32 server, whose own rounding says nothing of the other's.
 OUTLIER_FACTOR = 10
 OUTLIER_SHARE, OUTLIER_COUNT = 0.02, 2  # A part may have the larger of the two.
@@ -44,7 +44,7 @@ class PartResult:
 
 @dataclass(frozen=True)
 class Comparison:
-    rounding: tuple[float, float]  # Each server's own median distance.
+    rounding: tuple[float, float]  # Each server's own mean distance.
     limit: float
     parts: list[PartResult]
     notes: list[str]
@@ -87,6 +87,8 @@ def compare(a: Record, b: Record) -> Comparison:
             gaps.append(f"{part} has only {len(tokens)} tokens in common")
         else:
             parts.append(_judge(part, tokens, limit))
+    if alone := sorted(a.by_name().keys() ^ others.keys()):
+        notes.append(f"Only one side has these requests: {', '.join(alone)}.")
     notes += [
         f"{name} has no prompt log probabilities, as behind a router: only the ends of prompts are compared."
         for name, record in (("A", a), ("B", b))
@@ -117,10 +119,11 @@ def _distances(a: Completion, b: Completion) -> list[tuple[int, float]]:
 
 
 def _own_rounding(record: Record) -> float:
+    """A mean, so that changes of route count. In a long prompt they add up, and move the median too."""
     distances = [d for x in record.requests if x.as_prompt for _, d in _distances(x, x.as_prompt)]
     if len(distances) < MIN_TOKENS:
         raise CommandError(f"the record of {record.url} is incomplete")
-    return median(distances)
+    return fmean(distances)
 
 
 def _contrast(record: Record) -> float:

@@ -245,6 +245,7 @@ def test_a_damaged_record_is_named(compare, tmp_path):
         ("[" * 100_000, 2, "b.json is damaged"),
         ('{"version": 1}', 2, "b.json is not a record"),
         (json.dumps(record | {"version": 2}), 2, "version 2, and this reads 1"),
+        (keeping(lambda name: name != "prefill long"), 0, "Only one side has these requests: prefill long"),
         (keeping(lambda name: False), 2, "incomplete"),
         (keeping(lambda name: not name.startswith("batch")), 2, "batch has only 0 tokens"),
     ]:
