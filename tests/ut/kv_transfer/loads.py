@@ -13,9 +13,9 @@ from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 from vllm_ascend_k3.kv_transfer import store_client
 from vllm_ascend_k3.kv_transfer.reader import use_tcp
 
-TIMEOUT_S, MASTER = 3, "127.0.0.1:8001"
+TIMEOUT_S, MASTER = 4, "127.0.0.1:8001"
 # Sixteen at a time, these would take Mooncake's client more than its 60 s to fail.
-NUMBERS = np.arange(1, 1 + 500 * 64, dtype=np.int64).reshape(500, 64)
+NUMBERS = np.arange(1, 1 + 1000 * 64, dtype=np.int64).reshape(1000, 64)
 KEYS = [f"key {index}" for index in range(len(NUMBERS))]
 
 

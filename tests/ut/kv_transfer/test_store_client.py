@@ -16,8 +16,8 @@ def test_a_frozen_store_writes_nothing_once_the_load_has_failed():
         command = [sys.executable, Path(__file__).with_name("loads.py")]
         quiet = os.environ | {"MC_LOG_LEVEL": "WARNING", "VLLM_LOGGING_LEVEL": "ERROR"}
         seen = json.loads(subprocess.check_output(command, env=quiet, preexec_fn=network.enter, timeout=300))
-    whole = [500, True]
-    assert seen == {"saved": 500, "loaded": whole, "frozen": 0, "late values": 0, "thawed": whole}
+    whole = [1000, True]
+    assert seen == {"saved": 1000, "loaded": whole, "frozen": 0, "late values": 0, "thawed": whole}
 
 
 @pytest.fixture
