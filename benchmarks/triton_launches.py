@@ -21,7 +21,7 @@ CHOSEN = {
     "moe_group": ["t32", "t8192"],
     "moe_combine": ["t32"],
     "state_copy": ["b1_h12"],
-    "mla_decode": ["b32_h12_even"],
+    "mla_decode": ["b32_h12_even", "b32_h12_t4_even"],
 }
 
 

@@ -174,7 +174,7 @@ def test_the_router_and_the_decode_attention_say_why_they_stay_out(tiny_k3):
     latent, experts = layer.self_attn, layer.mlp.experts.routed_experts
     assert "a graph cannot capture" in mla_decode.install(latent, config).reason
     for owner, name, value, reason in (
-        (config, "speculative_config", object(), "drafts"),
+        (latent.impl, "is_draft_model", True, "draft"),
         (latent.impl, "use_dcp", True, "context parallelism"),
         (latent.impl, "fa_quant_layer", True, "quantised"),
         (latent.impl, "use_flashmla", True, "FlashMLA"),

@@ -3,7 +3,9 @@
 To add an operator, write a function that gives its `Work`, and list its cases in `CASES`.
 """
 
+import random
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -46,12 +48,43 @@ def _kda(new: Tensors, names: str, sequences: int, tokens: int, heads: int) -> t
 
 
 def _chunk_kda_fwd(heads: int, tokens: int, new: Tensors) -> Work:
-    """One sequence that resumes from its state."""
-    arguments, operations = _kda(new, "q k v g", 1, tokens, heads)
-    pool = new(1, heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
-    arguments |= {"chunk_size": CHUNK, "layout": "TND", "state_pool": pool, "state_indices": new.range(1)}
+    return _prompts(heads, [tokens], new)
+
+
+def _prompts(heads: int, lengths: list[int], new: Tensors) -> Work:
+    """Each sequence resumes from its state."""
+    arguments, operations = _kda(new, "q k v g", 1, sum(lengths), heads)
+    pool = new(len(lengths), heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
+    arguments |= {
+        "cu_seqlens": torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=new.device),
+        "chunk_size": CHUNK,
+        "layout": "TND",
+        "state_pool": pool,
+        "state_indices": new.range(len(lengths)),
+    }
     compulsory = size_of(*arguments.values()) + size_of(arguments["v"], pool)
     return Work(ops.npu_chunk_kda_fwd, arguments, compulsory, operations)
+
+
+def _random_prompts(seed: int) -> tuple[str, int, list[int]]:
+    """1 to 64 sequences, cut at random places from up to 16,384 tokens."""
+    draw = random.Random(seed)
+    heads, sequences = draw.choice((6, 12, 24, 48, 96)), draw.randint(1, 64)
+    tokens = draw.randint(sequences, 16384)
+    cuts = [0, *sorted(draw.sample(range(1, tokens), sequences - 1)), tokens]
+    return f"b{sequences}_h{heads}_random{seed}", heads, [end - start for start, end in pairwise(cuts)]
+
+
+# Only a device times these, since the twin would take long.
+_BATCHES = [
+    ("h12_t512", 12, [512]),
+    ("h24_t8192", 24, [8192]),
+    ("h48_t8192", 48, [8192]),
+    ("b8_h12_t1024", 12, [1024] * 8),
+    ("b7_h12_ragged", 12, [900, 44, 3000, 500, 2048, 200, 1500]),
+    ("b64_h6_t128", 6, [128] * 64),
+    *map(_random_prompts, range(30)),
+]
 
 
 def _recurrent_kda(sequences: int, heads: int, tokens: int, new: Tensors) -> Work:
@@ -180,6 +213,7 @@ def _situ_mx_quant(width: int, tokens: int, new: Tensors) -> Work:
 
 CASES = [
     *(Case("chunk_kda_fwd", f"h{h}_t8192", partial(_chunk_kda_fwd, h, 8192)) for h in (6, 12, 96)),
+    *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths), ()) for name, h, lengths in _BATCHES),
     *(
         Case("recurrent_kda", f"b{b}_h{h}_t{t}", partial(_recurrent_kda, b, h, t))
         for t in (1, 8)

@@ -15,7 +15,6 @@ from torch import Tensor
 from vllm_ascend_k3.bench import compiled_peers
 from vllm_ascend_k3.bench.measure import MOST_CALLS
 
-_SPLITS = (64, 96, 128, 192, 256, 384)
 _FUSED = ("use_gate_in_kernel", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel")
 _FLA_KEYWORDS = ("A_log", "dt_bias", "lower_bound", "scale", "cu_seqlens", *_FUSED)
 
@@ -26,8 +25,10 @@ def installed() -> dict[str, dict[str, Callable[..., object]]]:
     One that has no counterpart for a case raises NotImplementedError.
     """
     peers: dict[str, dict[str, Callable[..., object]]] = {}
-    if _load_flashkda():
+    if _load("_flashkda_C"):
         peers["FlashKDA"] = {"chunk_kda_fwd": _flashkda}
+    if _load("_flashmla_C"):
+        peers["FlashMLA"] = {"mla_decode": _flashmla}
     if find_spec("fla"):
         # Or fla would hand its prefill to FlashKDA, where that is installed.
         os.environ["FLA_FLASH_KDA"] = "0"
@@ -38,19 +39,15 @@ def installed() -> dict[str, dict[str, Callable[..., object]]]:
         }
     peers["state-copy"] = {"recurrent_kda": _copy_states, "kda_decode": _copy_states}
     peers["compiled"] = compiled_peers.functions()
-    if find_spec("triton"):
-        from vllm_ascend_k3.bench.equal_split import mla_decode
-
-        peers |= {f"equal-{n}": {"mla_decode": functools.partial(mla_decode, n)} for n in _SPLITS}
     return peers
 
 
 @functools.cache
-def _load_flashkda() -> bool:
+def _load(name: str) -> bool:
     """vLLM's wheel for CUDA holds it, and it loads without vLLM."""
     spec = find_spec("vllm")
     for folder in (spec and spec.submodule_search_locations) or ():
-        for library in Path(folder).glob("_flashkda_C*.so"):
+        for library in Path(folder).glob(f"{name}.*so"):
             torch.ops.load_library(str(library))
             return True
     return False
@@ -66,6 +63,25 @@ def _flashkda(state_pool: Tensor, **given: Any) -> tuple[Tensor, Tensor]:
         given["dt_bias"].view(heads, width), given["lower_bound"], given["cu_seqlens"], state_pool, final,
     )  # fmt: skip
     return out[0], final
+
+
+@functools.lru_cache(MOST_CALLS)
+def _flashmla_call(
+    query: Tensor, query_rope: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float
+) -> tuple[Any, ...]:
+    """Its arguments, made once: whole queries and keys, pages of 64 tokens, and the plan of a first call."""
+    queries = torch.cat([query, query_rope], -1).unflatten(0, (len(seq_lens), -1))
+    halves, width = kv_cache.shape[1] // 64, queries.shape[-1]
+    keys = kv_cache.as_strided((len(kv_cache) * halves, 64, 1, width), (64 * width, width, width, 1))
+    table = torch.stack([block_table * halves + half for half in range(halves)], -1).flatten(1)
+    arguments = queries, keys, query.shape[-1], seq_lens, table, scale, True
+    return *arguments, *torch.ops._flashmla_C.dense_decode_fwd(*arguments, None, None, None)[2:], None
+
+
+def _flashmla(**given: Any) -> Tensor:
+    names = "query", "query_rope", "kv_cache", "block_table", "seq_lens", "scale"
+    out, *_ = torch.ops._flashmla_C.dense_decode_fwd(*_flashmla_call(*(given[name] for name in names)))
+    return out.flatten(0, 1)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """K3's shapes for the operators that have no AscendC kernel."""
 
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -69,12 +70,12 @@ def _state_copy(requests: int, heads: int, new: Tensors) -> Work:
     return Work(ops.npu_state_copy, {**arguments, "requests": rows, **columns}, size_of(*convs, *states), 0)
 
 
-def _mla_decode(lengths: list[int], heads: int, new: Tensors) -> Work:
-    """The pages lie in no order."""
+def _mla_decode(lengths: list[int], heads: int, new: Tensors, *, queries: int = 1) -> Work:
+    """The pages lie in no order. The plan is made once a step, so it is given."""
     page, counts = 128, [length // 128 for length in lengths]
     kv, kr = new(sum(counts), page, 1, 576).split([512, 64], dim=-1)
     pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
-    query, query_rope = new(len(lengths), heads, 512), new(len(lengths), heads, 64)
+    query, query_rope = new(len(lengths) * queries, heads, 512), new(len(lengths) * queries, heads, 64)
     arguments = {
         "query": query,
         "query_rope": query_rope,
@@ -83,11 +84,15 @@ def _mla_decode(lengths: list[int], heads: int, new: Tensors) -> Work:
         "block_table": torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(new.device),
         "seq_lens": torch.tensor(lengths, dtype=torch.int32, device=new.device),
         "scale": 192**-0.5,
+        "cu_seqlens_k": torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=new.device),
     }
+    if queries > 1:
+        arguments |= {"cu_seqlens_q": new.range(0, len(query) + 1, queries), "max_seqlen_q": queries}
     compulsory = size_of(query, query, query_rope, kv, kr)
-    return Work(ops.npu_mla_decode, arguments, compulsory, 2 * sum(lengths) * heads * (576 + 512))
+    return Work(ops.npu_mla_decode, arguments, compulsory, 2 * sum(lengths) * queries * heads * (576 + 512))
 
 
+_CONTEXTS = {"even": [2048] * 32, "uneven": [131072] + [2048] * 31, "long": [16384] * 32}
 _WORKS = {
     "rms_norm": {
         **{f"h{h}_t8192_gated": partial(_gated_norm, h, 8192) for h in (12, 96)},
@@ -100,8 +105,9 @@ _WORKS = {
     "moe_combine": {f"t{t}": partial(_combine, t) for t in (32, 8192)},
     "state_copy": {f"b{b}_h12": partial(_state_copy, b, 12) for b in (1, 8)},
     "mla_decode": {
-        "b32_h12_uneven": partial(_mla_decode, [131072] + [2048] * 31, 12),
-        "b32_h12_even": partial(_mla_decode, [2048] * 32, 12),
+        f"b32_h{h}{f'_t{t}' * (t > 1)}_{name}": partial(_mla_decode, lengths, h, queries=t)
+        for h, t in ((12, 1), (12, 4), (12, 8), (6, 8))
+        for name, lengths in _CONTEXTS.items()
     },
 }
 CASES = [Case(op, name, work, socs=()) for op, works in _WORKS.items() for name, work in works.items()]

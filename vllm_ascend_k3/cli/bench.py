@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
+from collections import defaultdict
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_k3.cli import bench_serving, bench_transfer
+from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _OPS = "Time the operators at K3's shapes: measured on an NPU or a GPU, and elsewhere modelled in the twin."
 _DEFAULT_BACKENDS = {None: ["ascendc"], "cuda": ["triton"], "npu": ["ascendc"]}
 _HEADINGS = "op", "case", "backend", "soc", "kind", "time µs", "limit µs", "x limit", "busiest"
-_COLUMNS = "{:<20} {:<17} {:<11} {:<11} {:<8} {:>10} {:>9} {:>7}  {}"
+_COLUMNS = "{:<20} {:<18} {:<11} {:<11} {:<8} {:>10} {:>9} {:>7}  {}"
 _PROFILE_COLUMNS = "    {:<11} {:>9} {:>9} {:>9} {:>8}  {:<17} {}"
 
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ops.add_argument(
         "--peer",
         action="store_true",
-        help="also model vllm-ascend's kernels on an A3; on a GPU, time FlashKDA, fla and other peers",
+        help="also model vllm-ascend's kernels on an A3; on a GPU, time FlashKDA, FlashMLA and other peers",
     )
     ops.add_argument(
         "--calls",
@@ -98,6 +99,7 @@ def run(args: argparse.Namespace) -> None:
             _print_profile(row.timing, args.profile)
     if args.json:
         print(json.dumps([row.as_json() for row in rows], indent=1))
+    _print_comparisons(rows, {subject.backend for subject in subjects if subject.peer and subject.device})
     for device in {subject.device for _, subject in pairs if subject.device}:
         launch_us, bandwidth, rate = peaks(device, args.calls)
         rates = f"a copy moves {bandwidth / 1e3:,.0f} GB/s and a product makes {rate / 1e6:,.1f} TFLOP/s"
@@ -131,7 +133,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     for backend in dict.fromkeys(args.backend or _DEFAULT_BACKENDS[None if args.soc else device]):
         if backend == "ascendc" and (args.soc or device != "npu"):
             if not twin.is_built(twin.SOCS[0]):
-                raise CommandError("the twin is not built, which `pip install .` does")
+                raise CommandError(twin.NOT_BUILT)
             subjects += [Subject(backend, soc) for soc in dict.fromkeys(args.soc or twin.SOCS)]
         elif backend == "triton" and device is None:
             raise CommandError("--backend triton needs a GPU or an NPU")
@@ -177,8 +179,8 @@ def _check(args: argparse.Namespace, pairs: list[tuple[Case, Subject]]) -> None:
                 )
     elif args.calls > 1:
         raise CommandError("--calls is for measured runs, and some of these are modelled")
-    if args.trace and (args.trace.is_dir() or not os.access(args.trace.parent, os.W_OK)):
-        raise CommandError(f"--trace: cannot write {args.trace}")
+    if args.trace:
+        _trace_file(args.trace).check()
 
 
 def _print_row(row: Row) -> None:
@@ -188,6 +190,20 @@ def _print_row(row: Row) -> None:
         busiest = f"{pipe} {busy_us / row.time_us:.0%}"
     figures = f"{row.time_us:.1f}", f"{row.limit_us:.1f}", f"{row.time_us / row.limit_us:.2f}"
     print(_COLUMNS.format(row.op, row.case, row.backend, row.soc, row.kind, *figures, busiest), flush=True)
+
+
+def _print_comparisons(rows: list[Row], peers: set[str]) -> None:
+    ours = {(row.op, row.case): row.time_us for row in rows if row.backend == "triton"}
+    ratios = defaultdict(list)
+    for row in rows:
+        if row.backend in peers and (row.op, row.case) in ours:
+            ratios[row.op, row.backend].append(row.time_us / ours[row.op, row.case])
+    for (op, peer), each in ratios.items():
+        spread, ahead = f"{min(each):.2f} to {max(each):.2f}", sum(ratio < 1 for ratio in each)
+        line = (
+            f"{op}: {peer} takes {spread} times as long as triton, and is faster in {ahead} of {len(each)}."
+        )
+        print(line, file=sys.stderr)
 
 
 def _print_profile(timing: Timing, count: int) -> None:
@@ -217,16 +233,13 @@ def _print_profile(timing: Timing, count: int) -> None:
     print(flush=True)
 
 
+def _trace_file(path: Path) -> OutputFile:
+    return OutputFile("--trace", path, ("traceEvents",))
+
+
 def _write_trace(path: Path, rows: list[Row]) -> None:
     from vllm_ascend_k3.bench import profile
 
     timings = {f"{row.op} {row.case} {row.backend} {row.soc}": row.timing for row in rows if row.timing}
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(json.dumps(profile.trace(timings)))
-        partial.replace(path)
-    except OSError as error:
-        raise CommandError(f"--trace: cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    _trace_file(path).write(json.dumps(profile.trace(timings)))
     print(f"Wrote {path}, which https://ui.perfetto.dev opens.", file=sys.stderr)

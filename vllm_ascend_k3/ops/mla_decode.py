@@ -1,9 +1,12 @@
-"""MLA's attention for one new token a request, in the absorbed form."""
+"""MLA's attention for up to 16 new tokens a request, in the absorbed form."""
 
+import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch, library
 from vllm_ascend_k3.ops.operands import AttentionNeeds, LatentCache
+
+MAX_SEQLEN_Q = 16
 
 
 def _body(
@@ -15,18 +18,26 @@ def _body(
     block_table: Tensor,
     seq_lens: Tensor,
     scale: float,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int = 1,
+    cu_seqlens_k: Tensor | None = None,
 ) -> Tensor:
-    checks.float_rows("query", query, "requests, H, rank")
-    checks.float_rows("query_rope", query_rope, "requests, H, rope")
+    checks.float_rows("query", query, "T, H, rank")
+    checks.float_rows("query_rope", query_rope, "T, H, rope")
     checks.float_rows("kv_cache", kv_cache, "pages, page, 1, rank")
-    (requests, heads, rank), rope, (pages, page) = query.shape, query_rope.shape[2], kv_cache.shape[:2]
+    (tokens, heads, rank), rope, (pages, page) = query.shape, query_rope.shape[2], kv_cache.shape[:2]
     device, dtype = query.device, (query.dtype,)
-    checks.tensor("query_rope", query_rope, dtype, device, (requests, heads, rope))
+    checks.tensor("query_rope", query_rope, dtype, device, (tokens, heads, rope))
     for name, cache, width in (("kv_cache", kv_cache, rank), ("kr_cache", kr_cache, rope)):
         checks.tensor(name, cache, dtype, device, (pages, page, 1, width))
         if not cache.numel() or cache.stride(3) != 1:
             got = f"shape {list(cache.shape)} and strides {list(cache.stride())}"
             raise checks.refuse(name, got, "a page or more, and a last stride of 1")
+    requests = tokens if cu_seqlens_q is None else _requests(cu_seqlens_q, device)
+    if not 1 <= max_seqlen_q <= (1 if cu_seqlens_q is None else MAX_SEQLEN_Q):
+        raise checks.refuse("max_seqlen_q", max_seqlen_q, f"1, or up to {MAX_SEQLEN_Q} with cu_seqlens_q")
+    if cu_seqlens_k is not None:
+        checks.tensor("cu_seqlens_k", cu_seqlens_k, checks.INDICES, device, (requests + 1,))
     checks.tensor("block_table", block_table, checks.INDICES, device)
     if block_table.dim() != 2 or block_table.shape[0] != requests:
         raise checks.refuse("block_table", f"shape {list(block_table.shape)}", f"[{requests}, most pages]")
@@ -37,13 +48,24 @@ def _body(
     if run and out.numel():
         latents = LatentCache(kv_cache[:, :, 0], kr_cache[:, :, 0], block_table, seq_lens)
         needs = AttentionNeeds(query.dtype, (rank, rope), page)
-        dispatch.launch("mla_decode", device, needs, query, query_rope, latents, scale, out)
+        batch = cu_seqlens_q, max_seqlen_q, cu_seqlens_k
+        dispatch.launch("mla_decode", device, needs, query, query_rope, latents, *batch, scale, out)
     return out
+
+
+def _requests(cu_seqlens_q: Tensor, device: torch.device) -> int:
+    checks.tensor("cu_seqlens_q", cu_seqlens_q, checks.INDICES, device)
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape[0] < 2:
+        raise checks.refuse(
+            "cu_seqlens_q", f"shape {list(cu_seqlens_q.shape)}", "[requests + 1], with a request"
+        )
+    return cu_seqlens_q.shape[0] - 1
 
 
 _operator = library.define(
     "npu_mla_decode(Tensor query, Tensor query_rope, Tensor kv_cache, Tensor kr_cache, Tensor block_table,"
-    " Tensor seq_lens, float scale) -> Tensor",
+    " Tensor seq_lens, float scale, Tensor? cu_seqlens_q=None, int max_seqlen_q=1,"
+    " Tensor? cu_seqlens_k=None) -> Tensor",
     _body,
 )
 
@@ -56,10 +78,27 @@ def npu_mla_decode(
     block_table: Tensor,
     seq_lens: Tensor,
     scale: float,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int = 1,
+    cu_seqlens_k: Tensor | None = None,
 ) -> Tensor:
-    """Each head's softmax mix of the first `seq_lens` cached latents of its request, [requests, H, rank].
+    """Each head's softmax mix of the cached latents that its token sees, [T, H, rank].
 
-    The queries and the caches are as `npu_mla_prolog_v3` leaves them. A length counts as at most what its row
-    of `block_table` holds, and one of 0 or less gives zeros. A page outside the cache reads as zeros.
+    Args:
+        query, query_rope: [T, H, rank] and [T, H, rope], as `npu_mla_prolog_v3` leaves them.
+        kv_cache, kr_cache: [pages, page, 1, rank] and [pages, page, 1, rope].
+        block_table: [requests, most pages]. A page outside the cache reads as zeros.
+        seq_lens: [requests], the new tokens included. A length counts as at most what its row of
+            `block_table` holds. A request's last token sees them all, and each one before it one fewer.
+            A token that sees none gives zeros.
+        cu_seqlens_q: [requests + 1], where each request's tokens start. Without it, each has one.
+        max_seqlen_q: The most tokens in a request, up to 16. One with more gives zeros.
+        cu_seqlens_k: [requests + 1], the running sum of `seq_lens` from 0. It is the plan by which the cache
+            is split, so one made for a step spares each layer from making its own. It must not decrease.
+            Other errors in it cost only time.
     """
-    return _operator(query, query_rope, kv_cache, kr_cache, block_table, seq_lens, scale)
+    return _operator(
+        query, query_rope, kv_cache, kr_cache, block_table, seq_lens, scale, cu_seqlens_q, max_seqlen_q,
+        cu_seqlens_k,
+    )  # fmt: skip

@@ -13,7 +13,13 @@ from vllm_ascend_k3.bench.cases import CASES, Tensors
 @pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 @pytest.mark.parametrize(
     ("peer", "name"),
-    [("FlashKDA", "h6_t8192"), ("fla", "h6_t8192"), ("fla", "b8_h6_t1"), ("fla", "b8_h6_t8")],
+    [
+        ("FlashKDA", "h6_t8192"),
+        ("FlashKDA", "b7_h12_ragged"),
+        ("fla", "h6_t8192"),
+        ("fla", "b8_h6_t1"),
+        ("fla", "b8_h6_t8"),
+    ],
 )
 def test_a_peer_computes_what_ours_does(peer, name):
     functions = gpu_peers.installed().get(peer) or pytest.skip(f"{peer} is not installed")
@@ -45,7 +51,9 @@ def assert_same_results(function, op, name, device):
     ("peer", "op", "name"),
     [
         ("fla", "kda_decode", "b32_h12_t1"),
-        ("equal-128", "mla_decode", "b32_h12_uneven"),
+        ("FlashMLA", "mla_decode", "b32_h12_uneven"),
+        ("FlashMLA", "mla_decode", "b32_h12_t4_even"),
+        ("FlashMLA", "mla_decode", "b32_h12_t8_uneven"),
         ("compiled", "rms_norm", "h12_t8192_gated"),
         ("compiled", "rms_norm", "w7168_t8192_add"),
         ("compiled", "attn_residual", "e4_t8192"),

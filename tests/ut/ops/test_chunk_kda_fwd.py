@@ -113,10 +113,10 @@ def test_checkpoints_from_inside_the_pass(backend, dtype):
     assert torch.equal(pool[7:], before[7:])
 
 
-@pytest.mark.parametrize("mark", [64, 128, 1024, 1088, 1100])
+@pytest.mark.parametrize("mark", [64, 128, 1024, 1088, 1600])
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_checkpoints_of_a_sequence_that_is_cut_into_segments(backend, mark):
-    case = Case.random(1100 if triton_backend.ON_GPU else 200, 1)
+    case = Case.random(1600 if triton_backend.ON_GPU else 200, 1)
     before = case.states(2)
     pool, checkpoint = before.clone(), dict(checkpoint_offsets=int32([mark]), checkpoint_indices=int32([1]))
     out = case.through_pool("chunk", pool, offsets([len(case.q)]), int32([0]), **checkpoint)
@@ -124,3 +124,19 @@ def test_checkpoints_of_a_sequence_that_is_cut_into_segments(backend, mark):
     assert_close(out, want)
     assert_close(pool[0], want_state)
     assert_close(pool[1], case[:mark].definition(before[0])[1])
+
+
+@pytest.mark.parametrize("lengths", [[3, 110, 0, 9, 75], [90, 107]], ids=["ragged", "pair"])
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_only_the_long_sequences_of_a_batch_are_cut(backend, lengths):
+    lengths = [length * (32 if triton_backend.ON_GPU else 1) for length in lengths]
+    case, bounds = Case.random(sum(lengths) + 1, 1), offsets(lengths)
+    before, slots = case.states(len(lengths)), torch.randperm(len(lengths))
+    pool = before.clone()
+    out = case.through_pool("chunk", pool, bounds, slots)
+    for start, end, slot in zip(bounds, bounds[1:], slots, strict=False):
+        if start < end:
+            want, want_state = case[start:end].definition(before[slot])
+            assert_close(out[start:end], want)
+            assert_close(pool[slot], want_state)
+    assert not out[-1].any()

@@ -5,31 +5,33 @@ import re
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import assert_close, int32
+from tests.ut.ops.kda_case import assert_close, int32, offsets
 from tests.ut.ops.row_case import assert_registered, view
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("seeded")
 
 
-def batch(lengths, heads=6, rank=512, rope=64, page=32, dtype=torch.bfloat16):
+def batch(lengths, heads=6, rank=512, rope=64, page=32, dtype=torch.bfloat16, tokens=None, skew=0):
     """The arguments, and each request's keys."""
     counts = [-(-length // page) for length in lengths]
-    cache = torch.full((sum(counts) + 1, page + 1, 1, rank + rope), torch.nan, dtype=dtype)[:, 1:]
+    cache = torch.full((sum(counts) + 1, page + 1, 1, skew + rank + rope), torch.nan, dtype=dtype)
+    cache = cache[:, 1:, :, skew:]
     table = torch.full((len(lengths), max(counts)), sum(counts), dtype=torch.int32)
     keys = [torch.randn(length, rank + rope).to(dtype) for length in lengths]
     for row, pages, own in zip(table, torch.randperm(sum(counts)).split(counts), keys, strict=True):
         row[: len(pages)] = pages
         token = torch.arange(len(own))
         cache[pages[token // page], token % page, 0] = own
-    queries = view(heads, len(lengths), rank + rope, dtype=dtype).transpose(0, 1)
+    queries = view(heads, tokens or len(lengths), rank + rope, dtype=dtype).transpose(0, 1)
     parts = [*queries.split([rank, rope], -1), *cache.split([rank, rope], -1)]
     return [*parts, table, int32(lengths), 2 * (rank + rope) ** -0.5], keys
 
 
-def assert_attended(arguments, keys):
+def assert_attended(arguments, keys, **options):
+    """`keys` are those that each token sees."""
     query, query_rope, *_, scale = arguments
-    out = ops.npu_mla_decode(*arguments)
+    out = ops.npu_mla_decode(*arguments, **options)
     for got, q, own in zip(out, torch.cat([query, query_rope], -1).double(), keys, strict=True):
         if len(own):
             assert_close(got, (scale * q @ own.double().T).softmax(-1) @ own[:, : got.shape[1]].double())
@@ -44,10 +46,46 @@ def assert_attended(arguments, keys):
         ([33, 0, 700, 1, 32, 0], {}),
         ([5, 130, 16], dict(heads=20, rank=32, rope=16, page=48, dtype=torch.float16)),
         ([n * 7 % 40 for n in range(35)], dict(heads=1, rank=64, page=128)),
+        ([70, 3], dict(rank=64, skew=3)),
     ],
 )
 def test_ragged_requests(portable_backend, lengths, shape):
     assert_attended(*batch(lengths, **shape))
+
+
+def causal(keys, counts):
+    return [
+        own[: max(len(own) - later, 0)]
+        for own, n in zip(keys, counts, strict=True)
+        for later in reversed(range(n))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "counts", "shape"),
+    [
+        # Drafts that cross a tile's end, a page's, and the end of a worker's run.
+        ([66, 9, 130, 300, 2], [4, 0, 3, 1, 4], dict(heads=12, page=128)),
+        ([16, 37, 5], [16, 16, 7], dict(heads=5, rank=64, page=16)),
+        ([65, 33], [2, 3], dict(heads=1, rank=32, rope=16, dtype=torch.float16, skew=1)),
+    ],
+)
+def test_drafts_see_the_tokens_before_them(portable_backend, lengths, counts, shape):
+    arguments, keys = batch(lengths, tokens=sum(counts), **shape)
+    options = dict(cu_seqlens_q=offsets(counts), max_seqlen_q=max(counts), cu_seqlens_k=offsets(lengths))
+    assert_attended(arguments, causal(keys, counts), **options)
+
+
+def test_tokens_outside_a_request_and_in_too_long_a_one_give_zeros(portable_backend):
+    arguments, keys = batch([40, 9, 20, 7, 7], heads=2, rank=64, tokens=10)
+    none, starts = keys[0][:0], int32([1, 3, 6, 8, -5, 0])
+    seen = [none, *causal(keys[:1], [2]), *[none] * 3, *causal(keys[2:3], [2]), none, none]
+    assert_attended(arguments, seen, cu_seqlens_q=starts, max_seqlen_q=2)
+
+
+@pytest.mark.parametrize("planned", [[0, 0, 0], [5, 2**30, 70], [500, 3, 40]])
+def test_a_plan_for_other_lengths_gives_the_same_result(portable_backend, planned):
+    assert_attended(*batch([100, 0, 161], heads=2, rank=64), cu_seqlens_k=offsets(planned))
 
 
 def test_lengths_and_pages_that_lie_outside(portable_backend):
@@ -78,6 +116,21 @@ def test_bad_arguments(index, change, message):
     arguments[index] = change(arguments[index])
     with pytest.raises(ValueError, match=re.escape(message)):
         ops.npu_mla_decode(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(max_seqlen_q=2), "max_seqlen_q: got 2, expected 1, or up to 16 with cu_seqlens_q"),
+        (dict(cu_seqlens_q=int32([0, 1, 2]), max_seqlen_q=17), "max_seqlen_q: got 17"),
+        (dict(cu_seqlens_q=int32([0])), "cu_seqlens_q: got shape [1], expected [requests + 1]"),
+        (dict(cu_seqlens_q=int32([0, 2])), "block_table: got shape [2, 1], expected [1, most pages]"),
+        (dict(cu_seqlens_k=int32([3, 7])), "cu_seqlens_k: got shape [2], expected [3]"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        ops.npu_mla_decode(*batch([3, 4])[0], **options)
 
 
 def test_opcheck():

@@ -18,12 +18,21 @@ def fewer_sequences(arguments):
     arguments["num_accepted_tokens"][1] = 1
 
 
+def one_long_prompt(arguments):
+    """The graph was captured with none that is cut."""
+    arguments["cu_seqlens"].copy_(torch.tensor([0, 70, 1000, 8000, 8000, 8100, 3, 0]))
+
+
 def shorter(arguments):
     arguments["cu_seqlens"][1] = 1001
 
 
 def other_lengths(arguments):
     arguments["seq_lens"].copy_(torch.tensor([70001, 1, 0, 2047, 33] + [-5] * 27))
+
+
+def other_drafts(arguments):
+    arguments["cu_seqlens_q"][1:] = torch.randint(0, 9, (32,)).cumsum(0)
 
 
 def other_columns(arguments):
@@ -37,6 +46,7 @@ def tensors(*values):
 @pytest.mark.parametrize(
     ("op", "name", "change"),
     [
+        ("chunk_kda_fwd", "b7_h12_ragged", one_long_prompt),
         ("kda_decode", "b128_h12_t1", None),
         ("kda_decode", "b32_h12_t1", fewer_sequences),
         ("kda_decode", "b32_h6_t8", fewer_sequences),
@@ -54,6 +64,8 @@ def tensors(*values):
         ("state_copy", "b8_h12", other_columns),
         ("mla_decode", "b32_h12_uneven", None),
         ("mla_decode", "b32_h12_uneven", other_lengths),
+        ("mla_decode", "b32_h12_t8_uneven", other_lengths),
+        ("mla_decode", "b32_h6_t8_even", other_drafts),
     ],
 )
 def test_a_graph_replays_on_fresh_inputs(seeded, monkeypatch, op, name, change):

@@ -50,6 +50,7 @@ INTERPRETED = (
     "batch_rows_and_the_defaults",
     "checkpoints_from_inside_the_pass dtype0",
     "checkpoints_of_a_sequence_that_is_cut_into_segments 128",
+    "only_the_long_sequences_of_a_batch_are_cut ragged",
     "ragged_sequences_with_histories_and_checkpoints 384",
     "nan_and_huge_values_stay_where_they_are",
     "histories_whose_channels_lie_apart",

@@ -7,6 +7,7 @@ Ours reads them on the device.
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm_ascend.attention.mla_v1 import AscendMLABackend
@@ -19,17 +20,36 @@ from vllm_ascend_k3.platforms.ascend import backends, mla, seams
 
 class MlaImpl(seams.OpenMlaDecode):
     def attend(self, query: Tensor, query_rope: Tensor, cache: tuple[Tensor, Tensor], batch: Any) -> Tensor:
-        tokens, decode = len(query), batch.decode
-        # Positions and slots lie in the runner's own buffers, which a graph follows. Padding has slot -1.
-        lengths = (decode.input_positions[:tokens] + 1) * (batch.slot_mapping[:tokens] >= 0)
-        return ops.npu_mla_decode(query, query_rope, *cache, decode.block_table[:tokens], lengths, self.scale)
+        # A warm-up and the capture after it may share their metadata, so the first layer always plans anew.
+        if vars(batch.decode).setdefault("k3_first_layer", self) is self:
+            drafts = self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+            batch.decode.k3_plan = _plan(batch, len(query), 1 + drafts)
+        return ops.npu_mla_decode(query, query_rope, *cache, scale=self.scale, **batch.decode.k3_plan)
+
+
+def _plan(batch: Any, tokens: int, max_seqlen_q: int) -> dict[str, Any]:
+    """What all layers of a step share. It comes from the runner's own buffers, which a graph follows."""
+    positions, slots = batch.decode.input_positions[:tokens], batch.slot_mapping[:tokens]
+    starts, counts = None, 1
+    if max_seqlen_q > 1:
+        starts = batch.query_start_loc[: batch.num_decodes + 1]
+        first, counts = starts[:-1].clamp(max=tokens - 1), starts[1:] - starts[:-1]
+        positions, slots = positions[first], slots[first]
+    lengths = (positions + counts) * (slots >= 0)  # Padding has slot -1.
+    return {
+        "block_table": batch.decode.block_table[: len(lengths)],
+        "seq_lens": lengths,
+        "cu_seqlens_q": starts,
+        "max_seqlen_q": max_seqlen_q,
+        "cu_seqlens_k": pad(lengths.cumsum(0), (1, 0)),
+    }
 
 
 def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
     impl, device = layer.impl, next(layer.parameters()).device
     reasons = {
-        "a step with drafts has several tokens a request": config.speculative_config is not None,
+        "it is a draft model's": impl.is_draft_model,
         **mla.cache_reasons(impl),
         "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
     }

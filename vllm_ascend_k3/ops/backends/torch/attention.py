@@ -1,5 +1,7 @@
 """MLA's decode in plain PyTorch, request by request."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -13,10 +15,20 @@ def _rows(pool: Tensor, table: list[int], length: int) -> Tensor:
     return torch.cat(pages or [pool[0, :0]])[:length].float()
 
 
-def mla_decode(query: Tensor, query_rope: Tensor, cache: LatentCache, scale: float, out: Tensor) -> None:
-    page = cache.kv.shape[1]
-    for request, length in enumerate(cache.lengths.clamp(min=0).tolist()):
-        table = cache.block_table[request, : -(-length // page)].tolist()
-        latent, rope = (_rows(pool, table, length) for pool in (cache.kv, cache.kr))
-        scores = (query[request].float() @ latent.T).addmm_(query_rope[request].float(), rope.T)
-        out[request] = scores.mul_(scale).softmax(dim=-1) @ latent
+def mla_decode(
+    query: Tensor, query_rope: Tensor, cache: LatentCache, cu_seqlens_q: Tensor | None, max_seqlen_q: int,
+    cu_seqlens_k: Tensor | None, scale: float, out: Tensor,
+) -> None:  # fmt: skip
+    offsets = torch.arange(len(out) + 1) if cu_seqlens_q is None else cu_seqlens_q.cpu()
+    bounds = pairwise(offsets.clamp(0, len(out)).cummax(0).values.tolist())
+    out.zero_()
+    for table, length, (start, end) in zip(cache.block_table, cache.lengths.tolist(), bounds, strict=True):
+        if length > 0 and end - start <= max_seqlen_q:
+            pages = table[: -(-length // cache.kv.shape[1])].tolist()
+            latent, rope = (_rows(pool, pages, length) for pool in (cache.kv, cache.kr))
+            for token in range(max(start, end - len(latent)), end):
+                seen = slice(len(latent) - (end - 1 - token))
+                scores = (query[token].float() @ latent[seen].T).addmm_(
+                    query_rope[token].float(), rope[seen].T
+                )
+                out[token] = scores.mul_(scale).softmax(dim=-1) @ latent[seen]

@@ -32,16 +32,16 @@ def log2_decay(
 ) -> tensor:
     """The gate of one head's inputs `x`, [..., K]."""
     x = x.to(tl.float32)
-    if dt_bias is not None:
-        x += tl.load(dt_bias + head * K + channels)
+    bias = 0.0 if dt_bias is None else tl.load(dt_bias + head * K + channels)
     if GATE == _GIVEN:
-        g = x * _LOG2_E
+        g = (x + bias) * _LOG2_E
     else:
         rate = tl.exp(tl.load(A_log + head)) * -_LOG2_E
         if GATE == BOUNDED:
-            root = tl.rsqrt(1 + tl.exp2(rate * x))  # squared, it is cheaper than a division
+            root = tl.rsqrt(1 + tl.exp2(rate * x + rate * bias))  # squared, it is cheaper than a division
             g = (lower_bound * _LOG2_E) * root * root
         else:
+            x += bias
             # Where 1 + e would lose e's digits, the logarithm's series takes over.
             e = tl.exp(-tl.abs(x))
             g = rate * (tl.where(x < 0, 0.0, x) + tl.where(e < 0.01, e - 0.5 * e * e, tl.log(1 + e)))
@@ -52,5 +52,6 @@ def log2_decay(
 def write_strength(beta: tensor, beta_scale: tensor, SIGMOID: tl.constexpr) -> tensor:
     beta = beta.to(tl.float32)
     if SIGMOID:
-        beta = beta_scale / (1 + tl.exp(-beta))
+        root = tl.rsqrt(1 + tl.exp2(beta * -_LOG2_E))
+        beta = beta_scale * root * root
     return beta

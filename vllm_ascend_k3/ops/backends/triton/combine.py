@@ -33,8 +33,12 @@ def combine(
 def moe_combine(y: Tensor, rows: Tensor, weights: Tensor, norm: Norm, out: Tensor) -> None:
     tokens, width = out.shape
     block = triton.next_power_of_2(width)
+    settings = settings_for(y.device)
+    per_warp = settings.per_warp.get("moe_combine", 0)
+    if tokens <= settings.processors:
+        per_warp //= 4  # With a multiprocessor to itself, a token gains from more loads in flight.
     run(
         combine, (tokens,), y.device, *strided(y, 1), y.shape[0], dense(rows), dense(weights),
         dense(norm.weight), norm.epsilon, out, TOP_K=rows.shape[1], WIDTH=width, BLOCK=block,
-        **warps_for(block, settings_for(y.device).per_warp.get("moe_combine", 0)),
+        **warps_for(block, per_warp),
     )  # fmt: skip

@@ -12,9 +12,12 @@ from torch import Tensor
 from triton.language import tensor
 
 from vllm_ascend_k3.ops.backends.triton.launch import padded, run
+from vllm_ascend_k3.ops.backends.triton.numbers import dot
 from vllm_ascend_k3.ops.backends.triton.settings import settings_for
 
 _BLOCK = 512
+# The side of the square of groups that a program of `count` takes.
+_SIDE = 32
 
 
 @triton.jit
@@ -33,11 +36,16 @@ def _sizes(groups: tensor, wanted: tensor) -> tensor:
 @triton.jit(do_not_specialize=["pairs", "first", "blocks"])
 def count(
     experts: tensor, pairs: tensor, first: tensor, sizes: tensor, blocks: tensor,
-    GROUPS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+    GROUPS: tl.constexpr, BLOCK: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, wanted = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    """Counts SIDE² groups with one product: a pair matches one quotient and one remainder."""
+    block, digits = tl.program_id(0), tl.arange(0, SIDE)
+    quotients = tl.program_id(1) * SIDE + digits[:, None]
     groups = _groups(experts, block * BLOCK + tl.arange(0, BLOCK), pairs, first, GROUPS)
-    tl.store(sizes + wanted * blocks + block, _sizes(groups, wanted), wanted <= GROUPS)
+    high = tl.where(groups[None, :] // SIDE == quotients, 1.0, 0.0).to(tl.float16)
+    low = tl.where(groups[:, None] % SIDE == digits[None, :], 1.0, 0.0).to(tl.float16)
+    wanted = quotients * SIDE + digits[None, :]
+    tl.store(sizes + wanted * blocks + block, dot(high, low).to(tl.int32), wanted <= GROUPS)
 
 
 @triton.jit(do_not_specialize=["pairs", "first", "blocks"])
@@ -63,15 +71,21 @@ def place(
 
 def moe_group(experts: Tensor, first: int, counts: Tensor, tokens: Tensor, rows: Tensor) -> None:
     device, pairs, groups = experts.device, experts.numel(), counts.shape[0]
-    tuning = dict(GROUPS=groups, BLOCK=padded(min(pairs, _BLOCK)), **settings_for(device).group)
-    blocks, tile = triton.cdiv(pairs, _BLOCK), tuning["TILE"]
-    inputs, ends = (experts.contiguous(), pairs, first), None
-    if blocks > 1:
+    settings, inputs = settings_for(device), (experts.contiguous(), pairs, first)
+    if pairs <= _BLOCK:
+        tuning = dict(settings.group, BLOCK=padded(pairs))
+        blocks, ends, places = 1, None, max(pairs, groups)
+    else:
+        tuning = settings.group_blocks
+        blocks, places = triton.cdiv(pairs, tuning["BLOCK"]), pairs
         sizes = counts.new_empty(groups + 1, blocks)
-        run(count, (blocks, triton.cdiv(groups + 1, tile)), device, *inputs, sizes, blocks, **tuning)
+        run(
+            count, (blocks, triton.cdiv(groups + 1, _SIDE**2)), device, *inputs, sizes, blocks,
+            GROUPS=groups, BLOCK=tuning["BLOCK"], SIDE=_SIDE,
+        )  # fmt: skip
         torch.sum(sizes[:-1], 1, dtype=torch.int32, out=counts)
         ends = sizes.flatten().cumsum(0, dtype=torch.int32)
     run(
-        place, (triton.cdiv(max(pairs, groups) if ends is None else pairs, tile),), device,
-        *inputs, ends, blocks, counts, tokens, rows, TOP_K=experts.shape[1], **tuning,
+        place, (triton.cdiv(places, tuning["TILE"]),), device, *inputs, ends, blocks, counts, tokens, rows,
+        TOP_K=experts.shape[1], GROUPS=groups, **tuning,
     )  # fmt: skip

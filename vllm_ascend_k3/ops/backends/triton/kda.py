@@ -8,8 +8,8 @@ from torch import Tensor
 from vllm_ascend_k3.ops.backends.triton.launch import dense, padded, pool_arguments, run, strided
 from vllm_ascend_k3.ops.backends.triton.prepare import prepare
 from vllm_ascend_k3.ops.backends.triton.recurrent import recur
-from vllm_ascend_k3.ops.backends.triton.scan import scan, summarise
-from vllm_ascend_k3.ops.backends.triton.settings import settings_for
+from vllm_ascend_k3.ops.backends.triton.scan import FEWEST_SEGMENTS, scan, summarise
+from vllm_ascend_k3.ops.backends.triton.settings import Settings, settings_for
 from vllm_ascend_k3.ops.operands import StatePool, Tokens
 
 # Chunks of 32 tokens: the longest whose halves a bounded gate cannot decay out of bfloat16's range.
@@ -61,37 +61,45 @@ def recurrent_kda(tokens: Tokens, pool: StatePool, accepted: Tensor | None, out:
     )  # fmt: skip
 
 
+def _spans(settings: Settings, programs: int, length: int) -> int:
+    """Into how many spans `scan` divides `length` tokens, if each takes so many programs. 0 cuts nothing."""
+    room = settings.processors // programs
+    # Two programs on a multiprocessor are each a third slower, which only the first few segments make up for.
+    room = max(room, min(2 * room, 4))
+    spans = min(room, length // _CHUNK // settings.segment_chunks, settings.most_segments)
+    return spans if spans >= FEWEST_SEGMENTS.value else 0
+
+
 def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | None, out: Tensor) -> None:
     _, heads, v_dim, k_dim = pool.states.shape
     _, sequences, length = batch = _batch(tokens)
-    settings, lanes = settings_for(out.device), sequences * heads
-    room = settings.processors // (lanes * v_dim // settings.scan["ROWS"])
-    tuning = settings.scan if room else settings.crowded_scan
-    segments = max(1, min(room, length // _CHUNK // settings.segment_chunks, settings.most_segments))
+    settings = settings_for(out.device)
+    rows = settings.scan["ROWS"]
+    each = heads * v_dim // rows  # the programs of a sequence or a segment
+    spans = _spans(settings, each, length)
+    tuning = settings.crowded_scan if max(spans, sequences) * each > settings.processors else settings.scan
 
     chunks = length // _CHUNK + sequences
     workspace = (
-        out.new_empty(heads, chunks, 4, _CHUNK, k_dim),  # -K, Q, and Z in two parts
+        out.new_empty(heads, chunks, 4, k_dim, _CHUNK),  # -K, Q, and Z in two parts
         out.new_empty(heads, chunks, _CHUNK, _CHUNK),  # P
         out.new_empty(heads, chunks, k_dim, dtype=torch.float32),  # the decay over the chunk
         chunks,
     )
-    summaries = None
-    if segments > 1:
-        summaries = out.new_empty(lanes, segments, v_dim + k_dim, k_dim, dtype=torch.float32)
+    order = out.new_empty(sequences, dtype=torch.int32)
+    sums = out.new_empty(heads, spans, v_dim, k_dim, dtype=torch.float32) if spans else None
+    maps = out.new_empty(heads, spans, 2, k_dim, k_dim) if spans else None
     carried = (
-        *workspace, summaries, segments, *_strided(tokens.v), *pool_arguments(pool), dense(pool.slots),
+        *workspace, sums, maps, spans, *_strided(tokens.v), *pool_arguments(pool), dense(pool.slots),
         dense(has_initial_state), *batch,
     )  # fmt: skip
     shape = dict(HEADS=heads, K=k_dim, OFFSETS=padded(sequences))
     tiles = dict(V=v_dim, CHUNK=_CHUNK, **shape, **tuning)
     run(
-        prepare, (chunks * heads,), out.device, *_inputs(tokens), *workspace, *batch,
+        prepare, (chunks * heads,), out.device, *_inputs(tokens), *workspace, *batch, order,
         LEVELS=_LEVELS, **shape, **_activations(tokens), **settings.prepare,
     )  # fmt: skip
-    if segments > 1:
-        run(
-            summarise, ((v_dim + k_dim) // tuning["ROWS"], segments - 1, lanes), out.device, *carried, **tiles
-        )
+    if spans:
+        run(summarise, ((v_dim + k_dim) // rows, heads, spans - 1), out.device, *carried, **tiles)
     checkpoints = map(dense, pool.checkpoints or (None, None))
-    run(scan, (lanes * v_dim // tuning["ROWS"], segments), out.device, *carried, *checkpoints, out, **tiles)
+    run(scan, ((spans + sequences) * each,), out.device, *carried, order, *checkpoints, out, **tiles)

@@ -49,6 +49,28 @@ def owner(
 
 
 @triton.jit
+def holder(
+    offsets: tensor, token: tensor, sequences: tensor, tokens: tensor, OFFSETS: tl.constexpr
+) -> tensor:
+    """The last sequence that starts no later than `token`, or -1."""
+    index = tl.arange(0, OFFSETS)
+    later = _offsets(offsets, index, index < sequences, tokens) > token
+    return tl.min(tl.where(later, index, sequences), 0) - 1
+
+
+@triton.jit
+def rank_by_length(
+    offsets: tensor, sequence: tensor, sequences: tensor, tokens: tensor, OFFSETS: tl.constexpr
+) -> tensor:
+    """Its place among the sequences, the longest first. No two share one, whatever the offsets."""
+    index = tl.arange(0, OFFSETS)
+    real = index < sequences
+    lengths = _offsets(offsets, index + 1, real, tokens) - _offsets(offsets, index, real, tokens)
+    own = tl.sum(tl.where(index == sequence, lengths, 0), 0)
+    return tl.sum((real & ((lengths > own) | ((lengths == own) & (index < sequence)))).to(tl.int32), 0)
+
+
+@triton.jit
 def holds(slot: tensor, pool_slots: tensor, null_slot: tensor) -> tensor:
     return (slot >= 0) & (slot < pool_slots) & (slot != null_slot)
 
