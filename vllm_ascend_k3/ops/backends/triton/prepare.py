@@ -212,6 +212,9 @@ def prepare(
         strength = write_strength(strength, beta_scale, BETA_SIGMOID)
         if WARPGROUP:
             strength = tl.sum(strength, 1) / 4
+        else:
+            # A strided load leaves gaps in the UB. Z would inherit them, and take eight times the room.
+            strength = tl.sum(tl.where(i == j, strength[:, None], 0.0), 0)
 
         item = head * chunks + chunk
         pack = operands + item * (4 * PART)
