@@ -24,7 +24,7 @@ def table(title, model, names, prefix_tokens, folder):
                 tempfile.TemporaryDirectory() as scratch,
                 VARIANTS[name].serving(model, Path(scratch)) as server,
             ):
-                record.save(recording.record(server.url, prefix_tokens=prefix_tokens), path)
+                path.write_text(recording.record(server.url, prefix_tokens=prefix_tokens).model_dump_json())
         return record.load(path)
 
     base = recorded("base")

@@ -98,7 +98,7 @@ def peaks(soc: str) -> tuple[float, float, float]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(twin.FOLDER / "libascend_twin.so"))
+    library = twin.open_runtime()
     library.twinModelBegin.argtypes = [ctypes.c_bool] * 3 + [ctypes.c_uint64]
     library.twinModelBegin.restype = ctypes.c_bool
     library.twinModelEnd.restype = ctypes.c_char_p

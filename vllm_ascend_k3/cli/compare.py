@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.cli.selftest import seconds
 from vllm_ascend_k3.errors import CommandError
 
@@ -69,16 +70,16 @@ def _is_url(source: str) -> bool:
 
 
 def _save(args: argparse.Namespace) -> int:
-    from vllm_ascend_k3.diagnostics import compare, record
+    from vllm_ascend_k3.diagnostics import compare
 
     if not _is_url(args.a):
         raise CommandError(
             f"--save records a server: expected a URL such as http://127.0.0.1:8000; got {args.a!r}"
         )
-    if (args.save.exists() and not args.save.is_file()) or not os.access(args.save.parent, os.W_OK):
-        raise CommandError(f"--save: cannot write {args.save}")
+    output = OutputFile("--save", args.save, ("format", "version", "url", "requests"))
+    output.check()
     made = _record(args.a, args.prefix_tokens, args)
-    record.save(made, args.save)
+    output.write(made.model_dump_json())
     print(f"Wrote {args.save}: {len(made.requests)} requests to {made.model}.")
     if made.prefix_tokens:
         print(f"The server {compare.describe_hits(made)}.")

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ascend_k3.bench.verdict import TOLERANCE, Layer, Row, advise, runs_on_ascend
+from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, LAYERS_VARIABLE, installed_version
@@ -50,8 +50,8 @@ def _step(name: str, *arguments: object) -> Any:
 def run(args: argparse.Namespace) -> None:
     if find_spec("torch") is None:
         raise CommandError("the operators need torch, which `pip install 'vllm-ascend-k3[cpu]'` brings")
-    if args.report.is_dir() or not os.access(args.report.parent, os.W_OK):
-        raise CommandError(f"--report: cannot write {args.report}")
+    output = OutputFile("--report", args.report, ("version", "tolerance", "rows"))
+    output.check()
     with Isolated(args.timeout) as apart:
         try:
             machine = apart.call(_step, "survey")
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"\nOnly their definitions run on a CPU, so there is nothing to check: {', '.join(left_out)}")
     settings, layers = advise(rows, machine["device"])
     _print_advice(settings, layers, machine["device"])
-    _write(args.report, machine, rows, settings, layers)
+    _write(output, machine, rows, settings, layers)
     print(f"Wrote {args.report}")
     if unused := _failures(row for row in rows if not row.used):
         print(f"Failed, but not used with the present settings: {unused}")
@@ -159,7 +159,11 @@ def _line(row: Row) -> str:
 
 
 def _write(
-    path: Path, machine: dict[str, str], rows: list[Row], settings: dict[str, str], layers: dict[str, Layer]
+    output: OutputFile,
+    machine: dict[str, str],
+    rows: list[Row],
+    settings: dict[str, str],
+    layers: dict[str, Layer],
 ) -> None:
     report = {
         "version": REPORT_VERSION,
@@ -170,10 +174,4 @@ def _write(
         "settings": settings,
         "layers": {name: dataclasses.asdict(layer) for name, layer in layers.items()},
     }
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(report, indent=2) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise CommandError(f"--report: {error}") from error
+    output.write(json.dumps(report, indent=2))

@@ -208,7 +208,10 @@ def _operators(on_ascend: bool) -> list[Finding]:
     for operator in policy.operators():
         # K3's widths fit every kernel, so only the chip can be in the way.
         choice = dispatch.choose(operator, device, SituNeeds(4, 25, True) if "_mx_" in operator else None)
-        findings.append(Finding(operator, choice.backend + (choice.fallback and f" ({choice.fallback})")))
+        found = choice.backend + (choice.fallback and f" ({choice.fallback})")
+        # Dispatch learns of that only at the first launch.
+        is_unbuilt = (choice.backend, device) == ("ascendc", "npu") and ascendc.npu.not_built_reason(operator)
+        findings.append(Finding(operator, "not built" if is_unbuilt else found))
     return findings
 
 

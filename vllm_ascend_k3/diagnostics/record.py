@@ -1,6 +1,5 @@
 """What `compare` keeps of a server, and its file."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -81,17 +80,6 @@ def load(path: Path) -> Record:
         raise CommandError(f"{path} is not UTF-8 text, as a record is") from error
     except ValidationError as error:
         raise CommandError(f"{path} is damaged, or not a record: {first_problem(error)}") from error
-
-
-def save(record: Record, path: Path) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(record.model_dump_json() + "\n", encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def first_problem(error: ValidationError) -> str:

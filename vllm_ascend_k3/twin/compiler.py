@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vllm_ascend_k3.ops.backends.ascendc.twin import FOLDER
+from vllm_ascend_k3.envs import cache_folder
+from vllm_ascend_k3.ops.backends.ascendc.twin import FOLDER, NOT_BUILT
 
-CACHE_VARIABLE = "VLLM_ASCEND_K3_CACHE"
 RUNTIME = FOLDER / "libascend_twin.so"
 HEADERS = FOLDER / "include"
 
@@ -27,13 +27,6 @@ _FLAGS = (
 
 class CompileError(RuntimeError):
     """The compiler's own message, or the rules of the device's C++ that a kernel breaks."""
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm_ascend_k3"
-    folder = Path(os.environ.get(CACHE_VARIABLE) or default).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def build_library(sources: Sequence[str], flags: Sequence[str]) -> Path:
@@ -88,7 +81,7 @@ def system_folders() -> list[str]:
 
 def _twin_cache() -> Path:
     if not (RUNTIME.exists() and HEADERS.is_dir()):
-        raise CompileError("the twin is not built, which `pip install .` does")
+        raise CompileError(NOT_BUILT)
     (cache := cache_folder() / "twin").mkdir(exist_ok=True)
     return cache
 

@@ -8,7 +8,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-from vllm_ascend_k3.twin.compiler import cache_folder
+from vllm_ascend_k3.envs import cache_folder
 from vllm_ascend_k3.twin.programs import Operator
 
 VERSION = "0.27.1rc1"

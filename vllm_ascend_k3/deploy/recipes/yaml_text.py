@@ -11,9 +11,19 @@ from vllm_ascend_k3.deploy.recipes.schema import RecipeError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000
+_TOO_MANY_VALUES = f"the limit is {MAX_VALUES:,} values, with aliases written out"
 
 
 class _Loader(yaml.SafeLoader):
+    nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts while it reads, since PyYAML takes seconds over a list of a megabyte."""
+        self.nodes += 1
+        if self.nodes > 2 * MAX_VALUES:  # Each value may have a key.
+            raise yaml.MarkedYAMLError(problem=_TOO_MANY_VALUES, problem_mark=self.get_mark())
+        return super().compose_node(parent, index)
+
     def number(self, node: yaml.ScalarNode) -> Any:
         if re.fullmatch(r"[-+]?(0|[1-9][\d_]{0,30})", node.value):
             return self.construct_yaml_int(node)
@@ -46,8 +56,10 @@ def parse(text: bytes | str, source: str) -> Any:
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return None
-        if next(islice(_nodes(root), MAX_VALUES, None), None):
-            raise RecipeError(source, f"the limit is {MAX_VALUES:,} values, with aliases written out")
+        if len(nodes := list(islice(_nodes(root), MAX_VALUES + 1))) > MAX_VALUES:
+            raise RecipeError(source, _TOO_MANY_VALUES)
+        if sum(map(_own_characters, nodes)) > MAX_BYTES:
+            raise RecipeError(source, f"the limit is {MAX_BYTES:,} characters, with aliases written out")
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -61,6 +73,12 @@ def parse(text: bytes | str, source: str) -> Any:
         raise RecipeError(source, "it is nested too deeply, or an alias holds itself") from None
     except (ValueError, KeyError, TypeError) as error:  # What PyYAML raises at a value that belies its tag.
         raise RecipeError(source, f"a value cannot be read ({error})") from None
+
+
+def _own_characters(node: yaml.Node) -> int:
+    if isinstance(node, yaml.MappingNode):
+        return sum(len(key.value) for key, _ in node.value)
+    return len(node.value)
 
 
 def _nodes(node: yaml.Node) -> Iterator[yaml.Node]:
