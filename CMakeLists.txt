@@ -61,7 +61,6 @@ function(forward_headers target)
     file(CONFIGURE OUTPUT include/${header} CONTENT "#include \"${target}\"\n")
   endforeach()
 endfunction()
-forward_headers(kernel_operator.h lib/matmul_intf.h)
 forward_headers(twin/numbers.h kernel_tiling/kernel_tiling.h)
 forward_headers(others/host.h
   exe_graph/runtime/infer_shape_context.h exe_graph/runtime/shape.h exe_graph/runtime/storage_shape.h

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 Result = TypeVar("Result")
 
 _PR_SET_PDEATHSIG = 1
+_KILL_SECONDS = 15
 
 
 class IsolatedError(Exception):
@@ -49,7 +50,7 @@ class Isolated:
             process.kill()
             # A driver that hangs may hold even a killed process.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(self.timeout)
+                process.wait(_KILL_SECONDS)
             pipe.close()
 
     def __enter__(self) -> Self:

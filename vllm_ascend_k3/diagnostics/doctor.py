@@ -181,7 +181,7 @@ def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
             topic = f"trial of {operator}"
             if verdict.status == "failed":
                 yield Finding(topic, verdict.reason, _REPORT)
-            elif verdict.status == "unsupported":
+            elif verdict.status != "passed":
                 yield Finding(topic, f"{verdict.backend} cannot serve it: {verdict.reason}", _REPORT)
             elif verdict.backend == "torch":
                 yield Finding(topic, "it would run on the slow torch backend", "allow one of its kernels")

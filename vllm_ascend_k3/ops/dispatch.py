@@ -8,7 +8,7 @@ import functools
 import logging
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -42,11 +42,11 @@ class Choice(NamedTuple):
 
 
 class NoBackendError(ValueError):
-    """No allowed backend takes a call. `reasons` has each one's."""
+    """No allowed backend takes a call. `reasons` has each one's, and `tried` those that got to a launch."""
 
-    def __init__(self, message: str, reasons: Mapping[str, str] | None = None) -> None:
+    def __init__(self, message: str, reasons: Mapping[str, str] | None = None, tried: Collection[str] = ()):
         super().__init__(message)
-        self.reasons = reasons or {}
+        self.reasons, self.tried = reasons or {}, tried
 
 
 def choose(operator: str, device: str, needs: object, refused: Mapping[str, str] | None = None) -> Choice:
@@ -56,23 +56,24 @@ def choose(operator: str, device: str, needs: object, refused: Mapping[str, str]
     """
     ranking = policy.ranking(operator, device)
     refusals: list[str] = []
-    reasons = {}
+    reasons, tried = {}, []
     for backend in ranking.backends:
         module = backend_module(backend)
         if device not in (module.DEVICES or (device,)):
             refusal = f"it runs on {' and '.join(module.DEVICES)}, and the tensors are on {device}"
         else:
             refusal = module.refusal(device, needs)
-        if not refusal and _not_launched:
-            refusal = _not_launched.get((operator, backend, device, needs), "")
-        if not refusal and refused:
-            refusal = refused.get(backend, "")
+        if not refusal and (_not_launched or refused):
+            refusal = _not_launched.get((operator, backend, device, needs)) or (refused or {}).get(
+                backend, ""
+            )
+            tried.append(backend)
         if not refusal:
             return Choice(backend, ranking.reason, "; ".join(refusals))
         reasons[backend] = refusal
         refusals.append(f"{ranking.reason if ranking.named else backend} cannot serve this: {refusal}")
     settings = "" if ranking.named else f" ({ranking.reason})"
-    raise NoBackendError(f"{operator}: {'; '.join(refusals)}{settings}", reasons)
+    raise NoBackendError(f"{operator}: {'; '.join(refusals)}{settings}", reasons, tried)
 
 
 def choose_kda_backend(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[str, str]:

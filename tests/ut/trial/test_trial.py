@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from vllm_ascend_k3 import build_info, envs
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.ops import dispatch, policy
+from vllm_ascend_k3.ops.backends import NotLaunchedError
 from vllm_ascend_k3.ops.backends.triton import settings
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.platforms.ascend.trial import device, ranks, run
@@ -44,10 +46,9 @@ def kernel_of(operator, monkeypatch):
 @pytest.mark.parametrize("operator", PLAN)
 def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
     backend = kernel_of(operator, monkeypatch)
-    assert device.worst_error(operator, PLAN[operator], "cpu") == (
-        backend,
-        pytest.approx(0, abs=run.TOLERANCE / 2),
-    )
+    with monkeypatch.context() as strict:
+        strict.setattr(device, "TOLERANCE", device.TOLERANCE / 2)
+        assert device.verdict_on(operator, PLAN[operator], "cpu") == Verdict("passed", backend)
 
     module = policy.backend_module(backend)
     launch = getattr(module, operator)
@@ -59,7 +60,7 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
         result[len(result) // 2].zero_()
 
     monkeypatch.setattr(module, operator, spoiled)
-    assert device.worst_error(operator, PLAN[operator], "cpu")[1] > run.TOLERANCE
+    assert "is off by" in device.verdict_on(operator, PLAN[operator], "cpu").reason
 
 
 def test_a_write_between_two_slots_is_seen(monkeypatch):
@@ -72,15 +73,30 @@ def test_a_write_between_two_slots_is_seen(monkeypatch):
         pool.as_strided([128], [1], 0).zero_()
 
     monkeypatch.setattr(module, "causal_conv1d", stray)
-    assert device.worst_error("causal_conv1d", PLAN["causal_conv1d"], "cpu")[1] > run.TOLERANCE
+    assert "is off by" in device.verdict_on("causal_conv1d", PLAN["causal_conv1d"], "cpu").reason
 
 
-def test_a_triton_kernel_with_too_many_programs_is_unsupported(monkeypatch):
+def test_a_triton_kernel_with_too_many_programs_is_unavailable(monkeypatch):
     kernel_of("mla_decode", monkeypatch)
     monkeypatch.setattr(settings, "INTERPRETER", replace(settings.NPU, most_programs=0))
     before = dispatch.launch_counts()
-    assert "more than 0 programs" in device.worst_error("mla_decode", PLAN["mla_decode"], "cpu")[1]
+    assert "more than 0 programs" in device.verdict_on("mla_decode", PLAN["mla_decode"], "cpu").reason
     assert dispatch.launch_counts() == before
+
+
+def test_one_call_that_does_not_compile_is_enough(monkeypatch):
+    module = policy.backend_module(kernel_of("state_copy", monkeypatch))
+    launch = module.state_copy
+
+    def second_fails(*operands):
+        if operands[-1].in_place:
+            raise NotLaunchedError("it does not compile")
+        launch(*operands)
+
+    monkeypatch.setattr(module, "state_copy", second_fails)
+    monkeypatch.setattr(dispatch, "_not_launched", {})
+    verdict = device.verdict_on("state_copy", PLAN["state_copy"], "cpu")
+    assert verdict == Verdict("unavailable", "triton", "it does not compile")
 
 
 def test_a_wrong_value_a_crash_and_a_hang_each_cost_only_their_operator(monkeypatch):
@@ -89,13 +105,13 @@ def test_a_wrong_value_a_crash_and_a_hang_each_cost_only_their_operator(monkeypa
     monkeypatch.setenv("OPERATOR_FAULTS", "causal_conv1d=crash,kda_decode=wrong,chunk_kda_fwd=hang")
     monkeypatch.setattr(multiprocessing.current_process(), "_config", {"daemon": True})
     plan = only("causal_conv1d", "kda_decode", "dequant_situ_quant", "situ_mx_quant", "chunk_kda_fwd")
-    try_one = run._try
+    call = Isolated.call
 
-    def impatient(apart, operator, *others):
-        apart.timeout = 0.5 if operator == "chunk_kda_fwd" else apart.timeout
-        return try_one(apart, operator, *others)
+    def impatient(apart, *arguments):
+        apart.timeout = 0.5 if "chunk_kda_fwd" in arguments else apart.timeout
+        return call(apart, *arguments)
 
-    monkeypatch.setattr(run, "_try", impatient)
+    monkeypatch.setattr(Isolated, "call", impatient)
     crashed, wrong, fine, absent, hung = (verdict for _, verdict in run.try_all(plan, "cpu"))
     assert crashed == Verdict("failed", reason="its process ended with SIGSEGV")
     assert wrong.status == "failed" and "is off by" in wrong.reason
@@ -111,7 +127,7 @@ class TestCache:
         self.tried, self.failure, self.chip = [], {}, "Ascend910_9382"
 
         def call(apart, function, name, *arguments):
-            self.tried += arguments[:1] if name == "worst_error" else []
+            self.tried += arguments[:1] if name == "verdict_on" else []
             if name in self.failure:
                 raise IsolatedError(self.failure[name])
             return function(name, *arguments)
@@ -140,7 +156,7 @@ class TestCache:
         assert not self.runs_again()
 
     def test_a_failure_is_kept_and_names_its_file(self):
-        self.failure["worst_error"] = "its process ended with SIGSEGV"
+        self.failure["verdict_on"] = "its process ended with SIGSEGV"
         assert self.runs_again()
         self.failure.clear()
         assert not self.runs_again()
@@ -149,7 +165,7 @@ class TestCache:
         os.unlink(file)
         assert self.runs_again() and self.verdict == PASSED
 
-    @pytest.mark.parametrize("step", ["open_device", "worst_error"])
+    @pytest.mark.parametrize("step", ["open_device", "verdict_on"])
     def test_a_busy_device_is_soon_tried_again(self, step, tmp_path):
         self.failure[step] = "RuntimeError: NPU out of memory"
         self.runs_again()
@@ -157,6 +173,13 @@ class TestCache:
         assert not self.runs_again() and self.verdict.status == "failed"
         os.utime(*tmp_path.glob("trial/*.json"), (0, 0))
         assert self.runs_again() and self.verdict == PASSED
+
+    def test_what_the_deadline_cuts_off_is_soon_tried_again(self, monkeypatch):
+        clock = itertools.chain([0, 0, 0], itertools.repeat(241))
+        monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+        verdicts = run.cached(only("causal_conv1d", "kda_decode"), "cpu")
+        assert self.tried == ["causal_conv1d"] and verdicts["causal_conv1d"] == PASSED
+        assert "ran out of time" in verdicts["kda_decode"].reason and verdicts["kda_decode"].is_transient
 
     def test_a_damaged_file_or_no_place_to_write_costs_only_time(self, tmp_path, monkeypatch):
         self.runs_again()
@@ -167,23 +190,22 @@ class TestCache:
         assert self.runs_again() and self.verdict == PASSED
 
 
-def agreed(verdicts, world_size):
-    store = dist.HashStore()
+def agreed(verdicts, world_size, store):
     with ThreadPoolExecutor(len(verdicts)) as pool:
         first, *others = pool.map(lambda x: ranks.agree(x[1], store, x[0], world_size), enumerate(verdicts))
     assert all(other == first for other in others)
     return first
 
 
-def test_every_rank_gets_the_worst_verdict(monkeypatch):
+def test_every_rank_gets_the_worst_verdict(monkeypatch, tmp_path):
     monkeypatch.setattr(ranks, "_rounds", itertools.repeat(0))
     good, bad = dict.fromkeys("abc", PASSED), {"a": PASSED, "b": Verdict("failed", reason="it crashed")}
-    verdicts = agreed([good, good, bad], 3)
+    verdicts = agreed([good, good, bad], 3, dist.HashStore())
     assert verdicts["a"] == PASSED and verdicts["b"] == Verdict("failed", reason="on rank 2, it crashed")
     assert verdicts["c"].status == "failed" and "on rank 2, it was not tried" in verdicts["c"].reason
 
     monkeypatch.setattr(ranks, "WAIT", timedelta(seconds=0.5))
-    verdict = agreed([good, good], 4)["a"]
+    verdict = agreed([good, good], 4, dist.FileStore(str(tmp_path / "store")))["a"]
     assert verdict.status == "failed" and verdict.reason.endswith("2, 3")
 
 

@@ -75,4 +75,4 @@ def refusal(
 def _unsupported(operator: str) -> str:
     assert verdicts is not None
     status, backend, reason, _ = verdicts[operator]
-    return f"{backend} cannot serve {operator}: {reason}" if status == "unsupported" else ""
+    return f"{backend} cannot serve {operator}: {reason}" if status != "passed" else ""

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import torch.distributed as dist
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -37,14 +37,24 @@ class K3Worker(WorkerStatus, NPUWorker):
         backends.verdicts = ranks.agree(self.verdicts, store, dist.get_rank(), dist.get_world_size())
 
 
+def _device(parallel: ParallelConfig, local_rank: int) -> str:
+    """The one that `init_device` will take."""
+    if parallel.assigned_physical_gpu_ids is not None:
+        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+    elif parallel.nnodes_within_dp == 1 and {"ray", "external_launcher"}.isdisjoint(
+        (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+    ):
+        engine = parallel.data_parallel_rank_local
+        engine = parallel.data_parallel_index if engine is None else engine
+        local_rank += engine * parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    return f"npu:{current_platform.logical_device_id_to_visible_device_id(local_rank)}"
+
+
 def _run_trial(config: VllmConfig, local_rank: int) -> run.Verdicts:
-    if (assigned := config.parallel_config.assigned_physical_gpu_ids) is not None:
-        set_assigned_physical_gpu_ids(assigned)
-    device = f"npu:{current_platform.logical_device_id_to_visible_device_id(local_rank)}"
     bootstrap_custom_op_env()  # CANN must load our package together with vllm-ascend's.
     plan = plan_for(support.wanted_layers(), _deployment(config))
     start = time.monotonic()
-    verdicts = run.cached(plan, device)
+    verdicts = run.cached(plan, _device(config.parallel_config, local_rank))
     if plan and local_rank == 0:
         passed = sum(verdict.status == "passed" for verdict in verdicts.values())
         seconds = time.monotonic() - start

@@ -11,20 +11,25 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.platforms.ascend.trial import cases
+from vllm_ascend_k3.platforms.ascend.trial.run import Verdict
+
+# Relative L2 of the worst row. On the twin, rounding gives about 1% in the chunk kernel, and less elsewhere.
+TOLERANCE = 0.03
 
 
 def open_device(device: str, timeout: float) -> None:
-    if device.startswith("npu"):
+    npu = torch.get_device_module("npu") if device.startswith("npu") else None
+    if npu:
         npu_package.announce()
-        npu = torch.get_device_module("npu")
         npu.set_device(device)
-        # The runtime itself ends a kernel that hangs, which frees the cores for the worker.
-        npu.set_op_timeout_ms(int(500 * timeout))
     torch.ones(1, device=device).cpu()
+    if npu:
+        # So the runtime ends a kernel that hangs, and frees its cores. The first use of a stream resets this.
+        npu.set_op_timeout_ms(int(500 * timeout))
 
 
-def worst_error(operator: str, sizes: dict[str, Any], device: str) -> tuple[str, float | str]:
-    """The operator's first backend, and its largest error or else why it takes none of the calls."""
+def verdict_on(operator: str, sizes: dict[str, Any], device: str) -> Verdict:
+    """Of the operator's first backend. Calls of sizes that it does not take are left out."""
     backend = policy.ranking(operator, torch.empty(0, device=device).device.type).backends[0]
     errors, reason = [], "no layer of this model calls it"
     torch.manual_seed(0)
@@ -33,10 +38,16 @@ def worst_error(operator: str, sizes: dict[str, Any], device: str) -> tuple[str,
             got = _call(function, arguments, f"{operator}={backend}", device)
         except dispatch.NoBackendError as error:
             reason = error.reasons[backend]
+            if backend in error.tried:
+                return Verdict("unavailable", backend, reason)
             continue
         want = _call(function, arguments, f"{operator}=torch", "cpu")
         errors += [_error(*pair) for pair in zip(got, want, strict=True)]
-    return backend, max(errors, default=reason)
+    if not errors:
+        return Verdict("unsupported", backend, reason)
+    if max(errors) > TOLERANCE:
+        return Verdict("failed", backend, f"its result is off by {max(errors):.0%} on the {backend} backend")
+    return Verdict("passed", backend)
 
 
 def _call(

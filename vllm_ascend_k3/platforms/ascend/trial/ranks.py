@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from vllm_ascend_k3.platforms.ascend.trial.run import Verdict, Verdicts
 
-# Each rank has finished its trial before it joins the group, so only one without the plugin is late.
-WAIT = timedelta(seconds=60)
+# Each rank has finished its trial before it joins the group. Since then it has only built its runner.
+WAIT = timedelta(seconds=120)
 
 # A process may start one engine after another on the same group.
 _rounds = itertools.count()
@@ -22,10 +22,10 @@ def agree(own: Verdicts, store: dist.Store, rank: int, world_size: int) -> Verdi
     keys = [str(other) for other in range(world_size)]
     try:
         store.wait(keys, WAIT)
-    except dist.DistStoreError:
+    except RuntimeError:  # A file store's timeout has no class of its own.
         absent = ", ".join(key for key in keys if not store.check([key]))
         worst = dict.fromkeys(
-            own, Verdict("failed", reason=f"vllm-ascend-k3 is not active on ranks {absent}")
+            own, Verdict("failed", reason=f"vllm-ascend-k3 gave no verdict on ranks {absent}")
         )
     else:
         worst = _worst([_parse(store.get(key)) for key in keys])
@@ -39,7 +39,7 @@ def _parse(text: bytes) -> Verdicts:
 
 def _worst(ranks: list[Verdicts]) -> Verdicts:
     missing = Verdict("failed", reason="it was not tried, as the layers differ between the nodes")
-    order = ("failed", "unsupported", "passed")
+    order = ("failed", "unavailable", "unsupported", "passed")
     worst = {}
     for operator in dict.fromkeys(itertools.chain(*ranks)):
         verdicts = [rank.get(operator, missing) for rank in ranks]

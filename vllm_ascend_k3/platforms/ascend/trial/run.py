@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,20 +17,21 @@ from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.platforms.ascend.trial.plan import Plan
 
-# Relative L2 of the worst row. On the twin, rounding gives about 1% in the chunk kernel, and less elsewhere.
-TOLERANCE = 0.03
 # Of the cached files. It is part of their names, so another version's are never read.
 VERSION = 1
 # Importing torch and starting CANN, from a cold disk.
 _OPEN_SECONDS = 180
+# For a worker whose neighbour has used all of its time, and is writing the last files.
+_LOCK_GRACE_SECONDS = 20
 # A verdict on the device's state only spares this start's other workers the same wait.
 _TRANSIENT_SECONDS = 60
 _IGNORED_SETTINGS = (envs.LAYERS, envs.CACHE, envs.SKIP_VERSION_CHECK)
 
 
 class Verdict(NamedTuple):
-    # `unsupported`: the backend gave up before it launched anything.
-    status: Literal["passed", "unsupported", "failed"]
+    # `unsupported`: the backend does not take such calls. `unavailable`: it would, but its kernel is not
+    # built, or does not compile or load. `failed`: the kernel ran, and went wrong.
+    status: Literal["failed", "unavailable", "unsupported", "passed"]
     backend: str = ""
     reason: str = ""
     is_transient: bool = False
@@ -37,62 +39,69 @@ class Verdict(NamedTuple):
 
 Verdicts = dict[str, Verdict]
 
+_NO_TIME = Verdict("failed", reason="the trial ran out of time before it ended", is_transient=True)
+# What a user may have mended without changing anything that `installation` names.
+_WORTH_ANOTHER_TRY = ("failed", "unavailable")
 
-def try_all(plan: Plan, device: str) -> Iterator[tuple[str, Verdict]]:
+
+def try_all(plan: Plan, device: str, deadline: float = math.inf) -> Iterator[tuple[str, Verdict]]:
     timeout, closed = envs.trial_timeout(), None
     with Isolated(timeout) as apart:
-        for operator, sizes in plan.items():
-            closed = closed or _open(apart, device, timeout)
-            yield operator, closed or _try(apart, operator, sizes, device)
+
+        def call(seconds: float, function: str, *arguments: object) -> Any:
+            apart.timeout = min(seconds, deadline - time.monotonic())
+            if apart.timeout <= 0:
+                raise IsolatedError
+            return apart.call(_on_device, function, *arguments)
+
+        def try_one(operator: str) -> Verdict:
+            nonlocal closed
+            try:  # Before each operator, since the last one's failure has ended the process.
+                call(max(timeout, _OPEN_SECONDS), "open_device", device, timeout)
+            except IsolatedError as error:
+                closed = Verdict("failed", reason=f"the device did not start: {error}", is_transient=True)
+                return closed
+            try:
+                return call(timeout, "verdict_on", operator, plan[operator], device)
+            except IsolatedError as error:
+                return Verdict("failed", reason=str(error), is_transient="out of memory" in str(error))
+
+        for operator in plan:
+            verdict = closed or try_one(operator)
+            yield (
+                operator,
+                _NO_TIME if verdict.status == "failed" and time.monotonic() >= deadline else verdict,
+            )
 
 
 def _on_device(function: str, *arguments: object) -> Any:
     return getattr(importlib.import_module(f"{__package__}.device"), function)(*arguments)
 
 
-def _open(apart: Isolated, device: str, timeout: float) -> Verdict | None:
-    """Before each operator, since the last one's failure has ended the process."""
-    apart.timeout = max(timeout, _OPEN_SECONDS)
-    try:
-        apart.call(_on_device, "open_device", device, timeout)
-    except IsolatedError as error:
-        return Verdict("failed", reason=f"the device did not start: {error}", is_transient=True)
-    apart.timeout = timeout
-    return None
-
-
-def _try(apart: Isolated, operator: str, sizes: dict[str, Any], device: str) -> Verdict:
-    try:
-        backend, error = apart.call(_on_device, "worst_error", operator, sizes, device)
-    except IsolatedError as failure:
-        return Verdict("failed", reason=str(failure), is_transient="out of memory" in str(failure))
-    if isinstance(error, str):
-        return Verdict("unsupported", backend, error)
-    if error > TOLERANCE:
-        return Verdict("failed", backend, f"its result is off by {error:.0%} on the {backend} backend")
-    return Verdict("passed", backend)
-
-
 def cached(plan: Plan, device: str) -> Verdicts:
     """One worker of a machine runs what is missing, while the others wait for its files."""
     if not plan:
         return {}
+    # With data parallelism, the other nodes wait only 300 s for this one, whatever vLLM's settings say.
+    seconds = 2 * envs.trial_timeout()
+    deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         try:
             folder = _folder()
-            stack.enter_context(FileLock(folder / "lock"))
+            stack.enter_context(FileLock(folder / "lock", timeout=seconds + _LOCK_GRACE_SECONDS))
         except (OSError, NotImplementedError):  # A container may have nowhere to write, or no locks there.
-            return dict(try_all(plan, device))
+            return dict(try_all(plan, device, deadline))
 
         setting = installation(device)
         files = {op: folder / f"{op}-{_digest(VERSION, setting, sizes)}.json" for op, sizes in plan.items()}
         verdicts = {op: verdict for op, file in files.items() if (verdict := _read(file))}
-        for operator, verdict in try_all({op: plan[op] for op in plan if op not in verdicts}, device):
+        missing = {op: plan[op] for op in plan if op not in verdicts}
+        for operator, verdict in try_all(missing, device, deadline):
             verdicts[operator] = verdict
             with contextlib.suppress(OSError):
                 files[operator].write_text(json.dumps(verdict._asdict()))
     for operator, verdict in verdicts.items():
-        if verdict.status == "failed" and not verdict.is_transient:
+        if verdict.status in _WORTH_ANOTHER_TRY and not verdict.is_transient:
             reason = f"{verdict.reason}. Delete {files[operator]} to try it again"
             verdicts[operator] = verdict._replace(reason=reason)
     return verdicts
@@ -104,7 +113,11 @@ def cached_failures() -> dict[str, str]:
         verdicts = {file: _read(file) for file in sorted(_folder().glob("*.json"))}
     except OSError:
         return {}
-    return {str(file): each.reason for file, each in verdicts.items() if each and each.status == "failed"}
+    return {
+        str(file): each.reason
+        for file, each in verdicts.items()
+        if each and each.status in _WORTH_ANOTHER_TRY
+    }
 
 
 def _folder() -> Path:
