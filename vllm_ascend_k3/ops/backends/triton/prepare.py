@@ -73,30 +73,34 @@ def _log2_decay_over(g: tensor, spans: tensor) -> tensor:
 
 @triton.jit
 def _column(x: tensor, chosen: tensor) -> tensor:
-    return tl.sum(tl.where(chosen, x, -0.0), 1)
+    return tl.sum(tl.where(chosen[None, :], x, -0.0), 1)
 
 
 @triton.jit
-def _across(i: tensor, j: tensor, LEVEL: tl.constexpr) -> tensor:
+def _across(rows: tensor, LEVEL: tl.constexpr) -> tensor:
     """Whether i is in the second half, and j in the first, of a block with halves of 2^LEVEL tokens."""
-    return (i >> LEVEL == (j >> LEVEL) + 1) & ((j >> LEVEL) & 1 == 0)
+    # Axes are added last, here and below: A5's compiler takes minutes over arithmetic in [1, n] tiles.
+    half = rows >> LEVEL
+    return half[:, None] == tl.where(half & 1 == 0, half + 1, -1)[None, :]
 
 
 @triton.jit
-def _to_middle(i: tensor, j: tensor, LEVEL: tl.constexpr) -> tensor:
+def _to_middle(rows: tensor, LEVEL: tl.constexpr) -> tensor:
     """Whether token i lies between j and the middle of such a block."""
-    return ((i ^ j) >> LEVEL == 0) & ((i <= j) == ((j >> LEVEL) & 1 == 1))
+    half = rows >> LEVEL
+    return (half[:, None] == half[None, :]) & ((rows[:, None] <= rows[None, :]) == (half & 1 == 1)[None, :])
 
 
 @triton.jit
 def _half(
     q: tensor, k: tensor, g: tensor, query_factor: tensor, key_factor: tensor, scale: tensor,
-    pack: tensor, decays: tensor, qk_before: tensor, kk_before: tensor, i: tensor, j: tensor,
+    pack: tensor, decays: tensor, qk_before: tensor, kk_before: tensor, rows: tensor,
     GATE: tl.constexpr, L2_NORM: tl.constexpr, PART: tl.constexpr, LEVELS: tl.constexpr,
     WARPGROUP: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Stores -K, Q and the decay. Returns Kend in two parts, and Aqk and Akk with these channels added."""
     LAST: tl.constexpr = (1 << LEVELS) - 1
+    i, j = rows[:, None], rows[None, :]
     query_length = scale if L2_NORM else scale / query_factor
     key_length = 1.0 if L2_NORM else 1 / key_factor
     decays += tl.arange(0, g.shape[1])
@@ -105,11 +109,12 @@ def _half(
         # The middle token's own column would be zeros, and carries the first half's sum instead.
         tl.static_assert(LEVELS <= 5)
         MIDDLE: tl.constexpr = LAST // 2
-        spans = tl.where(i <= j, 1.0, 0.0) - tl.where((i <= MIDDLE) & (j != MIDDLE), 1.0, 0.0)
+        middle = rows == MIDDLE
+        spans = tl.where(i <= j, 1.0, 0.0) - tl.where(i <= tl.where(middle, -1, MIDDLE)[None, :], 1.0, 0.0)
         exponent = _log2_decay_over(g, spans)
-        early, late = tl.exp2(_column(exponent, j == MIDDLE)), tl.exp2(_column(exponent, j == LAST))
+        early, late = tl.exp2(_column(exponent, middle)), tl.exp2(_column(exponent, rows == LAST))
         tl.store(decays, early * late)
-        decay = tl.exp2(tl.where(j == MIDDLE, 0.0, exponent))
+        decay = tl.exp2(tl.where(middle[None, :], 0.0, exponent))
         query = transposed(q, WARPGROUP) * query_factor * decay
         store(pack + PART, rounded(_scaled(query, early, query_length, L2_NORM), tl.bfloat16), WARPGROUP)
         query = tl.trans(rounded(query, tl.bfloat16))
@@ -123,17 +128,17 @@ def _half(
     else:
         query, key = transposed(q, WARPGROUP) * query_factor, transposed(k, WARPGROUP) * key_factor
         decay = tl.exp2(_log2_decay_over(g, i <= j))
-        tl.store(decays, _column(decay, j == LAST))
+        tl.store(decays, _column(decay, rows == LAST))
         store(pack + PART, rounded(query * decay * query_length, tl.bfloat16), WARPGROUP)
         store(pack, rounded(key * decay * -key_length, tl.bfloat16), WARPGROUP)
         # The decay from j to i is cut at the middle of the smallest block with both: no factor exceeds 1.
         qk = tl.where(i == j, tl.sum(query * key, 0)[None, :], 0.0)
         kk = tl.zeros_like(qk)
         for level in tl.static_range(LEVELS):
-            decay = tl.exp2(_log2_decay_over(g, _to_middle(i, j, level)))
+            decay = tl.exp2(_log2_decay_over(g, _to_middle(rows, level)))
             queries, keys = (query * decay).to(tl.float16), (key * decay).to(tl.float16)
             cut_qk, cut_kk = dot_pair(tl.trans(queries), tl.trans(keys), keys, None, None, WARPGROUP)
-            qk, kk = tl.where(_across(i, j, level), cut_qk, qk), tl.where(_across(i, j, level), cut_kk, kk)
+            qk, kk = tl.where(_across(rows, level), cut_qk, qk), tl.where(_across(rows, level), cut_kk, kk)
         if qk_before is not None:
             qk, kk = qk + qk_before, kk + kk_before
         high, low = split(key * tl.exp2(_log2_decay_over(g, i > j)), tl.float16)
@@ -147,12 +152,13 @@ def _scaled(x: tensor, by_channel: tensor, length: tensor, L2_NORM: tl.constexpr
 
 
 @triton.jit
-def _invert(lower: tensor, i: tensor, j: tensor, LEVELS: tl.constexpr, WARPGROUP: tl.constexpr) -> tensor:
+def _invert(lower: tensor, rows: tensor, LEVELS: tl.constexpr, WARPGROUP: tl.constexpr) -> tensor:
     """(I + lower)^-1 by substitution in blocks that double. Powers of `lower` explode where keys repeat."""
+    i, j = rows[:, None], rows[None, :]
     minus = tl.where(i > j, -lower, 0.0).to(tl.float16)
-    inverse = tl.where(_across(i, j, 0), minus, tl.where(i == j, 1.0, 0.0).to(tl.float16))
+    inverse = tl.where(_across(rows, 0), minus, tl.where(i == j, 1.0, 0.0).to(tl.float16))
     for level in tl.static_range(1, LEVELS):
-        corner = tl.where(_across(i, j, level), dot_square(inverse, minus, WARPGROUP), 0.0)
+        corner = tl.where(_across(rows, level), dot_square(inverse, minus, WARPGROUP), 0.0)
         inverse += dot_square(corner.to(tl.float16), inverse, WARPGROUP).to(tl.float16)
     return inverse
 
@@ -220,19 +226,19 @@ def prepare(
         pack = operands + item * (4 * PART)
         high0, low0, qk, kk = _half(
             q0, k0, g0, query_factor[None, :], key_factor[None, :], scale, pack, decays + item * K,
-            None, None, i, j, GATE, L2_NORM, PART, LEVELS, WARPGROUP,
+            None, None, rows, GATE, L2_NORM, PART, LEVELS, WARPGROUP,
         )  # fmt: skip
         high1, low1, qk, kk = _half(
             q1, k1, g1, query_factor[None, :], key_factor[None, :], scale, pack + PART // 2,
-            decays + item * K + HALF, qk, kk, i, j, GATE, L2_NORM, PART, LEVELS, WARPGROUP,
+            decays + item * K + HALF, qk, kk, rows, GATE, L2_NORM, PART, LEVELS, WARPGROUP,
         )  # fmt: skip
 
         qk = tl.where(i >= j, qk, 0.0).to(tl.float16)
         if not L2_NORM:
             strength /= key_factor
             kk /= key_factor[:, None]
-        inverse = _invert(kk * strength[:, None], i, j, LEVELS, WARPGROUP)
-        mix = dot_square(qk, inverse, WARPGROUP) * (scale * strength[None, :])
+        inverse = _invert(kk * strength[:, None], rows, LEVELS, WARPGROUP)
+        mix = dot_square(qk, inverse, WARPGROUP) * (scale * strength)[None, :]
         if not L2_NORM:
             mix /= query_factor[:, None]
         store_rows(mixes + item * (CHUNK * CHUNK), rounded(mix, tl.bfloat16), rows, WARPGROUP)
