@@ -8,6 +8,8 @@ from tests.ut.ops.kda_case import relative_error
 from tests.ut.ops.triton_backend import ON_GPU
 from vllm_ascend_k3.bench import compiled_peers, gpu_peers
 from vllm_ascend_k3.bench.cases import CASES, Tensors
+from vllm_ascend_k3.bench.operators import Row
+from vllm_ascend_k3.cli import bench
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
@@ -72,3 +74,12 @@ def test_the_other_operators_peers_do_too(peer, op, name):
 @pytest.mark.parametrize("op", ["moe_route", "moe_group", "moe_combine"])
 def test_what_is_given_to_torch_compile_is_the_same_function(op):
     assert_same_results(getattr(compiled_peers, op), op, "t32", "cpu")
+
+
+def test_the_last_lines_count_the_cases_that_a_peer_wins(capsys):
+    times = [("a", "triton", 10), ("a", "FlashKDA", 25), ("b", "triton", 10), ("b", "FlashKDA", 8)]
+    times += [("b", "torch", 99), ("c", "FlashKDA", 1)]
+    rows = [Row("chunk_kda_fwd", case, backend, "card", us, 1, None) for case, backend, us in times]
+    bench._print_comparisons(rows, {"FlashKDA"})
+    want = "chunk_kda_fwd: FlashKDA takes 0.80 to 2.50 times as long as triton, and is faster in 1 of 2.\n"
+    assert capsys.readouterr().err == want
