@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 from vllm import envs
+from vllm.compilation import backends as compilation
 from vllm.config import VllmConfig
 from vllm_ascend.attention.mla_v1 import AscendMLABackend
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
@@ -49,7 +50,8 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outco
     """Puts ours in if it applies, and says so."""
     impl, device = layer.impl, next(layer.parameters()).device
     reasons = {
-        "it is a draft model's": impl.is_draft_model,
+        # A draft's tokens may see each other. DSpark's layers are marked only by the loader's tag.
+        "it is a draft model's": impl.is_draft_model or compilation.model_tag != "backbone",
         **mla.cache_reasons(impl),
         "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
     }
