@@ -36,8 +36,8 @@ def _group(run: bool, experts: Tensor, count: int, first: int = 0) -> tuple[Tens
     _choices("experts", experts, experts.device)
     if count < 1:
         raise checks.refuse("count", count, "one expert or more")
-    if first < 0:
-        raise checks.refuse("first", first, "an expert's number, from 0")
+    if not 0 <= first < 2**31 - count:
+        raise checks.refuse("first", first, "an expert's number, from 0 and within int32")
     counts, tokens, rows = (
         experts.new_empty(shape, dtype=torch.int32) for shape in ((count,), (experts.numel(),), experts.shape)
     )
@@ -60,6 +60,8 @@ def _combine(
     _choices("rows", rows, y.device)
     checks.tensor("weights", weights, checks.FLOATS, y.device, rows.shape)
     norm = checks.norm(("norm_weight", "epsilon"), norm_weight, epsilon, y)
+    if norm_weight is None:
+        checks.unused("epsilon", epsilon, 1e-5, "without norm_weight")
     out = y.new_empty((rows.shape[0], y.shape[1]))
     if run and out.numel() and y.numel():
         dispatch.launch("moe_combine", y.device, RowNeeds(y.shape[1]), y, rows, weights, norm, out)

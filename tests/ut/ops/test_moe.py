@@ -75,7 +75,7 @@ def test_combining_skips_rows_that_are_elsewhere(portable_backend, dtype, top_k,
     rows[1, 0], rows[2, 2], rows[3], weights[1, 0] = -1, len(y), -1, torch.nan
     terms[1, 0] = terms[2, 2] = terms[3] = 0
     gamma = view(width, dtype=dtype) if normed else None
-    out = ops.npu_moe_combine(y, rows, weights, norm_weight=gamma, epsilon=0.5)
+    out = ops.npu_moe_combine(y, rows, weights, **({"norm_weight": gamma, "epsilon": 0.5} if normed else {}))
     assert_rounded(out, normalised(terms.sum(1), gamma, 0.5) if normed else terms.sum(1))
     assert not ops.npu_moe_combine(y[:0], rows, weights).any()
 
@@ -91,6 +91,7 @@ X, ROWS = torch.ones(2, 8), int32([[0], [1]])
         (lambda: ops.npu_moe_route(X[0], None, 2), "logits: got shape [8]"),
         (lambda: ops.npu_moe_group(X, 4), "experts: got dtype torch.float32"),
         (lambda: ops.npu_moe_group(ROWS, 0), "count: got 0"),
+        (lambda: ops.npu_moe_group(ROWS, 8, first=2**32), "first: got 4294967296"),
         (lambda: ops.npu_moe_combine(X, ROWS, X), "weights: got shape [2, 8], expected [2, 1]"),
     ],
 )

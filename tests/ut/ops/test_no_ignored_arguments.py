@@ -40,8 +40,6 @@ EXCEPTIONS = {
     ("npu_mla_prolog_v3", "kr_cache"): always,
     ("npu_kda_decode", "record_pool"): lambda call: call["num_accepted_tokens"] is None,
 }
-# Faults. The test fails when one is gone, so that its entry goes too.
-STILL_IGNORED = {"npu_moe_combine": {"epsilon"}}
 
 
 def other_values(value, listed):
@@ -111,4 +109,4 @@ def test_each_argument_counts_or_is_refused(monkeypatch, seeded, operator, name)
                 if not excused and effects(function, call | {key: value}) == before:
                     ignored.add(key)
     assert tried == set(parameters)
-    assert ignored == STILL_IGNORED.get(operator, set())
+    assert not ignored

@@ -208,11 +208,21 @@ def moe_route(experts: int, top_k: int) -> Calls:
     yield ops.npu_moe_route, {"logits": logits, "bias": torch.randint(2, (experts,)).float(), "top_k": top_k}
 
 
-def mla_decode(heads: int, widths: list[int], requests: int, dtype: str) -> Calls:
+def mla_decode(heads: int, widths: list[int], requests: int, steps: int, dtype: str) -> Calls:
     """The largest batch takes the most programs, and the most of the UB."""
-    query, query_rope = (_random(requests, heads, width, dtype=dtype) for width in widths)
+    query, query_rope = (_random(requests * steps, heads, width, dtype=dtype) for width in widths)
     kv, kr = _random(8, _PAGE, 1, sum(widths), dtype=dtype).split(widths, dim=-1)
-    arguments = {"query": query, "query_rope": query_rope, "kv_cache": kv, "kr_cache": kr}
-    arguments["block_table"] = torch.randint(8, (requests, 4), dtype=torch.int32)
-    arguments["seq_lens"] = torch.tensor([3 * _PAGE + 7, 1, _PAGE, *[0] * requests][:requests])
-    yield ops.npu_mla_decode, arguments | {"scale": sum(widths) ** -0.5}
+    lengths = [3 * _PAGE + 7, steps, _PAGE, *[0] * requests][:requests]
+    arguments = {
+        "query": query,
+        "query_rope": query_rope,
+        "kv_cache": kv,
+        "kr_cache": kr,
+        "block_table": torch.randint(8, (requests, 4), dtype=torch.int32),
+        "seq_lens": torch.tensor(lengths),
+        "scale": sum(widths) ** -0.5,
+        "cu_seqlens_q": _ints(range(0, len(query) + 1, steps)) if steps > 1 else None,
+        "max_seqlen_q": steps,
+        "cu_seqlens_k": torch.tensor([0, *accumulate(lengths)]),
+    }
+    yield ops.npu_mla_decode, arguments

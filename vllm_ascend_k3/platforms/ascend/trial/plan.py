@@ -45,6 +45,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "heads": model["num_attention_heads"] // ranks,
         "widths": [model["kv_lora_rank"], model["qk_rope_head_dim"]],
         "requests": deployment.max_num_seqs,
+        "steps": steps,
         "dtype": deployment.dtype,
     }
     operators: dict[str, Plan] = {
