@@ -2,6 +2,8 @@
 
 import json
 import re
+import select
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from tests.e2e.serving import complete, running
 from tests.e2e.test_features import GQA, MLA, MTP
 from tests.k3_reference import ReferenceK3
 from tests.vision_reference import ReferenceVision
+from vllm_ascend_k3.deploy.recipes.commands import NO_MEDIA_DOMAIN
 from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import (
     SERVE_ARGUMENTS,
@@ -39,6 +42,7 @@ ARGUMENTS = [
     "--reasoning-parser=kimi_k3",
     "--tool-call-parser=kimi_k3",
     "--enable-auto-tool-choice",
+    f"--allowed-media-domains={NO_MEDIA_DOMAIN}",
     "--logits-processors=tests.e2e.chatting:Script",
     "--worker-cls=tests.e2e.hostile_worker.HostileWorker",
 ]
@@ -178,6 +182,15 @@ def test_a_broken_image_fails_its_request_alone(client, server):
     with pytest.raises(openai.BadRequestError, match="image"):
         client.chat.completions.create(model="k3", messages=[{"role": "user", "content": [broken]}])
     assert len(chat(server, random_image(0), max_tokens=1).tokens) == 1
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", f"{NO_MEDIA_DOMAIN}@127.0.0.1"])
+def test_with_the_presets_flag_an_image_is_not_fetched(client, host):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        part = {"type": "image_url", "image_url": {"url": f"http://{host}:{listener.getsockname()[1]}/a.png"}}
+        with pytest.raises(openai.BadRequestError, match="send-images-inline"):
+            client.chat.completions.create(model="k3", messages=[{"role": "user", "content": [part]}])
+        assert not select.select([listener], [], [], 0)[0]
 
 
 def interview(server):

@@ -172,3 +172,18 @@ def test_the_store_is_ours_and_has_the_model_s_id():
     _, store = transfer["kv_connector_extra_config"]["connectors"]
     assert (store["kv_connector"], transfer["kv_load_failure_policy"]) == ("K3StoreConnector", "recompute")
     assert store["kv_connector_extra_config"]["model_id"] == "mine"
+
+
+@pytest.mark.parametrize("domains", [None, [], ""], ids=repr)
+@pytest.mark.parametrize(("name", "point"), SHIPPED, ids=label)
+def test_no_server_may_fetch_an_image_unless_domains_are_listed(name, point, domains):
+    recipe = loading.read(name).at(point, [{"options": {"allowed_media_domains": domains}}])
+    allowed = {value(x, "--allowed-media-domains") for x in processes(recipe) if x.role in recipe.roles}
+    assert allowed == {"none:send-images-inline"}
+
+
+def test_a_listed_domain_cannot_redirect():
+    listed = {"options": {"allowed_media_domains": ["images.example"]}}
+    [server] = processes(loading.read("a3-1node").at(None, [listed]))
+    assert value(server, "--allowed-media-domains") == "images.example"
+    assert server.environment["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] == "0"

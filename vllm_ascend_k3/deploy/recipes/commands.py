@@ -28,6 +28,10 @@ STORE_FILE = "mooncake.json"
 LOADING_TIMEOUT = {"VLLM_ENGINE_READY_TIMEOUT_S": str(LOADING_TIMEOUT_S)}
 # As vllm-ascend's guide has it for prefill and decode servers.
 STEP_TIMEOUT = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "30000"}
+# To vLLM an empty list of domains allows them all. No URL has a colon in its host's name.
+NO_MEDIA_DOMAIN = "none:send-images-inline"
+# vLLM checks only the first URL, so a listed domain could send a server anywhere.
+NO_REDIRECTS = {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}
 _WITHOUT_NEGATION = ("aggregate_engine_logging", "disable_log_stats", "grpc")
 
 
@@ -134,6 +138,10 @@ class _Renderer:
         if recipe.is_off(server.kind):
             options = off_switch.with_workarounds(options, recipe)
         shared = {} if self.on_npus else self._host_environment()
+        if options.get("allowed_media_domains"):
+            shared |= NO_REDIRECTS
+        else:
+            options["allowed_media_domains"] = NO_MEDIA_DOMAIN
         name: str = "the server" if server.kind == "both" else server.kind
         name += f" {server.number}" * (role.count > 1)
 
@@ -145,7 +153,7 @@ class _Renderer:
                 options.pop("api_server_count", None)  # vLLM refuses it there.
             if len(server.shares) > 1:
                 where["data_parallel_size_local"] = len(share.engines)
-            environment = (self._npu_environment(share) if self.on_npus else shared) | role.environment
+            environment = (self._npu_environment(share) if self.on_npus else {}) | shared | role.environment
             files = self._store_files() if server.kind != "decode" else {}
             yield Process(
                 server.kind,
