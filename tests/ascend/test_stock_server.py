@@ -13,7 +13,8 @@ from tests.ascend import serving
     ],
 )
 def test_the_published_outputs_and_a_structured_one(chip, tiny_k3, alone):
-    with serving.running(chip, tiny_k3, VLLM_ASCEND_K3_LAYERS="stock") as server:
+    parser = "--reasoning-parser=kimi_k3"  # As in the presets.
+    with serving.running(chip, tiny_k3, parser, VLLM_ASCEND_K3_LAYERS="stock") as server:
         assert ": ours" not in server.log()
         serving.assert_published_outputs(server, serving.PUBLISHED[:alone])
         # Left alone, the model goes on with " conditional".

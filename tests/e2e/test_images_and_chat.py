@@ -131,6 +131,30 @@ def test_a_reply_streams_its_reasoning_and_a_tool_call_and_the_chat_goes_on(clie
     assert (message.content, message.reasoning, answer.choices[0].finish_reason) == ("42", None, "stop")
 
 
+YES_OR_NO = {"structured_outputs": {"choice": ["yes", "no"]}}
+BOOLEAN = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"type": "boolean"}}}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "allowed"), [(YES_OR_NO, ("yes", "no")), ({"response_format": BOOLEAN}, ("true", "false"))]
+)
+def test_a_completion_is_constrained_from_its_first_token(server, constraint, allowed):
+    body = {"prompt": 'The "for" statement is', "temperature": 0} | constraint
+    [choice] = server.call("/v1/completions", body)["choices"]
+    assert choice["text"] in allowed and choice["finish_reason"] == "stop"
+
+
+def test_a_chat_reasons_before_it_is_constrained_and_so_does_its_prompt_as_a_completion(server):
+    thought = encode("Hmm<|close|>think<|sep|>")
+    body = {"vllm_xargs": {"script": thought}, "return_token_ids": True, "max_tokens": 20} | YES_OR_NO
+    reply = server.call("/v1/chat/completions", body | {"messages": [user("Well?")]})
+    message = reply["choices"][0]["message"]
+    assert message["reasoning"] == "Hmm" and message["content"] in ("yes", "no")
+
+    [choice] = server.call("/v1/completions", body | {"prompt": reply["prompt_token_ids"]})["choices"]
+    assert choice["token_ids"][:-1] in (thought + encode("yes"), thought + encode("no"))
+
+
 def test_different_images_give_different_log_probabilities(server, error):
     images = [random_image(1), random_image(2), random_image(1)]
     first, other, again = replies = [chat(server, image, "What is it?") for image in images]

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
+from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
 
 _STOCK_WORKER = "vllm_ascend.worker.worker.NPUWorker"
 _WORKER = f"{__name__}.worker.K3Worker"
@@ -53,6 +54,7 @@ def register() -> None:
     vllm_ascend.models.register_model = register_both
     _register_models()
     _keep_released_format()
+    constrain_plain_prompts()
     _after_stock_config(_choose_worker)
 
 

@@ -58,6 +58,7 @@ def register() -> None:
     from vllm_ascend_k3.models.text import K3ForCausalLM
     from vllm_ascend_k3.platforms.host.moe import PlainExperts
     from vllm_ascend_k3.platforms.host.quantization import register_formats
+    from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
     from vllm_ascend_k3.vllm_seams import allow_mtp_without_vision, sleep_between_polls
 
     # By class: vLLM inspects a model that is given by name in a new process, which takes as long as a start.
@@ -68,6 +69,7 @@ def register() -> None:
     ModelRegistry.register_model("Qwen3DSparkModel", GqaDSpark)
     allow_mtp_without_vision()
     sleep_between_polls()
+    constrain_plain_prompts()
     register_formats()
     UnquantizedFusedMoEMethod.register_oot(PlainExperts)
     custom_ops.register()
