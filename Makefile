@@ -9,17 +9,17 @@ CXX_FILES := $(shell find csrc tests benchmarks \( -name '*.cpp' -o -name '*.h' 
 # Without bytecode, every server process compiles vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-pinned docs drafts formats mooncake calibrate performance mutation lower lint format install lock clean
+.PHONY: demo test test-long test-pinned docs drafts formats mooncake nginx calibrate performance mutation lower lint format install lock clean
 
-demo: install $(if $(filter --pd,$(ARGS)),mooncake)
+demo: install $(if $(filter --pd,$(ARGS)),mooncake nginx)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
 
 # Two workers, each taking whole files, since a file's tests share its servers.
-test: lint mooncake
+test: lint mooncake nginx
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The soak, and the full matrices of features.
-test-long: install mooncake
+test-long: install mooncake nginx
 	$(BIN)/pytest -m long $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.ascend a3 -m long)
 	$(if $(ARGS),,$(BIN)/python -m tests.ascend a5 -m long)
@@ -40,6 +40,9 @@ drafts: install
 
 mooncake: install
 	./mooncake_libraries.sh $(BIN)/python
+
+nginx: install
+	./get_nginx.sh $(BIN)
 
 # Serves every checkpoint format at TP1, TP2 and EP2, and QuaRot with every draft.
 formats: install

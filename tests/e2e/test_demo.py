@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -146,6 +147,15 @@ def test_with_pd_the_prompt_comes_by_transfer_and_no_server_faces_outward(start,
     here = psutil.net_connections()
     pids = {process.pid for process in demo.descendants}
     assert {x.laddr.ip for x in here if x.pid in pids and x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    with httpx.Client(base_url=url_in(output), trust_env=False, timeout=600) as client:
+        closed = [
+            client.get(path) for path in ("/workers", "/list_workers", "/v1/models/%2e%2e/%2e%2e/workers")
+        ]
+        closed += [
+            client.post(path, json={"prompt": "A"}) for path in ("/invocations", "/remove_worker?url=a")
+        ]
+        assert {reply.status_code for reply in closed} == {404}
+        assert client.get("/health").is_success
     demo.send_signal(signal.SIGINT)
     demo.finish()
     assert demo.returncode == 0

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _run_disaggregated(args: argparse.Namespace) -> None:
-    print(f"Starting a prefill server, a decode server and vllm-router with {MODEL.name},")
+    print(f"Starting a prefill server, a decode server, vllm-router and nginx with {MODEL.name},")
     print("in a network namespace that has only loopback", flush=True)
     started = time.monotonic()
     roles = [Role("prefill", _serve_arguments(args)), Role("decode", _serve_arguments(args))]

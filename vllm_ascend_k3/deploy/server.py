@@ -13,7 +13,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +26,7 @@ VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 START_TIMEOUT_S = 900
 REQUEST_TIMEOUT_S = 600
 STOP_TIMEOUT_S = 15
+KEY_VARIABLE = "VLLM_API_KEY"
 
 _PRIVATE = {
     "VLLM_HOST_IP": LOOPBACK,
@@ -33,8 +34,8 @@ _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
 }
-# An API key would lock us out, and without bytecode every process compiles vLLM anew.
-_NOT_INHERITED = ("VLLM_API_KEY", "PYTHONDONTWRITEBYTECODE")
+# A stray API key would lock clients out, and without bytecode every process compiles vLLM anew.
+_NOT_INHERITED = (KEY_VARIABLE, "PYTHONDONTWRITEBYTECODE")
 # The last line of a traceback, after the prefixes that vLLM gives its processes and errors.
 _EXCEPTION = re.compile(r"^(\(.*?\) )?(ERROR .*?\] )?[\w.]+(Error|Exception): ")
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -47,6 +48,7 @@ class Server:
     url: str
     process: Process
     log_path: Path
+    api_key: str | None = field(default=None, repr=False)
 
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
@@ -85,7 +87,7 @@ class Server:
         while time.monotonic() < deadline:
             if self.process.poll() is not None:
                 raise self.failure("the server stopped while starting")
-            with suppress(OSError, HTTPException), _NO_PROXY.open(f"{self.url}/health", timeout=1):
+            with suppress(OSError, HTTPException), _NO_PROXY.open(self._request("/health"), timeout=1):
                 return
             on_wait()
             time.sleep(0.25)
@@ -99,12 +101,15 @@ class Server:
         excerpt = "".join(f"\n  {line}" for line in lines[start : start + 8])
         return CommandError(f"{what}. From its log, {self.log_path}:{excerpt}")
 
+    def _request(self, path: str, body: Mapping[str, Any] | None = None) -> urllib.request.Request:
+        data = None if body is None else json.dumps(body).encode()
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"} | key)
+
     @contextmanager
     def _open(self, path: str, body: Mapping[str, Any] | None) -> Iterator[IO[bytes]]:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         try:
-            with _NO_PROXY.open(request, timeout=REQUEST_TIMEOUT_S) as reply:
+            with _NO_PROXY.open(self._request(path, body), timeout=REQUEST_TIMEOUT_S) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
             if error.code >= 500:  # The reply hides the cause.
@@ -159,7 +164,7 @@ def launch(
                 start_new_session=True,  # One group for all of vLLM's processes.
                 preexec_fn=network.enter if network else None,
             )
-    server = Server(url, process, Path(log.name))
+    server = Server(url, process, Path(log.name), environment.get(KEY_VARIABLE))
     failed = False
     try:
         yield server

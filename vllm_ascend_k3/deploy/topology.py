@@ -1,19 +1,21 @@
 """Prefill and decode servers, a store and a router on this machine, in a network of their own."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK, Network, private_network
-from vllm_ascend_k3.deploy.server import START_TIMEOUT_S, Server, launch, serve_command
+from vllm_ascend_k3.deploy.server import KEY_VARIABLE, START_TIMEOUT_S, Server, launch, serve_command
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR
 
@@ -22,10 +24,13 @@ LOADING_TIMEOUT_S = 4 * 3600
 # By default the router cuts a reply off after 30 minutes, even a stream, and waits ten for its servers.
 ROUTER_TIMEOUTS = (
     "--request-timeout-secs",
-    str(24 * 3600),
+    str(proxy.REPLY_TIMEOUT_S),
     "--worker-startup-timeout-secs",
     str(LOADING_TIMEOUT_S),
 )
+ROUTER, ROUTER_WITH_KEY = "vllm_router.launch_router", "vllm_ascend_k3.deploy.router_with_key"
+KEY_MIDDLEWARE = "vllm_ascend_k3.deploy.authentication.RequireKey"
+KEY_RULE = "an API key is one text of up to 1,024 letters, digits and characters of ._~+/=-"
 
 Kind = Literal["prefill", "decode", "both"]
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
@@ -77,7 +82,10 @@ class Deployment:
         self.servers: dict[Kind, list[Server]] = {"prefill": [], "decode": [], "both": []}
         self.store: list[Server] = []  # The master, and the process that holds the entries.
         self.store_address: str | None = None
-        self.router: Server | None = None
+        self.router: Server | None = None  # What clients call.
+        self._api_key = environment.get(KEY_VARIABLE)
+        if self._api_key and not re.fullmatch(proxy.KEY_PATTERN, self._api_key):
+            raise CommandError(f"{KEY_VARIABLE}: {KEY_RULE}")
         self._environment = {**environment, "no_proxy": LOOPBACK, "NO_PROXY": LOOPBACK}
         self._stack, self._forked = stack, forked
         self._inner_urls: dict[str, str] = {}
@@ -121,19 +129,35 @@ class Deployment:
     def start_router(
         self, prefills: Sequence[Server], decodes: Sequence[Server], arguments: Sequence[str] = ()
     ) -> Server:
-        port = self.network.port()
-        command = [sys.executable, "-m", "vllm_router.launch_router", "--host", LOOPBACK, "--port", str(port)]
+        """With its proxy."""
+        port, front_port = self.network.port(), self.network.port()
+        module = ROUTER_WITH_KEY if self._api_key else ROUTER
+        command = [sys.executable, "-m", module, "--host", LOOPBACK, "--port", str(port)]
         command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(self.network.port())]
         command += ["--policy", "round_robin", "--worker-startup-check-interval", "1", *ROUTER_TIMEOUTS]
         urls = ([self._inner_urls[server.url] for server in servers] for servers in (prefills, decodes))
         router = self.launch([*command, *router_arguments(*urls), *arguments], port)
+        return self.start_proxy(router, proxy.config(LOOPBACK, front_port, port, self._api_key), front_port)
+
+    def start_proxy(self, router: Server, config: str, port: int) -> Server:
+        """Returns the router under the proxy's URL. `stop` then ends both."""
         router.wait_until_ready()
-        return router
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / proxy.CONFIG_FILE).write_text(config)
+        front = self.launch(proxy.local_command(folder), port)
+        front.wait_until_ready()
+        both = ExitStack()
+        for server in (router, front):
+            both.callback(self._stoppers.pop(server.url))
+        self._stoppers[front.url] = both.close
+        return replace(router, url=front.url)
 
     def _start_server(self, role: Role) -> Server:
         port, arguments = self.network.port(), list(role.arguments)
         if config := transfer_config(role.kind, role.settings, store=bool(self.store)):
             arguments = ["--kv-transfer-config", json.dumps(config), *arguments]
+        if self._api_key:
+            arguments += ["--middleware", KEY_MIDDLEWARE]
         command = serve_command(role.model or self.model, port, arguments)
         bootstrap = str(self.network.port())
         server = self.launch(command, port, forked=self._forked, VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap)
@@ -163,8 +187,10 @@ def deployed(
     forked: bool = True,
     on_wait: Callable[[], None] = lambda: None,
 ) -> Iterator[Deployment]:
-    """All of `roles` up and ready, behind a router if there are prefill and decode servers among them."""
+    """All of `roles` up and ready, behind nginx and a router if they include prefill and decode servers."""
     check_installed()
+    if {"prefill", "decode"} <= {role.kind for role in roles}:
+        proxy.program()  # Raises before the servers have taken their time.
     with private_network() as network, ExitStack() as stack:
         deployment = Deployment(model, environment, network, stack, forked)
         if store:

@@ -9,8 +9,11 @@ from vllm_router.launch_router import parse_router_args
 
 from tests.full_size import DEPLOYMENTS, SHIPPED, label
 from vllm_ascend_k3.cli import main
+from vllm_ascend_k3.deploy import proxy
+from vllm_ascend_k3.deploy.network import private_network
 from vllm_ascend_k3.deploy.recipes import loading
 from vllm_ascend_k3.deploy.recipes.commands import processes
+from vllm_ascend_k3.errors import CommandError
 
 RECORDER = f"""#!{sys.executable} -S
 import json, os, sys
@@ -33,7 +36,7 @@ def test_a_shell_runs_what_the_json_says_and_users_text_stays_text(tmp_path, cap
     expected = json.loads(capsys.readouterr().out)["processes"]
 
     (programs := tmp_path / "bin").mkdir()
-    for name in ("vllm", "vllm-router", "mooncake_master"):
+    for name in ("vllm", "vllm-router", "mooncake_master", "nginx"):
         (programs / name).write_text(RECORDER)
         (programs / name).chmod(0o755)
     run = subprocess.run(
@@ -47,7 +50,8 @@ def test_a_shell_runs_what_the_json_says_and_users_text_stays_text(tmp_path, cap
         for process, (_, got) in zip(expected, calls, strict=True)
     )
     assert {odd, f"--served-model-name=--{odd}"} <= set(calls[1][0]) and calls[1][1]["NOTE"] == odd
-    assert {path.name for path in tmp_path.iterdir()} == {"bin", "mooncake.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {"bin", "mooncake.json", "k3-nginx.conf"}
+    assert (tmp_path / "k3-nginx.conf").stat().st_mode & 0o777 == 0o600
     assert json.loads((tmp_path / "mooncake.json").read_text())["master_server_address"] == "192.0.2.1:8001"
 
 
@@ -79,14 +83,14 @@ def test_engines_fill_nodes_and_join_the_first():
 
 
 def test_the_router_knows_every_server():
-    *others, router = processes(loading.read("a3-xpyd").at("throughput"))
+    *others, router, _ = processes(loading.read("a3-xpyd").at("throughput"))
     listed = [
         (flag, url) for flag, url in zip(router.command, router.command[1:], strict=False) if "//" in url
     ]
     servers = [x for x in others if x.port and x.role != "store"]
     assert listed == [(f"--{x.role}", f"http://{x.address}:{x.port}") for x in servers] and len(servers) == 3
 
-    *replicas, router = processes(loading.read("a3-1node").at(None, [{"roles": {"both": {"count": 2}}}]))
+    *replicas, router, _ = processes(loading.read("a3-1node").at(None, [{"roles": {"both": {"count": 2}}}]))
     assert router.command[-3:] == ["--worker-urls", *(f"http://{x.address}:{x.port}" for x in replicas)]
 
 
@@ -187,3 +191,42 @@ def test_a_listed_domain_cannot_redirect():
     [server] = processes(loading.read("a3-1node").at(None, [listed]))
     assert value(server, "--allowed-media-domains") == "images.example"
     assert server.environment["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] == "0"
+
+
+def test_only_the_proxy_faces_clients_and_nginx_accepts_its_config(tmp_path):
+    here = {"cluster": {"addresses": ["127.0.0.2", "127.0.0.3"]}, "options": {"api_key": "s3cret"}}
+    *_, router, front = processes(loading.read("a3-pd").at(None, [here]))
+    assert (value(router, "--host"), front.role, front.port) == ("127.0.0.1", "proxy", 8000)
+    (tmp_path / proxy.CONFIG_FILE).write_text(front.files[proxy.CONFIG_FILE])
+    with private_network() as network:  # The check binds the port.
+        subprocess.run([*proxy.local_command(tmp_path), "-t"], check=True, preexec_fn=network.enter)
+
+
+@pytest.mark.parametrize("name", ["a3-1node", "a3-4node", "a3-xpyd"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        {"options": {"api_key": "s3cret"}},
+        {"options": {"api_key": ["s3cret"]}},
+        {"environment": {"VLLM_API_KEY": "s3cret"}},
+    ],
+)
+def test_a_key_reaches_every_port_and_no_command_line(name, key):
+    for process in processes(loading.read(name).at(None, [key])):
+        assert "s3cret" not in " ".join(process.command)
+        if process.port and process.role not in ("store", "proxy"):
+            assert process.environment["VLLM_API_KEY"] == "s3cret"
+            assert process.role == "router" or value(process, "--middleware").endswith("RequireKey")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"options": {"api_key": key}} for key in ('s3cret"; }', "$s3cret", "", ["s3cret", "other"], 5)),
+        {"roles": {"decode": {"options": {"api_key": "s3cret"}}}},
+    ],
+)
+def test_a_key_that_cannot_guard_every_port_is_refused_and_not_quoted(changes):
+    with pytest.raises(CommandError, match=r"options\.api_key") as error:
+        loading.read("a3-pd").at(None, [changes])
+    assert "s3cret" not in str(error.value)

@@ -7,13 +7,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.recipes import off_switch
 from vllm_ascend_k3.deploy.recipes.placement import Placed, Share, addresses, place
 from vllm_ascend_k3.deploy.recipes.schema import Recipe
+from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.deploy.topology import (
+    KEY_MIDDLEWARE,
     LOADING_TIMEOUT_S,
     ROUTER_TIMEOUTS,
+    ROUTER_WITH_KEY,
     router_arguments,
     transfer_config,
 )
@@ -37,7 +41,7 @@ _WITHOUT_NEGATION = ("aggregate_engine_logging", "disable_log_stats", "grpc")
 
 @dataclass(frozen=True)
 class Process:
-    role: str  # a kind of server, "store" or "router"
+    role: str  # a kind of server, "store", "router" or "proxy"
     name: str
     node: int
     address: str
@@ -47,7 +51,10 @@ class Process:
     files: dict[str, str] = field(default_factory=dict)  # To be written to its working folder.
 
     def shell(self) -> str:
-        writes = [f"printf '%s\\n' {shlex.quote(text)} > {name}\n" for name, text in self.files.items()]
+        # A file may hold the API key. The shell has printf built in, so no process shows the text.
+        writes = [
+            f"(umask 077; printf '%s\\n' {shlex.quote(text)} > {name})\n" for name, text in self.files.items()
+        ]
         lines = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         lines.append(shlex.quote(self.command[0]))
         for word in self.command[1:]:
@@ -60,7 +67,7 @@ class Process:
 
 
 def processes(recipe: Recipe, next_port: Callable[[], int] | None = None) -> list[Process]:
-    """In the order in which they start. Clients call the router, or else the only server."""
+    """In the order in which they start. Clients call the proxy, or else the only server."""
     return list(_Renderer(recipe, next_port or itertools.count(recipe.cluster.port).__next__).processes())
 
 
@@ -83,6 +90,7 @@ class _Renderer:
         self.recipe, self.next_port = recipe, next_port
         self.servers, self.addresses = place(recipe), addresses(recipe)
         self.on_npus = recipe.chip != "host"
+        self.key_environment = {KEY_VARIABLE: recipe.api_key} if recipe.api_key else {}
         self.front_port = next_port()
         # On the host platform `topology` starts the store, with a process that holds its entries.
         self.store_port = next_port() if recipe.store and self.on_npus else None
@@ -103,22 +111,21 @@ class _Renderer:
             role = self.recipe.roles[server.kind]
             kv_port += role.npus + role.dp  # One for each worker, then one for each scheduler.
         if len(self.servers) > 1:
-            command = [
-                "vllm-router",
-                "--host",
-                front,
-                "--port",
-                str(self.front_port),
-                "--policy",
-                "round_robin",
-            ]
-            command += ["--prometheus-host", front, "--prometheus-port", str(self.next_port())]
-            command += ROUTER_TIMEOUTS
-            workers = urls["both"]
-            command += (
-                ["--worker-urls", *workers] if workers else router_arguments(urls["prefill"], urls["decode"])
-            )
-            yield Process("router", "the router", 0, front, self.front_port, command)
+            yield from self._entry(urls)
+
+    def _entry(self, urls: dict[str, list[str]]) -> Iterator[Process]:
+        """Whoever reaches the router can remove its servers, so it stays on loopback."""
+        front, metrics_port, port = self.addresses[0], self.next_port(), self.next_port()
+        command = ["python3", "-m", ROUTER_WITH_KEY] if self.key_environment else ["vllm-router"]
+        command += ["--host", LOOPBACK, "--port", str(port), "--policy", "round_robin"]
+        command += ["--prometheus-host", front, "--prometheus-port", str(metrics_port), *ROUTER_TIMEOUTS]
+        workers = urls["both"]
+        command += (
+            ["--worker-urls", *workers] if workers else router_arguments(urls["prefill"], urls["decode"])
+        )
+        yield Process("router", "the router", 0, front, port, command, self.key_environment)
+        files = {proxy.CONFIG_FILE: proxy.config(front, self.front_port, port, self.recipe.api_key)}
+        yield Process("proxy", "the proxy", 0, front, self.front_port, list(proxy.COMMAND), files=files)
 
     def _server(self, server: Placed, port: int, kv_port: int) -> Iterator[Process]:
         recipe, role, head = self.recipe, self.recipe.roles[server.kind], server.shares[0]
@@ -138,6 +145,7 @@ class _Renderer:
         if recipe.is_off(server.kind):
             options = off_switch.with_workarounds(options, recipe)
         shared = {} if self.on_npus else self._host_environment()
+        options.pop("api_key", None)  # Every user of a machine can read a command line.
         if options.get("allowed_media_domains"):
             shared |= NO_REDIRECTS
         else:
@@ -154,6 +162,10 @@ class _Renderer:
             if len(server.shares) > 1:
                 where["data_parallel_size_local"] = len(share.engines)
             environment = (self._npu_environment(share) if self.on_npus else {}) | shared | role.environment
+            command = ["vllm", "serve", recipe.model.path, *flags(where | options)]
+            if self.key_environment and share is head:
+                command += ["--middleware", KEY_MIDDLEWARE]
+                environment |= self.key_environment
             files = self._store_files() if server.kind != "decode" else {}
             yield Process(
                 server.kind,
@@ -161,7 +173,7 @@ class _Renderer:
                 share.node,
                 address,
                 where.get("port"),
-                ["vllm", "serve", recipe.model.path, *flags(where | options)],
+                command,
                 environment | ({"MOONCAKE_CONFIG_PATH": STORE_FILE} if files else {}),
                 files,
             )

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from vllm_ascend_k3.deploy.recipes.commands import processes
+from vllm_ascend_k3.deploy import proxy
+from vllm_ascend_k3.deploy.recipes.commands import Process, processes
 from vllm_ascend_k3.deploy.recipes.schema import Recipe
 from vllm_ascend_k3.deploy.server import VLLM, Server, free_port, launch
-from vllm_ascend_k3.deploy.topology import deployed
-
-_ROUTER = [sys.executable, "-m", "vllm_router.launch_router", "--worker-startup-check-interval", "1"]
+from vllm_ascend_k3.deploy.topology import ROUTER, ROUTER_WITH_KEY, Deployment, deployed
 
 
 @dataclass(frozen=True)
 class Running:
     front: Server  # What clients call.
     servers: dict[str, list[Server]]  # By role.
+    router: Server | None = None  # At its own port, behind the front.
 
 
 @contextmanager
@@ -37,6 +37,8 @@ def running(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Running]
         servers: dict[str, list[Server]] = {kind: [] for kind in recipe.roles}
         headless: list[Server] = []
         rendered = processes(recipe, next_port)
+        if is_routed := rendered[-1].role == "proxy":
+            proxy.program()  # Raises before the servers have taken their time.
         for process in rendered:
             if process.role in servers:
                 command, forked = [*VLLM, *process.command[1:]], recipe.chip == "host"
@@ -45,10 +47,20 @@ def running(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Running]
         for started in servers.values():
             for front in started:
                 front.wait_until_ready(partial(_require_alive, headless))
-        if (router := rendered[-1]).role == "router" and router.port:
-            front = start([*_ROUTER, *router.command[1:]], router.port, forked=False)
-            front.wait_until_ready()
-        yield Running(front, servers)
+        router = None
+        if is_routed:
+            router, front = _start_entry(site, *rendered[-2:])
+        yield Running(front, servers, router)
+
+
+def _start_entry(site: Deployment, router: Process, front: Process) -> tuple[Server, Server]:
+    assert router.port and front.port
+    module = ROUTER_WITH_KEY if ROUTER_WITH_KEY in router.command else ROUTER
+    arguments = ["--worker-startup-check-interval", "1", *router.command[router.command.index("--host") :]]
+    started = site.launch(
+        [sys.executable, "-m", module, *arguments], router.port, forked=False, **router.environment
+    )
+    return started, site.start_proxy(started, front.files[proxy.CONFIG_FILE], front.port)
 
 
 def _start(

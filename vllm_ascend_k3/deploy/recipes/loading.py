@@ -1,5 +1,6 @@
 """From a preset's name or file to a `Recipe`: its parents, then an operating point, then overrides."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,9 +9,10 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from vllm_ascend_k3.deploy.proxy import KEY_PATTERN
 from vllm_ascend_k3.deploy.recipes import schema, yaml_text
 from vllm_ascend_k3.deploy.recipes.schema import Recipe, RecipeError
-from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.deploy.topology import KEY_RULE, Kind
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.platforms.ascend import support
 
@@ -123,6 +125,7 @@ def validated(tree: Tree) -> Recipe:
         options = schema.Options.model_validate(merged(recipe.options.given(), role.options.given()))
         environment = recipe.environment | role.environment
         roles[kind] = role.model_copy(update={"options": options, "environment": environment})
+    _check_key([role.api_key for role in roles.values()])
     return recipe.model_copy(update={"roles": roles})
 
 
@@ -177,6 +180,15 @@ def _check_flags(where: str, options: schema.Options) -> None:
             raise RecipeError(f"{where}.{name}", _unknown(name, SERVE_FLAGS, "flag of `vllm serve`"))
         if isinstance(value, str) and (choices := SERVE_FLAGS[name]) and value not in choices:
             raise RecipeError(f"{where}.{name}", _unknown(value, choices, "choice of this flag"))
+
+
+def _check_key(keys: list[Any]) -> None:
+    """Of each role. No message quotes one."""
+    key = keys[0]
+    if any(other != key for other in keys):
+        raise RecipeError("options.api_key", "all roles need the same key, since the router has one")
+    if key is not None and not (isinstance(key, str) and re.fullmatch(KEY_PATTERN, key)):
+        raise RecipeError("options.api_key", f"{KEY_RULE}; put a number in quotes")
 
 
 def _check_variables(where: str, environment: Mapping[str, str]) -> None:

@@ -24,6 +24,7 @@ SMALL = {
 }
 # Any other option is for a device, or names something of the cluster's.
 KEPT = {
+    "api_key",
     "enable_auto_tool_choice",
     "enable_chunked_prefill",
     "enable_prefix_caching",

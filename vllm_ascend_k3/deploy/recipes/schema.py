@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.platforms.ascend.support import LAYERS_VARIABLE
@@ -111,6 +112,12 @@ class Role(Section):
     def npus(self) -> int:
         return self.dp * self.tp
 
+    @property
+    def api_key(self) -> Any:
+        """As in vLLM, the option outranks the variable, and may be a list."""
+        key = self.options.given().get("api_key", self.environment.get(KEY_VARIABLE))
+        return key[0] if isinstance(key, list) and len(key) == 1 else key
+
 
 class Cluster(Section):
     addresses: list[Annotated[IPv4Address, Field(strict=False), BeforeValidator(str)]] = []
@@ -142,6 +149,12 @@ class Recipe(Section):
     @property
     def uses_mooncake(self) -> bool:
         return "decode" in self.roles or self.store is not None
+
+    @property
+    def api_key(self) -> str | None:
+        """Once loaded, all roles have the same."""
+        key: str | None = next(iter(self.roles.values())).api_key
+        return key
 
     def is_off(self, kind: Kind) -> bool:
         """Whether this role has the plugin turned off, and is vllm-ascend's alone."""
