@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_ascend_k3.deploy.recipes import loading, placement
 from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
-from vllm_ascend_k3.quantization.checkpoint.quantize import describe
+from vllm_ascend_k3.quantization.checkpoint.recipes import describe
 from vllm_ascend_k3.quantization.formats import DESCRIPTION
 
 SHIPPED = [(name, point) for name in loading.shipped() for point in loading.read(name).points or [None]]

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
 from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.quantization.formats import read_format
 from vllm_ascend_k3.quantization.manifest import tensor_manifest
 
 # One TP16 rank's share of the released model's MLA, for the tests at production widths.
@@ -62,7 +63,7 @@ def write_checkpoint(folder, *, mxfp4, kda=(), **fields):
         shutil.copy(MODEL / name, folder)
 
     generator = torch.Generator().manual_seed(0)
-    shapes = tensor_manifest(KimiLinearConfig(**config), mxfp4=mxfp4).shapes
+    shapes = tensor_manifest(KimiLinearConfig(**config), read_format(config)).shapes
     tensors = {name: random_tensor(name, shape, generator) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     return folder

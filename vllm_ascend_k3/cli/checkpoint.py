@@ -56,13 +56,14 @@ def _positive(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
-    from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
-    from vllm_ascend_k3.quantization.checkpoint.shrink import shrink
 
     try:
         source = Checkpoint(args.path)
         if args.action == "inspect":
             return _inspect(source, args.tp, args.ep, args.checksums)
+        from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
+        from vllm_ascend_k3.quantization.checkpoint.shrink import shrink
+
         with _progress() as progress:
             if args.action == "shrink":
                 shrink(source, args.out, args.layers, args.experts, progress)

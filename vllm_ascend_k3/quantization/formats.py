@@ -15,6 +15,8 @@ from vllm_ascend_k3.quantization.scheme import PLAIN, Activations, Scheme
 from vllm_ascend_k3.quantization.w4a16 import Int4Groups
 
 DESCRIPTION = "quant_model_description.json"
+# The tensor in QuaRot's file, and the key under which the description names that file.
+GLOBAL_ROTATION = "global_rotation"
 # The released model's index has 60 MB, and ModelSlim's description of it would have 110 MB.
 MAX_JSON_BYTES = 1 << 30
 

@@ -1,15 +1,16 @@
 """E4M3 weights, with a float scale for each tile or an E8M0 exponent for each 32 inputs."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from math import ceil
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-import torch
-from torch import Tensor
-from torch.nn.functional import max_pool2d
+from vllm_ascend_k3.quantization.scheme import MX_BLOCK, Activations, Field, Scheme, Tensors
 
-from vllm_ascend_k3.quantization.rounding import FP8, FP8_MAX, MX_BLOCK, from_mx_blocks, to_mxfp8
-from vllm_ascend_k3.quantization.scheme import Activations, Field, Scheme, Tensors
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,19 @@ class Mxfp8(Scheme):
 
     def fields(self, rows: int, columns: int) -> dict[str, Field]:
         return {
-            self.codes: Field((rows, columns), (FP8,)),
-            self.scales: Field((rows, columns // MX_BLOCK), (torch.uint8,)),
+            self.codes: Field((rows, columns), ("float8_e4m3fn",)),
+            self.scales: Field((rows, columns // MX_BLOCK), ("uint8",)),
         }
 
     def encode(self, weight: Tensor) -> Tensors:
+        from vllm_ascend_k3.quantization.rounding import to_mxfp8
+
         elements, exponents = to_mxfp8(weight)
         return {self.codes: elements, self.scales: exponents}
 
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        from vllm_ascend_k3.quantization.rounding import from_mx_blocks
+
         return from_mx_blocks(tensors[self.codes], tensors[self.scales]).to(dtype)
 
 
@@ -46,13 +51,17 @@ class Fp8Blocks(Scheme):
     def fields(self, rows: int, columns: int) -> dict[str, Field]:
         blocks = ceil(rows / self.block[0]), ceil(columns / self.block[1])
         return {
-            self.codes: Field((rows, columns), (FP8,)),
-            self.scales: Field(blocks, (torch.float32, torch.bfloat16)),
+            self.codes: Field((rows, columns), ("float8_e4m3fn",)),
+            self.scales: Field(blocks, ("float32", "bfloat16")),
         }
 
     def encode(self, weight: Tensor) -> Tensors:
+        from torch.nn.functional import max_pool2d
+
+        from vllm_ascend_k3.quantization.rounding import FP8, FP8_MAX
+
         peaks = max_pool2d(weight.float().abs()[None], self.block, ceil_mode=True)[0]
-        scales = torch.where(peaks > 0, peaks / FP8_MAX, 1)
+        scales = (peaks / FP8_MAX).where(peaks > 0, 1)
         elements = (weight / self._spread(scales, weight.shape)).clamp_(-FP8_MAX, FP8_MAX)
         return {self.codes: elements.to(FP8), self.scales: scales}
 
@@ -61,5 +70,7 @@ class Fp8Blocks(Scheme):
         return (elements.float() * self._spread(tensors[self.scales], elements.shape)).to(dtype)
 
     def _spread(self, scales: Tensor, shape: torch.Size) -> Tensor:
+        import torch
+
         rows, columns = (torch.arange(size) // block for size, block in zip(shape, self.block, strict=True))
         return scales[rows][:, columns].float()

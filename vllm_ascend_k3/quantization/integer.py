@@ -1,15 +1,18 @@
 """ModelSlim's integer schemes: one scale for each output, and int8 activations by token."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
-from vllm_ascend_k3.quantization.rounding import to_integers
 from vllm_ascend_k3.quantization.scheme import Activations, Field, Scheme, Tensors
 
-_SCALES = (torch.float32, torch.bfloat16, torch.float16)
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+_SCALES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -19,14 +22,16 @@ class Int8Channels(Scheme):
 
     def fields(self, rows: int, columns: int) -> dict[str, Field]:
         return {
-            "weight": Field((rows // self.tile[0], columns), (torch.int8,)),
+            "weight": Field((rows // self.tile[0], columns), ("int8",)),
             "weight_scale": Field((rows, 1), _SCALES),
             "weight_offset": Field((rows, 1), _SCALES),
         }
 
     def encode(self, weight: Tensor) -> Tensors:
+        from vllm_ascend_k3.quantization.rounding import to_integers
+
         codes, scales = to_integers(weight)
-        return {"weight": codes, "weight_scale": scales, "weight_offset": torch.zeros_like(scales)}
+        return {"weight": codes, "weight_scale": scales, "weight_offset": scales.new_zeros(scales.shape)}
 
     def integers(self, codes: Tensor) -> Tensor:
         """One int8 for each weight."""
@@ -62,15 +67,19 @@ class Int4Channels(Int8Channels):
         return super().fields(rows, columns) | {"scale_bias": Field((rows, self.bias_parts), _SCALES[:1])}
 
     def encode(self, weight: Tensor) -> Tensors:
+        from vllm_ascend_k3.quantization.rounding import to_integers
+
         integers, scales = to_integers(weight, largest=7)
         return {
             "weight": integers[0::2] & 15 | integers[1::2] << 4,
             "weight_scale": scales,
-            "weight_offset": torch.zeros_like(scales),
+            "weight_offset": scales.new_zeros(scales.shape),
             "scale_bias": self._scale_bias(integers) * scales,
         }
 
     def integers(self, codes: Tensor) -> Tensor:
+        import torch
+
         return torch.stack([codes << 4 >> 4, codes >> 4], dim=1).flatten(0, 1)
 
     def check_values(self, matrix: str, tensors: Tensors) -> None:
@@ -84,5 +93,7 @@ class Int4Channels(Int8Channels):
             raise CheckpointError(f"{matrix}.scale_bias is not 8 times the sum of the weights")
 
     def _scale_bias(self, integers: Tensor) -> Tensor:
+        import torch
+
         parts = integers.tensor_split(self.bias_parts, dim=1)
         return 8 * torch.stack([part.sum(dim=1) for part in parts], dim=1)

@@ -1,15 +1,14 @@
 """The tensors that a K3 checkpoint must hold, derived from its config and its format."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
-from vllm_ascend_k3.quantization.formats import PLAIN_FORMAT, RELEASED, Format
+from vllm_ascend_k3.quantization.formats import PLAIN_FORMAT, Format
 from vllm_ascend_k3.quantization.layout import (
     Config,
     Layout,
@@ -20,6 +19,9 @@ from vllm_ascend_k3.quantization.layout import (
     text_prefix,
 )
 from vllm_ascend_k3.quantization.scheme import PLAIN, Field, Scheme
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -48,7 +50,7 @@ class Manifest:
         scheme.check_size(matrix, *shape)
         return {f"{matrix}.{suffix}": tensor for suffix, tensor in _fields(scheme, *shape).items()}
 
-    def fault(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    def fault(self, name: str, shape: tuple[int, ...], dtype: str) -> str:
         """What is wrong with a tensor that a checkpoint holds, or ""."""
         if name not in self.fields:
             return f"{name} is a tensor that the config does not imply"
@@ -58,7 +60,7 @@ class Manifest:
         if shape != expected.shape and not padded:
             return f"{name} has shape {list(shape)}; the config implies {list(expected.shape)}"
         if dtype not in expected.dtypes:
-            return f"{name} has dtype {dtype}; accepted: {', '.join(map(str, expected.dtypes))}"
+            return f"{name} has dtype {dtype}; accepted: {', '.join(expected.dtypes)}"
         return ""
 
 
@@ -67,12 +69,12 @@ def _fields(scheme: Scheme, rows: int, columns: int) -> dict[str, Field]:
     return scheme.fields(rows, columns)
 
 
-def tensor_manifest(config: Any, format: Format = PLAIN_FORMAT, *, mxfp4: bool = False) -> Manifest:
-    """The target model's, with or without a vision tower. `mxfp4` stands for the released format.
+def tensor_manifest(config: Any, format: Format = PLAIN_FORMAT) -> Manifest:
+    """The target model's, with or without a vision tower.
 
     `config` is the object in `config.json`, or vLLM's class for it.
     """
-    config, format = _as_dict(config), RELEASED if mxfp4 else format
+    config = _as_dict(config)
     drafts = (f"{text_prefix(config)}model.layers.{index}." for index in mtp_layers(text_config(config)))
     return Manifest(target_layout(config, rotated=format.rotation is not None), format, tuple(drafts))
 
@@ -94,7 +96,7 @@ def checked_against(
     for name, tensor in weights:
         if name.startswith(manifest.draft_prefixes):
             continue
-        if fault := manifest.fault(name, tuple(tensor.shape), tensor.dtype):
+        if fault := manifest.fault(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")):
             raise CheckpointError(fault)
         missing.pop(name, None)
         yield name, tensor

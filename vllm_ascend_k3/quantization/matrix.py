@@ -70,7 +70,9 @@ class Matrix(NamedTuple):
 def allocate(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype, *stack: int) -> Tensors:
     """Codes and scales for a matrix, or a stack of them. Float fields take the model's `dtype`."""
     return {
-        suffix: torch.zeros(*stack, *field.shape, dtype=dtype if field.dtypes == FLOATS else field.dtypes[0])
+        suffix: torch.zeros(
+            *stack, *field.shape, dtype=dtype if field.dtypes == FLOATS else getattr(torch, field.dtypes[0])
+        )
         for suffix, field in scheme.fields(rows, columns).items()
         if suffix in (scheme.codes, scheme.scales)
     }

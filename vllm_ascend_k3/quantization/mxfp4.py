@@ -1,15 +1,17 @@
 """MXFP4, the released experts' scheme: two E2M1 values a byte, low nibble first, and one E8M0 exponent for
-each 32 inputs. compressed-tensors is imported only where values are needed, since that takes seconds."""
+each 32 inputs."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-from torch.nn.functional import embedding
+from vllm_ascend_k3.quantization.scheme import MX_BLOCK, Field, Scheme, Tensors
 
-from vllm_ascend_k3.quantization.rounding import MX_BLOCK, to_mx_blocks
-from vllm_ascend_k3.quantization.scheme import Field, Scheme, Tensors
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 _E2M1_MAX = 6.0
 
@@ -25,16 +27,18 @@ class Mxfp4(Scheme):
 
     def fields(self, rows: int, columns: int) -> dict[str, Field]:
         return {
-            self.codes: Field((rows, columns // 2), (torch.uint8,)),
-            self.scales: Field((rows, columns // MX_BLOCK), (torch.uint8,)),
+            self.codes: Field((rows, columns // 2), ("uint8",)),
+            self.scales: Field((rows, columns // MX_BLOCK), ("uint8",)),
         }
 
     def encode(self, weight: Tensor) -> Tensors:
         from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 
+        from vllm_ascend_k3.quantization.rounding import to_mx_blocks
+
         elements, exponents = to_mx_blocks(weight, _E2M1_MAX)
         # E2M1 counts in halves below 2, in ones below 4, and then in twos.
-        step = torch.exp2(elements.abs().clamp(min=1).log2().floor() - 1)
+        step = (elements.abs().clamp(min=1).log2().floor() - 1).exp2()
         return {self.codes: pack_fp4_to_uint8((elements / step).round() * step), self.scales: exponents}
 
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
@@ -43,6 +47,8 @@ class Mxfp4(Scheme):
 
 def dequantize(packed: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Expand `packed` [N, K / 2] and `scale` [N, K / 32] to [N, K]."""
+    from torch.nn.functional import embedding
+
     pairs, powers = _tables(dtype, packed.device)
     groups = embedding(packed.int(), pairs).view(*scale.shape, MX_BLOCK)
     return groups.mul_(embedding(scale.int(), powers)).flatten(-2)
@@ -54,6 +60,7 @@ def _tables(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
 
     Experts are expanded at every use, and one look-up is much faster than its unpacking.
     """
+    import torch
     from compressed_tensors.compressors.mx_utils import decompress_mx_scale
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
+from vllm_ascend_k3.quantization.formats import GLOBAL_ROTATION
 from vllm_ascend_k3.quantization.layout import Config, size, text_config, text_prefix
 
 BLOCK = 32
-GLOBAL_ROTATION = "global_rotation"
 # Our addition to ModelSlim's file. Without it the head cannot be told from the norm that was folded into it.
 FINAL_NORM = "final_norm"
 

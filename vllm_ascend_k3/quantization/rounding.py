@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-MX_BLOCK = 32
+from vllm_ascend_k3.quantization.scheme import MX_BLOCK
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 

@@ -1,25 +1,31 @@
 """What every way of storing one matrix has in common."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from enum import Enum
-from typing import ClassVar, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+# Each dtype goes by torch's name for it.
+FLOATS = ("bfloat16", "float16", "float32")
+# The inputs that share a scale in the microscaled schemes.
+MX_BLOCK = 32
 
 # One matrix's tensors, by the last part of their names.
-Tensors = dict[str, Tensor]
+Tensors = dict[str, "Tensor"]
 
 
 class Field(NamedTuple):
     """A tensor of a checkpoint. We write the first of its dtypes."""
 
     shape: tuple[int, ...]
-    dtypes: tuple[torch.dtype, ...] = FLOATS
+    dtypes: tuple[str, ...] = FLOATS
 
 
 class Activations(Enum):

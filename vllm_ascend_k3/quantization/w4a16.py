@@ -3,13 +3,17 @@
 An int32 holds eight inputs, each plus 8, from its low nibble up. A group of inputs shares a float scale.
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
 from vllm_ascend_k3.quantization.scheme import Field, Scheme, Tensors
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 _BITS = 4
 _PER_WORD = 8
@@ -27,12 +31,13 @@ class Int4Groups(Scheme):
 
     def fields(self, rows: int, columns: int) -> dict[str, Field]:
         return {
-            self.codes: Field((rows, columns // _PER_WORD), (torch.int32,)),
+            self.codes: Field((rows, columns // _PER_WORD), ("int32",)),
             self.scales: Field((rows, columns // self.group)),
-            "weight_shape": Field((2,), (torch.int64, torch.int32)),
+            "weight_shape": Field((2,), ("int64", "int32")),
         }
 
     def encode(self, weight: Tensor) -> Tensors:
+        import torch
         from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
         groups = weight.float().unflatten(1, (-1, self.group))

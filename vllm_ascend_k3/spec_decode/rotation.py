@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_ascend_k3.quantization.quarot import FINAL_NORM, GLOBAL_ROTATION
+from vllm_ascend_k3.quantization.formats import GLOBAL_ROTATION
+from vllm_ascend_k3.quantization.quarot import FINAL_NORM
 from vllm_ascend_k3.vllm_seams import transform_drafter_inputs
 
 # vLLM prints only the loggers below its own.

@@ -18,6 +18,7 @@ from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.quantization.checkpoint.headers import Header, Stored, create_file
 from vllm_ascend_k3.quantization.checkpoint.recipes import FORMATS
+from vllm_ascend_k3.quantization.formats import RELEASED
 from vllm_ascend_k3.quantization.manifest import tensor_manifest
 
 TOKENS = list(range(40, 60))
@@ -64,7 +65,7 @@ def test_shrink_streams_four_gigabytes_in_less_than_one(tmp_path):
     config |= {"moe_intermediate_size": 49152, "num_shared_experts": 1}
     (source := tmp_path / "source").mkdir()
     (source / "config.json").write_text(json.dumps(config))
-    fields = tensor_manifest(config, mxfp4=True).fields
+    fields = tensor_manifest(config, RELEASED).fields
     places = create_file(
         source / "model.safetensors", {n: Header(f.shape, f.dtypes[0]) for n, f in fields.items()}
     )

@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from vllm_ascend_k3.quantization.formats import RELEASED
 from vllm_ascend_k3.quantization.manifest import tensor_manifest
 
 
@@ -16,14 +17,16 @@ def test_each_released_tensor_has_a_parameter_and_each_parameter_a_tensor(
     with gzip.open(shared / "released" / "model.safetensors.index.json.gz") as file:
         index = json.load(file)
     config = json.loads((shared / "released" / "config.json").read_text())
-    fields = tensor_manifest(config, mxfp4=True).fields
+    fields = tensor_manifest(config, RELEASED).fields
     assert fields.keys() == index["weight_map"].keys()
 
     shutil.copy(shared / "released" / "config.json", tmp_path)
     # vLLM moves the vision tower to this device.
     monkeypatch.setattr("vllm.platforms.current_platform.current_device", lambda: "meta")
     model = model_of(tmp_path, "meta", skip_tokenizer_init=True, max_model_len=1024)
-    empty = cache(lambda field: torch.empty(field.shape, dtype=field.dtypes[0], device="meta"))
+    empty = cache(
+        lambda field: torch.empty(field.shape, dtype=getattr(torch, field.dtypes[0]), device="meta")
+    )
     loaded = model.load_weights((name, empty(fields[name])) for name in index["weight_map"])
 
     assert len(model.language_model.model.layers) == 93

@@ -33,7 +33,8 @@ def test_a_matrix_comes_back_within_the_scheme_s_rounding(scheme):
     weight[128:] = 0  # Whole rows, groups and blocks of zeros.
     tensors = scheme.encode(weight)
     assert {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()} == {
-        name: (field.shape, field.dtypes[0]) for name, field in scheme.fields(130, 160).items()
+        name: (field.shape, getattr(torch, field.dtypes[0]))
+        for name, field in scheme.fields(130, 160).items()
     }
     scheme.check_values("m", tensors)
     error = scheme.decode(tensors, torch.float32) - weight

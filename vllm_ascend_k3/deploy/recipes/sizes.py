@@ -11,8 +11,7 @@ from vllm_ascend_k3.deploy.recipes.schema import Model, Recipe, RecipeError
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.quantization import formats, layout
 from vllm_ascend_k3.quantization.checkpoint.folder import CONFIG
-from vllm_ascend_k3.quantization.checkpoint.quantize import describe
-from vllm_ascend_k3.quantization.checkpoint.recipes import MODELSLIM
+from vllm_ascend_k3.quantization.checkpoint.recipes import MODELSLIM, describe
 from vllm_ascend_k3.quantization.errors import CheckpointError
 from vllm_ascend_k3.quantization.layout import Config, Layout, Weight, size
 

@@ -6,6 +6,7 @@ from math import prod
 from vllm_ascend_k3.deploy.recipes.schema import Recipe, RecipeError
 from vllm_ascend_k3.deploy.recipes.sizes import Sizes, blaming
 from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.quantization.checkpoint.headers import ITEMSIZE
 from vllm_ascend_k3.quantization.layout import Config, size
 from vllm_ascend_k3.quantization.manifest import Manifest
 from vllm_ascend_k3.quantization.scheme import PLAIN
@@ -45,7 +46,7 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, int]:
             continue
         with blaming(f"roles.{kind}.tp"):
             fields = manifest.fields_of(name, tuple(shape)).values()
-        totals[group] += copies * sum(prod(field.shape) * field.dtypes[0].itemsize for field in fields)
+        totals[group] += copies * sum(prod(field.shape) * ITEMSIZE[field.dtypes[0]] for field in fields)
     if sizes.dspark:
         with blaming("draft.path"):
             totals["draft"] = width * _dspark_parameters(

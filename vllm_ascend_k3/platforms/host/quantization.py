@@ -26,8 +26,7 @@ from vllm_ascend_k3.quantization.formats import (
 from vllm_ascend_k3.quantization.fp8 import Fp8Blocks, Mxfp8
 from vllm_ascend_k3.quantization.layout import LANGUAGE_MODEL
 from vllm_ascend_k3.quantization.mxfp4 import Mxfp4
-from vllm_ascend_k3.quantization.rounding import MX_BLOCK
-from vllm_ascend_k3.quantization.scheme import PLAIN, Activations, Scheme
+from vllm_ascend_k3.quantization.scheme import MX_BLOCK, PLAIN, Activations, Scheme
 
 # The key in --additional-config that rounds the inputs of MXFP4 experts, as an A5 does.
 MXFP8_ACTIVATIONS = "mxfp8_activations"

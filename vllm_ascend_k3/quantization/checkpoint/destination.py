@@ -1,17 +1,15 @@
 """The folder that a checkpoint is written to. Nothing in it is ever replaced, and a kill can be retried."""
 
-import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vllm_ascend_k3.quantization.checkpoint.folder import CONFIG, RECORD
+from vllm_ascend_k3.quantization.checkpoint.folder import CONFIG, RECORD, digest
 from vllm_ascend_k3.quantization.errors import CheckpointError
 from vllm_ascend_k3.quantization.formats import read_json
 
@@ -75,8 +73,3 @@ def _take_back(folder: Path, out: Path) -> None:
             path.unlink()
             if path.parent != out and not any(path.parent.iterdir()):
                 path.parent.rmdir()
-
-
-def digest(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}

@@ -4,8 +4,7 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_ascend_k3.quantization.checkpoint.destination import digest
-from vllm_ascend_k3.quantization.checkpoint.folder import RECORD, Checkpoint, inside
+from vllm_ascend_k3.quantization.checkpoint.folder import RECORD, Checkpoint, digest, inside
 from vllm_ascend_k3.quantization.errors import CheckpointError
 from vllm_ascend_k3.quantization.formats import read_json
 from vllm_ascend_k3.quantization.layout import text_prefix

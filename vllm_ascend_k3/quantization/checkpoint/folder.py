@@ -1,14 +1,15 @@
 """A checkpoint's folder, known from its JSON files and its headers alone."""
 
+import hashlib
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from vllm_ascend_k3.quantization.checkpoint.headers import Stored, read_header
 from vllm_ascend_k3.quantization.errors import CheckpointError
-from vllm_ascend_k3.quantization.formats import DESCRIPTION, read_format, read_json
+from vllm_ascend_k3.quantization.formats import DESCRIPTION, GLOBAL_ROTATION, read_format, read_json
 from vllm_ascend_k3.quantization.layout import mtp_layout, size, text_config
 from vllm_ascend_k3.quantization.manifest import Manifest, tensor_manifest
-from vllm_ascend_k3.quantization.quarot import GLOBAL_ROTATION
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -29,6 +30,11 @@ def inside(folder: Path, name: object, named_by: str) -> Path:
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise CheckpointError(f"{named_by} {name}, which is outside the checkpoint's folder")
     return folder / name
+
+
+def digest(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
 class Checkpoint:

@@ -4,6 +4,7 @@ from collections import Counter
 from math import prod
 
 from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
+from vllm_ascend_k3.quantization.checkpoint.headers import ITEMSIZE
 from vllm_ascend_k3.quantization.errors import CheckpointError
 from vllm_ascend_k3.quantization.formats import EXPERTS, any_of
 from vllm_ascend_k3.quantization.layout import section, size, text_config
@@ -43,7 +44,7 @@ def bytes_per_rank(checkpoint: Checkpoint, tp: int = 1, ep: int = 1) -> dict[str
         for tensor, field in manifest.fields_of(name, tuple(shape)).items():
             stored = checkpoint.tensors.get(tensor)
             dtype = stored.header.dtype if stored else field.dtypes[0]
-            totals["routed experts" if routed else _group(name)] += prod(field.shape) * dtype.itemsize
+            totals["routed experts" if routed else _group(name)] += prod(field.shape) * ITEMSIZE[dtype]
     return dict(totals.most_common())
 
 

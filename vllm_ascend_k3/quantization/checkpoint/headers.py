@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The library's own limit.
 MAX_HEADER_BYTES = 100_000_000
@@ -18,31 +18,34 @@ MAX_AXES = 16
 CHUNK_BYTES = 16 << 20
 _LENGTH_BYTES = 8
 
-DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The file's name for a dtype, torch's name, and its bytes.
+_DTYPES = [
+    ("BOOL", "bool", 1),
+    ("U8", "uint8", 1),
+    ("I8", "int8", 1),
+    ("I16", "int16", 2),
+    ("I32", "int32", 4),
+    ("I64", "int64", 8),
+    ("F8_E4M3", "float8_e4m3fn", 1),
+    ("F8_E5M2", "float8_e5m2", 1),
+    ("F8_E8M0", "float8_e8m0fnu", 1),
+    ("BF16", "bfloat16", 2),
+    ("F16", "float16", 2),
+    ("F32", "float32", 4),
+    ("F64", "float64", 8),
+]
+DTYPES = {stored: dtype for stored, dtype, _ in _DTYPES}
+ITEMSIZE = {dtype: itemsize for _, dtype, itemsize in _DTYPES}
+_DTYPE_NAMES = {dtype: stored for stored, dtype, _ in _DTYPES}
 
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: str
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+        return prod(self.shape) * ITEMSIZE[self.dtype]
 
 
 class Stored(NamedTuple):
@@ -61,9 +64,11 @@ class Stored(NamedTuple):
                     raise CheckpointError(f"{self.path.name} became shorter while it was read")
                 yield chunk
 
-    def read(self) -> Tensor:
+    def read(self) -> "Tensor":
+        import torch
+
         data = bytearray().join(self.chunks())
-        return torch.frombuffer(data, dtype=self.header.dtype).view(self.header.shape)
+        return torch.frombuffer(data, dtype=getattr(torch, self.header.dtype)).view(self.header.shape)
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -122,7 +127,7 @@ def create_file(path: Path, headers: dict[str, Header]) -> dict[str, Stored]:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     begins, end = {}, 0
     # The widest elements go first, so that all are aligned.
-    for name, header in sorted(headers.items(), key=lambda item: -item[1].dtype.itemsize):
+    for name, header in sorted(headers.items(), key=lambda item: -ITEMSIZE[item[1].dtype]):
         begins[name], end = end, end + header.nbytes
         span = [begins[name], end]
         entries[name] = {"dtype": _DTYPE_NAMES[header.dtype], "shape": header.shape, "data_offsets": span}

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_k3.quantization.checkpoint.destination import digest, staged
+from vllm_ascend_k3.quantization.checkpoint.destination import staged
 from vllm_ascend_k3.quantization.checkpoint.folder import (
     CONFIG,
     INDEX_SUFFIX,
     RECORD,
     RECORD_VERSION,
     Checkpoint,
+    digest,
 )
 from vllm_ascend_k3.quantization.checkpoint.headers import Header, Stored, create_file
 from vllm_ascend_k3.quantization.errors import CheckpointError
@@ -57,8 +58,8 @@ class Writer:
             assert file.tell() == place.offset + place.header.nbytes, name
 
     def put_tensor(self, name: str, tensor: Tensor) -> None:
-        data = tensor.to(self.unwritten[name].header.dtype).contiguous().view(torch.uint8)
-        self.put_bytes(name, [data.numpy().data])
+        data = tensor.to(getattr(torch, self.unwritten[name].header.dtype)).contiguous()
+        self.put_bytes(name, [data.view(torch.uint8).numpy().data])
 
     def put_json(self, name: str, content: Config) -> None:
         (self.folder / name).write_text(json.dumps(content, indent=1) + "\n")
