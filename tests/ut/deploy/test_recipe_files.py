@@ -5,7 +5,7 @@ import json
 import pytest
 
 from vllm_ascend_k3.cli import main
-from vllm_ascend_k3.deploy.recipes import loading
+from vllm_ascend_k3.deploy.recipes.serve_flags import SERVE_FLAGS
 
 MINE = """\
 # Für den Cluster
@@ -100,7 +100,7 @@ def test_a_byte_order_mark_and_line_ends_change_nothing(run, encoding, newline):
             "roles.decode.tp: one side's must divide",
         ),
         ("options: {decode_context_parallel_size: 3}", "options.decode_context_parallel_size: 3 does not"),
-        ("draft: {kind: mla-block5, path: /d, tokens: 7}", "draft.tokens: this draft predicts at most 5"),
+        ("draft: {kind: mla, path: /d, tokens: 16}", "draft.tokens: vllm-ascend's MLA verifies up to 15"),
         ("draft: {kind: gqa, tokens: 7}", "draft.path: it is missing"),
         ("draft: {kind: mtp, tokens: 1, replay: true}", "draft.replay: "),
         ("model: {format: mxfp4, quarot: false}", "model.format: A3 has no"),
@@ -191,9 +191,9 @@ def test_the_list_of_flags_is_vllms(host_platform):
     actions = parser._actions
     known = {flag for action in actions for flag in action.option_strings if flag.startswith("--")}
     names = {flag[2:].replace("-", "_") for flag in known - {"--help"} if not flag.startswith("--no-")}
-    assert names == loading.SERVE_FLAGS.keys()
+    assert names == SERVE_FLAGS.keys()
     for action in actions:
-        if choices := loading.SERVE_FLAGS.get(action.dest):
+        if choices := SERVE_FLAGS.get(action.dest):
             assert choices == sorted(map(str, action.choices))
     switches = {action.dest for action in actions if action.nargs == 0 and action.dest in names}
     switches -= {"headless", "data_parallel_multi_port_external_lb"}  # No preset can set these.

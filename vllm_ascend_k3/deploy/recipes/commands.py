@@ -1,6 +1,5 @@
 """The processes of a deployment, each with its node, its environment and its command."""
 
-import itertools
 import json
 import shlex
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.recipes import off_switch
 from vllm_ascend_k3.deploy.recipes.placement import Placed, Share, addresses, place
-from vllm_ascend_k3.deploy.recipes.schema import Recipe
+from vllm_ascend_k3.deploy.recipes.schema import MAX_PORT, Recipe, RecipeError
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.deploy.topology import (
     KEY_MIDDLEWARE,
@@ -68,7 +67,17 @@ class Process:
 
 def processes(recipe: Recipe, next_port: Callable[[], int] | None = None) -> list[Process]:
     """In the order in which they start. Clients call the proxy, or else the only server."""
-    return list(_Renderer(recipe, next_port or itertools.count(recipe.cluster.port).__next__).processes())
+    return list(_Renderer(recipe, next_port or _ports(recipe).__next__).processes())
+
+
+def _ports(recipe: Recipe) -> Iterator[int]:
+    roles = recipe.roles.values() if "decode" in recipe.roles else ()
+    handoff = range(FIRST_KV_PORT, FIRST_KV_PORT + sum(role.count * (role.npus + role.dp) for role in roles))
+    for port in range(recipe.cluster.port, MAX_PORT + 1):
+        if port in handoff:
+            raise RecipeError("cluster.port", f"the handoff takes the ports {handoff[0]} to {handoff[-1]}")
+        yield port
+    raise RecipeError("cluster.port", f"the ports that follow it would go past {MAX_PORT}")
 
 
 def flags(options: dict[str, Any]) -> list[str]:

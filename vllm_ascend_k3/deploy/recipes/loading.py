@@ -1,55 +1,27 @@
 """From a preset's name or file to a `Recipe`: its parents, then an operating point, then overrides."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from difflib import get_close_matches
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
 from vllm_ascend_k3.deploy.proxy import KEY_PATTERN
-from vllm_ascend_k3.deploy.recipes import schema, yaml_text
-from vllm_ascend_k3.deploy.recipes.schema import Recipe, RecipeError
-from vllm_ascend_k3.deploy.topology import KEY_RULE, Kind
+from vllm_ascend_k3.deploy.recipes import schema, serve_flags, yaml_text
+from vllm_ascend_k3.deploy.recipes.merging import FILE_FIELDS, Tree, changed, merged, names_at
+from vllm_ascend_k3.deploy.recipes.schema import Recipe, RecipeError, unknown
+from vllm_ascend_k3.deploy.recipes.yaml_text import Empty, Place
+from vllm_ascend_k3.deploy.topology import KEY_RULE
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.platforms.ascend import support
 
 PRESETS = Path(__file__).with_name("presets")
-# Each with its choices, if it has some. Asking vLLM would take half a minute; a test compares the two.
-SERVE_FLAGS = {
-    name: choices
-    for name, *choices in (
-        word.split("|") for word in Path(__file__).with_name("serve_flags.txt").read_text().split()
-    )
-}
-
-Tree = dict[str, Any]
-
-_SECTIONS: dict[str, type[schema.Section]] = {
-    "model": schema.Model,
-    "draft": schema.Draft,
-    "roles": schema.Role,
-    "connector": schema.Connector,
-    "store": schema.Store,
-    "cluster": schema.Cluster,
-}
-# Flags that follow from other fields, by the start of their names.
-_DERIVED = {
-    "tensor_parallel_size": "a role's tp",
-    "data_parallel_": "a role's dp",
-    "enable_expert_parallel": "a role's expert_parallel",
-    "disable_expert_parallel": "a role's expert_parallel",
-    "disable_prefix_caching": "enable_prefix_caching",
-    "speculative_config": "draft",
-    "spec_": "draft",
-    "use_replayssm": "draft.replay",
-    "kv_transfer_config": "roles, connector and store",
-}
-_OF_A_FILE = ("version", "extends", "points")
-_PLACED = {"host", "port", "headless", "model", "nnodes", "node_rank", "config"}
-_UNPLACED = {"pipeline_parallel_size", "prefill_context_parallel_size"}
+MAX_PARENTS = 32
+_FIELDS = "it must hold fields, each as `name: value` with a space after the colon"
 
 
 def shipped() -> list[str]:
@@ -60,126 +32,111 @@ def shipped() -> list[str]:
 class Preset:
     fields: Tree
     points: dict[str, Tree]  # The first is the default.
+    lines: dict[Place, str]  # Where the user's files set each field.
 
     def at(self, point: str | None = None, overrides: Sequence[Tree] = ()) -> Recipe:
         if point is not None and point not in self.points:
-            raise RecipeError("--point", _unknown(point, self.points, "operating point"))
+            raise RecipeError("--point", unknown(point, self.points, "operating point"))
         tree = self.fields
         for layer in (self.points.get(point or next(iter(self.points), ""), {}), *overrides):
-            tree = merged(tree, _spelled(layer))
+            tree = changed(tree, layer)
         return validated(tree)
 
 
 def read(name: str) -> Preset:
     """A shipped preset, or a file. Every operating point is checked."""
-    fields = _read(name, Path(), ())
-    points = fields.pop("points", {})
-    if not isinstance(points, dict) or not all(isinstance(point, dict) for point in points.values()):
-        raise RecipeError("points", "each name must hold the fields that it changes")
-    preset = Preset(fields, points)
-    for point in points or [None]:
-        try:
+    preset = _read(name, Path(), ())
+    for point in preset.points or [None]:
+        with _naming_the_line(name, preset.lines, point):
             preset.at(point)
-        except CommandError as error:
-            raise CommandError(f"{name}{f', at points.{point}' if point else ''}: {error}") from None
     return preset
 
 
 def override(setting: str) -> Tree:
     """`roles.decode.count=2` as a tree."""
     field, equals, text = setting.partition("=")
-    if not equals or not all(keys := field.split(".")):
-        raise RecipeError("--set", f"expected FIELD=VALUE, such as roles.both.dp=8; got {setting!r}")
-    tree = yaml_text.parse(text, f"--set {field}")
+    if not equals or not all(keys := field.split(".")) or len(keys) > yaml_text.MAX_DEPTH:
+        raise RecipeError("--set", f"expected FIELD=VALUE, such as roles.both.dp=8; got {setting!r:.200}")
+    tree = yaml_text.parse(text, f"--set {field}").value
+    if isinstance(tree, Empty):  # As from a shell variable that is not set.
+        raise RecipeError(f"--set {field}", "it has no value; give it one, or write null to remove it")
     for key in reversed(keys):
         tree = {key: tree}
     return dict(tree)
 
 
-def merged(below: Tree, above: Tree) -> Tree:
-    """Mappings merge key by key, anything else is replaced, and null removes."""
-    tree = dict(below)
-    for key, value in above.items():
-        if value is None:
-            tree.pop(key, None)
-        elif isinstance(value, dict):
-            tree[key] = merged(tree[key] if isinstance(tree.get(key), dict) else {}, value)
-        else:
-            tree[key] = value
-    return tree
-
-
 def validated(tree: Tree) -> Recipe:
     try:
-        recipe = Recipe.model_validate(tree)
+        recipe = Recipe.model_validate(merged({}, tree))
     except ValidationError as error:
         # A misspelt field also shows as a missing one, so it comes first.
         errors = sorted(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _explained(errors[0]) from None
-    _check_flags("options", recipe.options)
+    serve_flags.check("options", recipe.options)
     _check_variables("environment", recipe.environment)
     roles = {}
     for kind, role in recipe.roles.items():
-        _check_flags(f"roles.{kind}.options", role.options)
+        serve_flags.check(f"roles.{kind}.options", role.options)
         _check_variables(f"roles.{kind}.environment", role.environment)
-        options = schema.Options.model_validate(merged(recipe.options.given(), role.options.given()))
-        environment = recipe.environment | role.environment
-        roles[kind] = role.model_copy(update={"options": options, "environment": environment})
+        shared = {"options": recipe.options.given(), "environment": recipe.environment}
+        roles[kind] = schema.Role.model_validate(merged(shared, tree["roles"][kind]))
     _check_key([role.api_key for role in roles.values()])
+    _check_draft(recipe)
     return recipe.model_copy(update={"roles": roles})
 
 
-def _read(name: str, folder: Path, children: tuple[Path, ...]) -> Tree:
+def _read(name: str, folder: Path, children: tuple[Path, ...]) -> Preset:
     path = PRESETS / f"{name}.yaml" if name in shipped() else folder / name
     try:
         with path.open("rb") as file:
-            tree = yaml_text.parse(file.read(yaml_text.MAX_BYTES + 1), name)
+            tree, numbers = yaml_text.parse(file.read(yaml_text.MAX_BYTES + 1), name)
     except (FileNotFoundError, ValueError):
-        problem = f"there is no such file, and {_unknown(name, shipped(), 'preset')}"
+        problem = f"there is no such file, and {unknown(name, shipped(), 'preset')}"
         raise RecipeError("extends" if children else "PRESET", problem) from None
     except OSError as error:
         raise RecipeError(name, str(error.strerror)) from None
     if not isinstance(tree, dict):
         raise RecipeError(name, f"a preset is a YAML mapping that starts with `version: {schema.VERSION}`")
-    if (version := tree.pop("version", None)) != schema.VERSION:
-        found = "it is missing" if version is None else f"it is {version!r}"
+    if (version := tree.pop("version", Empty())) != schema.VERSION:
+        found = "it is missing" if isinstance(version, Empty) else f"it is {version!r:.80}"
         raise RecipeError(f"{name}: version", f"{found}, and this release reads {schema.VERSION}")
-    parent = tree.pop("extends", None)
-    if parent is None:
-        return merged({}, _spelled(tree)) | _points(tree, {})
-    if not isinstance(parent, str) or path.resolve() in children:
-        raise RecipeError(f"{name}: extends", "it must name another preset, and none may lead back here")
-    below = _read(parent, path.parent, (*children, path.resolve()))
-    return merged(below, _spelled(tree)) | _points(tree, below)
+
+    below = Preset({}, {}, {})
+    if (parent := tree.pop("extends", None)) is not None:
+        if not isinstance(parent, str) or path.resolve() in children:
+            raise RecipeError(f"{name}: extends", "it must name another preset, and none may lead back here")
+        if len(children) >= MAX_PARENTS:
+            raise RecipeError(f"{name}: extends", f"the limit is {MAX_PARENTS} parents in a row")
+        below = _read(parent, path.parent, (*children, path.resolve()))
+
+    own = {} if name in shipped() else {_unspelled(at): f"{name}, line {n}" for at, n in numbers.items()}
+    with _naming_the_line(name, lines := below.lines | own):
+        # Points are replaced as a whole, and keep their nulls until they are applied.
+        points = tree.pop("points", Empty())
+        points = below.points if isinstance(points, Empty) else points or {}
+        if not isinstance(points, dict) or not all(isinstance(point, dict) for point in points.values()):
+            raise RecipeError("points", "each name must hold the fields that it changes, or {}")
+        return Preset(changed(below.fields, tree), points, lines)
 
 
-def _points(tree: Tree, below: Tree) -> Tree:
-    """Points are replaced as a whole, and keep their nulls until they are applied."""
-    return {"points": tree.get("points", below.get("points")) or {}}
+@contextmanager
+def _naming_the_line(name: str, lines: Mapping[Place, str], point: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        place = tuple(error.field.split("."))
+        where = lines.get(_unspelled(("points", point or "", *place))) or lines.get(_unspelled(place), name)
+        raise CommandError(f"{where}{f', at points.{point}' if point else ''}: {error}") from None
 
 
-def _spelled(tree: Tree, where: str = "") -> Tree:
-    """An option may be written as its flag, and has one name from here on."""
-    if where.endswith("options."):
-        options = {name.lstrip("-").replace("-", "_"): value for name, value in tree.items()}
-        if len(options) < len(tree):
-            raise RecipeError(where[:-1], "an option is given twice, in two spellings")
-        return options
-    return {k: _spelled(v, f"{where}{k}.") if isinstance(v, dict) else v for k, v in tree.items()}
+def _unspelled(place: Place) -> Place:
+    return tuple(key.lstrip("-").replace("-", "_") for key in place)
 
 
-def _check_flags(where: str, options: schema.Options) -> None:
-    for name, value in (options.model_extra or {}).items():
-        if source := next((field for start, field in _DERIVED.items() if name.startswith(start)), None):
-            raise RecipeError(f"{where}.{name}", f"it follows from {source}; set that")
-        if name in _PLACED:
-            raise RecipeError(f"{where}.{name}", "each node's follows from model, roles and cluster")
-        if name in _UNPLACED:
-            raise RecipeError(f"{where}.{name}", "a preset places only tensor, data and expert parallelism")
-        if name not in SERVE_FLAGS:
-            raise RecipeError(f"{where}.{name}", _unknown(name, SERVE_FLAGS, "flag of `vllm serve`"))
-        if isinstance(value, str) and (choices := SERVE_FLAGS[name]) and value not in choices:
-            raise RecipeError(f"{where}.{name}", _unknown(value, choices, "choice of this flag"))
+def _check_draft(recipe: Recipe) -> None:
+    if recipe.draft and recipe.chip != "host" and recipe.draft.tokens > schema.MAX_DRAFT_TOKENS:
+        problem = f"vllm-ascend's MLA verifies up to {schema.MAX_DRAFT_TOKENS}; got {recipe.draft.tokens}"
+        raise RecipeError("draft.tokens", problem)
 
 
 def _check_key(keys: list[Any]) -> None:
@@ -197,8 +154,8 @@ def _check_variables(where: str, environment: Mapping[str, str]) -> None:
         try:
             if name == support.LAYERS_VARIABLE:
                 support.parse_layers(value)
-            elif name.startswith("VLLM_ASCEND_K3_"):
-                from vllm_ascend_k3.ops import policy  # It loads torch.
+            elif name.startswith("VLLM_ASCEND_K3_") and find_spec("torch"):
+                from vllm_ascend_k3.ops import policy  # It asks the backends, which load torch.
 
                 if name in policy.VARIABLES:
                     policy.parse(name, value)
@@ -209,25 +166,18 @@ def _check_variables(where: str, environment: Mapping[str, str]) -> None:
 def _explained(error: Mapping[str, Any]) -> RecipeError:
     *parents, last = place = [str(part) for part in error["loc"] if part != "[key]"]
     field, found = ".".join(place), error["input"]
-    if error["type"] == "extra_forbidden" and field in _OF_A_FILE:
+    names, what = names_at(tuple(parents))
+    if error["type"] == "extra_forbidden" and field in FILE_FIELDS:
         return RecipeError(field, "it can stand only at the top of a file")
-    if error["type"] == "extra_forbidden":
-        known = _SECTIONS[parents[0]].model_fields if parents else [*Recipe.model_fields, *_OF_A_FILE]
-        return RecipeError(field, _unknown(last, known, "field"))
-    if parents == ["roles"] and last not in get_args(Kind):
-        return RecipeError(field, _unknown(last, get_args(Kind), "role"))
+    if error["type"] == "extra_forbidden" or (what == "role" and last not in names):
+        return RecipeError(field, unknown(last, names, what))
     if error["type"] == "missing":
         return RecipeError(field, "it is missing")
     problem = {
-        "model_type": "it must hold fields",
+        "model_type": _FIELDS,
+        "dict_type": _FIELDS,
         "string_pattern_mismatch": "it is empty, or has a character that cannot stand there",
         "string_type": "it must be text, so put it in quotes",
-    }.get(error["type"], error["msg"].replace("Input", "it", 1))
-    return RecipeError(field, f"{problem}; got {found!r:.80}")
-
-
-def _unknown(name: str, known: Collection[str], what: str) -> str:
-    if near := get_close_matches(name.lower(), known, 1):
-        return f"{name} is no {what}; did you mean {near[0]}?"
-    listed = f"; there are {', '.join(known)}" if 0 < len(known) < 20 else ""
-    return f"{name} is no {what}{listed}"
+    }.get(error["type"], error["msg"].removeprefix("Value error, ").replace("Input", "it", 1))
+    # A line such as `api_key:KEY` arrives here as text.
+    return RecipeError(field, problem if problem is _FIELDS else f"{problem}; got {found!r:.80}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_ascend_k3.deploy.recipes.loading import merged
+from vllm_ascend_k3.deploy.recipes.merging import merged
 from vllm_ascend_k3.deploy.recipes.schema import Recipe
 from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
 from vllm_ascend_k3.kv_transfer import CONNECTOR

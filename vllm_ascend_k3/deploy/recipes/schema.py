@@ -1,5 +1,9 @@
 """The fields of a preset, version 1."""
 
+import json
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
 from ipaddress import IPv4Address
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -12,11 +16,24 @@ from vllm_ascend_k3.platforms.ascend.support import LAYERS_VARIABLE
 
 VERSION = 1
 GIB = 1 << 30
+MAX_PORT = 65535
+# With the token before them, the 16 queries of a request that CANN's attention takes in a decode step.
+MAX_DRAFT_TOKENS = 15
+# The max_model_len that leaves it to vLLM to find the longest that fits.
+AUTO = -1
 
 
 class RecipeError(CommandError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
+def unknown(name: str, known: Collection[str], what: str) -> str:
+    if near := get_close_matches(name.lower(), known, 1):
+        return f"{name} is no {what}; did you mean {near[0]}?"
+    listed = f"; there are {', '.join(known)}" if 0 < len(known) < 20 else ""
+    return f"{name} is no {what}{listed}"
 
 
 class Chip(NamedTuple):
@@ -33,7 +50,50 @@ Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096)]
 # `vllm serve` would take a leading dash for a flag.
 Folder = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-][^\x00-\x1f\x7f]*$", max_length=4096)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Environment = dict[Variable, Annotated[Line, BeforeValidator(lambda x: str(x) if type(x) is int else x)]]
+Value = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]*$", max_length=4096)]
+Environment = dict[Variable, Annotated[Value, BeforeValidator(lambda x: str(x) if type(x) is int else x)]]
+
+
+def _number(value: Any) -> Any:
+    """A command line has only text, so to vLLM "16" and 16 are the same."""
+    if isinstance(value, str) and re.fullmatch(r"-?\d{1,30}(\.\d+)?", value):
+        return float(value) if "." in value else int(value)
+    return value
+
+
+def _number_with_unit(value: Any) -> Any:
+    """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
+    if isinstance(value, str):
+        if match := re.fullmatch(r"(\d{1,30}(?:\.\d+)?)([kmgt])", value):
+            return int(float(match[1]) * 1000 ** " kmgt".index(match[2]))
+        if match := re.fullmatch(r"(\d{1,30})([KMGT])", value):
+            return int(match[1]) * 1024 ** " KMGT".index(match[2])
+    return _number(value)
+
+
+def _length(value: Any) -> Any:
+    value = AUTO if isinstance(value, str) and value.lower() == "auto" else _number_with_unit(value)
+    if value == 0:
+        raise ValueError("it should be at least 1, or auto")
+    return value
+
+
+def _cache_dtype(value: Any) -> Any:
+    if value not in ("auto", "bfloat16", "float16"):
+        raise ValueError("a preset cannot size a quantised cache; add the flag to the rendered commands")
+    return value
+
+
+def _json_object(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError("it must hold fields, or be their JSON") from None
+
+
+_JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json_object)]
+_AS_NUMBER = BeforeValidator(_number)
+_AS_DTYPE = BeforeValidator(lambda name: "float32" if name == "float" else name)
 
 
 class Section(BaseModel):
@@ -46,18 +106,19 @@ class Options(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
 
-    max_model_len: Size | None = None
-    max_num_seqs: Size | None = None
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    kv_cache_memory_bytes: Size | None = None
-    block_size: Size | None = None
+    max_model_len: Annotated[int, Field(ge=AUTO, le=1 << 50), BeforeValidator(_length)] | None = None
+    max_num_seqs: Annotated[Size, _AS_NUMBER] | None = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), _AS_NUMBER] | None = None
+    kv_cache_memory_bytes: Annotated[Size, BeforeValidator(_number_with_unit)] | None = None
+    block_size: Annotated[Size, _AS_NUMBER] | None = None
     enable_prefix_caching: bool = True
-    decode_context_parallel_size: Count = 1
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    kv_cache_dtype: Literal["auto"] = "auto"
+    decode_context_parallel_size: Annotated[Count, _AS_NUMBER] = 1
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "half", "float32"], _AS_DTYPE] = "auto"
+    kv_cache_dtype: Annotated[str, BeforeValidator(_cache_dtype)] = "auto"
     mamba_ssm_cache_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     language_model_only: bool = False
-    additional_config: dict[str, JsonValue] = {}
+    additional_config: _JsonObject = {}
+    hf_overrides: _JsonObject = {}
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
@@ -74,7 +135,7 @@ class Model(Section):
 
 class Draft(Section):
     kind: Literal["gqa", "mla", "mla-block5", "mtp", "ngram"]
-    tokens: Annotated[int, Field(ge=1, le=7)]
+    tokens: Count
     path: Folder | None = None
     replay: bool = False
     options: dict[str, JsonValue] = {}  # Further entries of --speculative-config.
@@ -113,6 +174,11 @@ class Role(Section):
         return self.dp * self.tp
 
     @property
+    def may_exceed_positions(self) -> bool:
+        """Whether vLLM takes a max_model_len beyond the max_position_embeddings of config.json."""
+        return self.environment.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
+
+    @property
     def api_key(self) -> Any:
         """As in vLLM, the option outranks the variable, and may be a list."""
         key = self.options.given().get("api_key", self.environment.get(KEY_VARIABLE))
@@ -121,8 +187,8 @@ class Role(Section):
 
 class Cluster(Section):
     addresses: list[Annotated[IPv4Address, Field(strict=False), BeforeValidator(str)]] = []
-    interface: Annotated[str, Field(pattern=r"^[\w.:@-]+$", max_length=64)] = "eth0"
-    port: Annotated[int, Field(ge=1, le=15000)] = 8000  # Mooncake takes ports from 15000 on.
+    interface: Annotated[str, Field(pattern=r"^[\w.:@-]+(,[\w.:@-]+)*$", max_length=255)] = "eth0"
+    port: Annotated[int, Field(ge=1, le=MAX_PORT)] = 8000
     npus_per_node: Count | None = None
     # For activations, graphs, HCCL's buffers and repacked weights. Only a device can measure it.
     reserve_gib: Annotated[float, Field(ge=0, le=1024)] = 8
