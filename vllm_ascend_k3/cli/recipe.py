@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vllm_ascend_k3.cli import demo
 from vllm_ascend_k3.errors import CommandError
 
-# These import pydantic and torch, which `--help` should not wait for.
+# These import pydantic, which `--help` should not wait for.
 if TYPE_CHECKING:
     from vllm_ascend_k3.deploy.recipes.fit import Fit
     from vllm_ascend_k3.deploy.recipes.schema import Recipe
@@ -39,11 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    needed = ["yaml", "pydantic", "torch", *["vllm"] * (args.action == "rehearse")]
-    if missing := [name for name in needed if find_spec(name) is None]:
-        raise CommandError(
-            f"{missing[0]} cannot be found: install vLLM, or this package with its [cpu] extra"
-        )
+    if args.action == "rehearse" and find_spec("vllm") is None:
+        raise CommandError("a rehearsal needs vLLM: install this package with its [cpu] extra")
     if args.action == "list":
         return _list()
 
