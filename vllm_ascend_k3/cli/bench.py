@@ -234,7 +234,7 @@ def _print_profile(timing: Timing, count: int) -> None:
 
 
 def _trace_file(path: Path) -> OutputFile:
-    return OutputFile("--trace", path, ("traceEvents",))
+    return OutputFile("--trace", path, ("traceEvents",), b", modelled: core ")
 
 
 def _write_trace(path: Path, rows: list[Row]) -> None:

@@ -17,6 +17,8 @@ class OutputFile:
     path: Path
     # At the top of every file of this kind, in any version.
     keys: tuple[str, ...]
+    # Somewhere in it, where other programs write the same format.
+    phrase: bytes = b""
 
     def check(self) -> None:
         """Call it before the work, which may take long."""
@@ -44,7 +46,9 @@ class OutputFile:
         try:
             if not self.path.is_file() or self.path.stat().st_size > _MAX_BYTES:
                 return False
-            content = json.loads(self.path.read_bytes() or json.dumps(dict.fromkeys(self.keys)))
+            if not (text := self.path.read_bytes()):
+                return True
+            content = json.loads(text)
         except (OSError, ValueError, RecursionError):
             return False
-        return isinstance(content, dict) and content.keys() >= set(self.keys)
+        return isinstance(content, dict) and content.keys() >= set(self.keys) and self.phrase in text

@@ -10,10 +10,11 @@ COMMANDS = [
     ["compare", "http://127.0.0.1:8000", "--save"],
     ["bench", "ops", "--op", "kda_layout_swap12", "--soc", "a3", "--trace"],
 ]
+TORCH_TRACE = '{"traceEvents": [{"ph": "X", "name": "aten::mm"}], "displayTimeUnit": "ns"}'
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
-@pytest.mark.parametrize("content", ["my notes", '{"version": 1, "model_type": "kimi_linear"}'])
+@pytest.mark.parametrize("content", ["my notes", '{"version": 1, "model_type": "kimi_linear"}', TORCH_TRACE])
 @pytest.mark.parametrize("name", ["mine", "link"])
 def test_another_file_is_refused_before_the_work(command, content, name, tmp_path, capsys):
     (tmp_path / "mine").write_text(content)
@@ -29,3 +30,8 @@ def test_an_empty_file_and_its_own_earlier_one_are_replaced(tmp_path):
         OutputFile("--report", path, ("rows",)).write(text)
         assert path.read_text() == text + "\n"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_trace_replaces_an_earlier_one(tmp_path):
+    for _ in range(2):
+        assert cli.main([*COMMANDS[-1], str(tmp_path / "trace.json"), "--case", "h6_t8192"]) == 0
