@@ -1,15 +1,16 @@
 """A digest of a checkpoint that a change to any one tensor shows in, at a small cost to a server's start.
 
 A checkpoint of up to 1 GiB is read whole. Of a larger one every tensor is sampled, because training and
-merging change a matrix throughout. The exception is an embedding, whose rows are trained one by one, so
-it is read whole. For the released model that is 0.3% of the bytes. A machine works it out once, and keeps
-it for as long as the files stay as they are.
+merging change a matrix throughout. A sample spans every column, so a change to one head's shows too. The
+rows of an embedding or a router are trained one by one, so those are read whole. A machine works the
+digest out once, and keeps it for as long as the files stay as they are.
 """
 
 import fcntl
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -26,8 +27,10 @@ SAMPLE = 4 << 10
 STRETCH = 1 << 20
 _MAX_HEADER = 100_000_000  # The limit of the safetensors format.
 _PIECE = 8 << 20
-_CACHE_VERSION = 1  # Raise it with any change to what is read.
+_CACHE_VERSION = 2  # Raise it with any change to what is read.
 _DIGEST_CHARACTERS = 64
+_TRAINED_BY_ROW = re.compile(r"embed|\.gate\.")
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 # Beside config.json, these decide how tensors are read and what an image becomes.
 _DESCRIPTIONS = ("*.index.json", "quant_model_description.json", "preprocessor_config.json")
@@ -47,6 +50,7 @@ Span = tuple[int, int]  # An offset and a length.
 
 class _Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int] = (0, 0)  # `__metadata__` has none.
+    shape: tuple[int, ...] = ()
 
 
 def weight_files(folder: Path) -> Files:
@@ -132,12 +136,14 @@ def _samples(path: Path, file: BinaryIO, size: int) -> Iterator[Span]:
     for name, entry in entries.items():
         first, last = entry.data_offsets
         length = min(last, size) - first
-        if length <= WHOLE_TENSOR or "embed" in name:
+        if length <= WHOLE_TENSOR or _TRAINED_BY_ROW.search(name):
             yield from _pieces(data + first, length)
             continue
-        count = 1 if ".experts." in name else -(-length // STRETCH)
+        count = 1 if _ONE_EXPERT.search(name) else -(-length // STRETCH)
+        row = length // max(entry.shape[0], 1) if len(entry.shape) == 2 else 0
+        width = min(max(row, SAMPLE), STRETCH)
         for sample in range(count):  # From the middle of each stretch, since padding lies at the ends.
-            yield data + first + length * (2 * sample + 1) // (2 * count), SAMPLE
+            yield data + first + length * (2 * sample + 1) // (2 * count), width
 
 
 def _pieces(start: int, length: int) -> Iterator[Span]:

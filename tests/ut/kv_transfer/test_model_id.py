@@ -1,11 +1,14 @@
 """Servers share states only if they would compute the same ones."""
 
 import json
+import math
 import os
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.e2e.disaggregation import wait_for
 from vllm_ascend_k3.cli.demo import MODEL
@@ -49,6 +52,27 @@ def test_training_any_tensor_or_one_row_of_the_embedding_counts_in_a_large_one(c
     monkeypatch.setattr(digests, "WHOLE_TENSOR", digests.SAMPLE)
     changed = list(fingerprints_with_changes(copy, lambda name, span: span[:1] if "embed" in name else span))
     assert len({fingerprint(copy), *changed}) == 1 + len(changed) > 200
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "part"),
+    [
+        ("self_attn.o_proj.weight", (256, 12288), lambda head: np.s_[:, 128 * head]),
+        ("block_sparse_moe.gate.weight", (96, 7168), lambda expert: np.s_[expert]),
+        ("block_sparse_moe.experts.w1.weight", (96, 128, 4096), lambda expert: np.s_[expert]),
+    ],
+    ids=["a head's columns", "an expert's row of the router", "one of stacked experts"],
+)
+def test_training_one_head_or_one_expert_counts_at_k3_s_widths(tmp_path, monkeypatch, name, shape, part):
+    monkeypatch.setattr(digests, "WHOLE_CHECKPOINT", 0)
+    (tmp_path / "config.json").write_text("{}")
+    save_file({f"model.layers.1.{name}": np.zeros(shape, np.int16)}, path := tmp_path / "model.safetensors")
+    tensor = np.memmap(path, np.int16, "r+", path.stat().st_size - 2 * math.prod(shape), shape)
+    seen = {fingerprint(tmp_path)}
+    for index in range(96):
+        tensor[part(index)] = 1
+        seen.add(fingerprint(tmp_path))
+    assert len(seen) == 97
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_folder(copy):
