@@ -128,6 +128,9 @@ def test_a_fault_is_named(run, more, message):
     [
         ("", "a preset is a YAML mapping"),
         ("chip: a3", "version: it is missing"),
+        ("version: '1'", "line 1: version: it must be a number, so write it without quotes"),
+        ("version: 1\nextends:\xa0a3-pd\nchip: a3", "no-break spaces"),
+        ("version:\xa01\nchip: a3", "no-break spaces"),
         ("version: 2", "version: it is 2, and this release reads 1"),
         (
             "version: 1\nextends: a3-4nodes",

@@ -21,6 +21,7 @@ from vllm_ascend_k3.platforms.ascend import support
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_PARENTS = 32
+_NO_QUOTES = "it must be a number, so write it without quotes"
 _FIELDS = "it must hold fields, each as `name: value` with a space after the colon"
 
 
@@ -98,6 +99,8 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> Preset:
     if not isinstance(tree, dict):
         raise RecipeError(name, f"a preset is a YAML mapping that starts with `version: {schema.VERSION}`")
     if (version := tree.pop("version", Empty())) != schema.VERSION:
+        if version == str(schema.VERSION):
+            raise RecipeError(f"{name}, line {numbers.get(('version',), 1)}: version", _NO_QUOTES)
         found = "it is missing" if isinstance(version, Empty) else f"it is {version!r:.80}"
         raise RecipeError(f"{name}: version", f"{found}, and this release reads {schema.VERSION}")
 

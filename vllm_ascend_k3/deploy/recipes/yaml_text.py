@@ -66,7 +66,7 @@ def parse(text: bytes | str, source: str) -> Document:
         mark, problem = error.problem_mark, str(error.problem)
         if "'\\t'" in problem:
             problem += "; indent with spaces"
-        elif mark and error.context and re.search(_ODD_SPACE, (mark.buffer or "")[1:]):
+        elif mark and type(error) is not yaml.MarkedYAMLError and re.search(_ODD_SPACE, str(mark.buffer)[1:]):
             problem += f"; {_ODD_SPACES}"
         elif problem.startswith("mapping values are not allowed"):
             problem += "; check the indentation, and the space after the colon, here and in the line before"
