@@ -1,6 +1,8 @@
 """Rendered commands under vllm-ascend's validators, and `fit` against what its worker allocates."""
 
+import json
 import os
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +11,10 @@ import torch
 from tests.ascend import environment
 from tests.ascend.engine import forked, worker_of
 from tests.ascend.npu import device
+from tests.formats import quantized
 from tests.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
+from tests.support.cache_scales import add_cache_scales
+from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.deploy.recipes import loading
 from vllm_ascend_k3.deploy.recipes.commands import processes
 from vllm_ascend_k3.deploy.recipes.fit import fit
@@ -24,6 +29,8 @@ RECIPES = [
     for name, point in [*SHIPPED, *((path, None) for path in DEPLOYMENTS)]
     if loading.read(name).at(point).chip == environment.mocked_chip()
 ]
+# The pretended ranks are one engine's, so one node stands for the four, with a quarter of the experts.
+ONE_NODE = {"model": {"experts": 224, "quarot": False}, "roles": {"both": {"dp": 1}}}
 
 
 def serve_parser():
@@ -128,11 +135,14 @@ def assert_fit_agrees(recipe, parser, monkeypatch):
             "draft": {"kind": "mla", "path": str(drafts.DSPARK_MLA), "tokens": 5, "replay": True},
             "options": {"enable_prefix_caching": False, "mamba_ssm_cache_dtype": "bfloat16"},
         },
+        "speculators",
     ],
-    ids=["plain", "tp2-gqa", "replay-uncached"],
+    ids=["plain", "tp2-gqa", "replay-uncached", "speculators"],
 )
 @forked
 def test_fit_agrees_for_the_demo_model(changes, tiny_k3, parser, tmp_path, monkeypatch):
+    if changes == "speculators":
+        changes = {"draft": {"kind": "gqa", "path": str(speculators_draft(tmp_path / "draft")), "tokens": 8}}
     tiny = {
         "model": {"path": str(write_multimodal_checkpoint(tmp_path, tiny_k3)), "format": "bf16"},
         "roles": {"both": {"tp": 1}},
@@ -141,9 +151,37 @@ def test_fit_agrees_for_the_demo_model(changes, tiny_k3, parser, tmp_path, monke
     assert_fit_agrees(loading.read("a3-1node").at(None, [tiny, changes]), parser, monkeypatch)
 
 
+@pytest.mark.long
+@pytest.mark.chips("a3")
+@forked
+def test_fit_agrees_for_a_checkpoint_with_cache_scales(tiny_k3, parser, tmp_path, monkeypatch):
+    """vllm-ascend keeps a float cache unless --kv-cache-dtype asks for another."""
+    source = write_multimodal_checkpoint(tmp_path / "source", tiny_k3)
+    tiny = {
+        "model": {"path": str(add_cache_scales(quantized(source, tmp_path / "w4a8c8", "w4a8")))},
+        "roles": {"both": {"tp": 1}},
+        "options": {"max_model_len": 4096, "kv_cache_memory_bytes": 200_000_000},
+    }
+    assert_fit_agrees(loading.read("a3-1node").at(None, [tiny]), parser, monkeypatch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layer_types", [[SLIDING] * 5, [SLIDING] * 4 + [FULL]], ids=["sliding", "mixed"])
+@forked
+def test_fit_agrees_for_a_speculators_draft_at_full_size(layer_types, parser, tmp_path, monkeypatch):
+    name = f"{environment.mocked_chip()}-4node"
+    draft = {"draft": {"kind": "gqa", "path": "/absent", "tokens": 8}}
+    recipe = on_this_machine(name, None, tmp_path, ONE_NODE, draft)
+    own = sizes_of(recipe).dspark
+    layers = {name: own[name] for name in own.keys() - {"architectures", "dflash_config", "target_layer_ids"}}
+    path = speculators_draft(Path(recipe.draft.path), **layers, layer_types=layer_types, sliding_window=2048)
+    top = {name: own[name] for name in ("draft_vocab_size", "markov_rank")}
+    top["aux_hidden_state_layer_ids"] = [tap + 1 for tap in own["target_layer_ids"]]
+    (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | top))
+    assert_fit_agrees(recipe, parser, monkeypatch)
+
+
 @pytest.mark.parametrize("name", [name for name, _ in RECIPES if "4node" in name])
 @forked
 def test_fit_agrees_at_full_size(name, parser, tmp_path, monkeypatch):
-    # The pretended ranks are one engine's, so one node stands for the four, with a quarter of the experts.
-    one_node = {"model": {"experts": 224, "quarot": False}, "roles": {"both": {"dp": 1}}}
-    assert_fit_agrees(on_this_machine(name, None, tmp_path, one_node), parser, monkeypatch)
+    assert_fit_agrees(on_this_machine(name, None, tmp_path, ONE_NODE), parser, monkeypatch)

@@ -1,23 +1,19 @@
 """Inspect a checkpoint, shrink it, or turn it into another format."""
 
 import argparse
-import codecs
+import json
 import sys
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.quantization import layout
+from vllm_ascend_k3.quantization.checkpoint import report
+from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.quantization.checkpoint.recipes import FORMATS
 from vllm_ascend_k3.quantization.errors import CheckpointError
-
-# These import torch, which `--help` should not wait for.
-if TYPE_CHECKING:
-    from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
-    from vllm_ascend_k3.quantization.checkpoint.writer import Progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also read every file, and check the sums in k3_manifest.json",
     )
+    inspect.add_argument("--json", action="store_true", help="print JSON")
 
     shrink = add("shrink", "Copy the first layers and experts, in the same format.", writes=True)
     shrink.add_argument("--layers", type=_positive, metavar="N", help="all by default")
@@ -55,61 +52,56 @@ def _positive(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
-
     try:
-        source = Checkpoint(args.path)
         if args.action == "inspect":
-            return _inspect(source, args.tp, args.ep, args.checksums)
-        from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
-        from vllm_ascend_k3.quantization.checkpoint.shrink import shrink
-
-        with _progress() as progress:
-            if args.action == "shrink":
-                shrink(source, args.out, args.layers, args.experts, progress)
-            else:
-                quantize(source, args.out, args.format, args.quarot, progress)
+            _inspect(args)
+        else:
+            _write(args)
+    except BrokenPipeError:
+        raise
     except (CheckpointError, OSError) as error:
         raise CommandError(str(error)) from error
-    print(f"Wrote {args.out.resolve()}")
 
 
-def _inspect(checkpoint: "Checkpoint", tp: int, ep: int, checksums: bool) -> None:
-    from vllm_ascend_k3.quantization.checkpoint import download
-    from vllm_ascend_k3.quantization.checkpoint.footprint import bytes_per_rank
+def _inspect(args: argparse.Namespace) -> None:
+    try:
+        found = report.inspect(Checkpoint(args.path), args.tp, args.ep, checksums=args.checksums)
+    except CheckpointError as error:
+        if args.json:
+            _print_json({"faults": [str(error)]})
+        raise
+    if args.json:
+        _print_json(asdict(found))
+    else:
+        _print_report(found)
+    if found.faults:
+        raise CommandError(f"{args.path} has {len(found.faults):,} fault(s), first: {found.faults[0]}")
 
-    text, weights = layout.text_config(checkpoint.config), checkpoint.manifest.layout
-    per_rank = bytes_per_rank(checkpoint, tp, ep)
-    layers = range(text["num_hidden_layers"])
-    kda = sum(layout.is_kda_layer(text, index) for index in layers)
-    moe = sum(layout.is_moe_layer(text, index) for index in layers)
-    mtp = sum(name.endswith(".eh_proj.weight") for name in weights)
-    schemes = Counter(checkpoint.format.scheme(name.removesuffix(".weight")).name for name in weights)
-    stored = sum(tensor.header.nbytes for tensor in checkpoint.tensors.values())
+
+def _print_json(fields: dict[str, Any]) -> None:
+    print(json.dumps({"version": report.VERSION, **fields}, indent=2))
+
+
+def _print_report(found: report.Report) -> None:
     rows = {
-        "Format": checkpoint.format.name,
-        "Weights": ", ".join(f"{count:,} {name}" for name, count in schemes.most_common()),
-        "Layers": f"{len(layers)}: {kda} KDA and {len(layers) - kda} MLA",
-        "Experts": f"{text['num_experts']} in each of {moe} layers",
-        "MTP layers": mtp or "none",
-        "Vision tower": "yes" if layout.text_prefix(checkpoint.config) else "none",
-        "Stored": f"{_size(stored)} in {len(checkpoint.tensors):,} tensors",
-        "Per rank": f"{_size(sum(per_rank.values()))} at TP{tp}, EP{ep}",
-        **{f"  {group}": _size(count) for group, count in per_rank.items()},
+        "Format": found.format,
+        "Weights": ", ".join(f"{count:,} {name}" for name, count in found.weights.items()),
+        "Layers": f"{found.kda_layers + found.mla_layers}: {found.kda_layers} KDA and {found.mla_layers} MLA",
+        "Experts": f"{found.experts} in each of {found.moe_layers} layers",
+        "MTP layers": found.mtp_layers or "none",
+        "Vision tower": "yes" if found.vision_tower else "none",
+        **({"Cache scales": "yes, for --kv-cache-dtype on an NPU"} if found.cache_scales else {}),
+        "Stored": f"{_size(found.stored_bytes)} in {found.tensors:,} tensors",
+        "Per rank": f"{_size(sum(found.bytes_per_rank.values()))} at TP{found.tp}, EP{found.ep}",
+        **{f"  {group}": _size(count) for group, count in found.bytes_per_rank.items()},
     }
-    faults = checkpoint.faults() + download.companion_faults(checkpoint)
-    if checksums:
-        mismatches = list(download.checksum_faults(checkpoint.path))
-        rows["Checksums"] = f"{len(mismatches):,} differ" if mismatches else "all match"
-        faults += mismatches
-    if (checkpoint.path / "config.json").read_bytes().startswith(codecs.BOM_UTF8):
-        faults.append("config.json starts with a byte order mark, which vLLM refuses; save it without one")
-    for label, value in (rows | {"Faults": f"{len(faults):,}" if faults else "none"}).items():
+    if (mismatches := found.checksum_mismatches) is not None:
+        rows["Checksums"] = f"{mismatches:,} differ" if mismatches else "all match"
+    rows["Faults"] = f"{len(found.faults):,}" if found.faults else "none"
+    for label, value in rows.items():
         print(f"{label:22}{value}")
-    for fault in faults:
+    for fault in found.faults:
         print(f"  {fault}")
-    if faults:
-        raise CommandError(f"{checkpoint.path} has {len(faults):,} fault(s), first: {faults[0]}")
 
 
 def _size(count: int) -> str:
@@ -117,18 +109,33 @@ def _size(count: int) -> str:
     return f"{count / (1 << power):,.2f} {unit} ({count:,} bytes)"
 
 
-@contextmanager
-def _progress() -> Iterator["Progress"]:
-    """A line on stderr for each percent on a terminal, which the next overwrites, or else for each tenth."""
-    live = sys.stderr.isatty()
-    steps, shown = (100 if live else 10), 0
+def _write(args: argparse.Namespace) -> None:
+    try:
+        from tqdm import tqdm
 
-    def show(done: int, total: int) -> None:
-        nonlocal shown
-        if (step := steps * done // total) > shown:
-            shown = step
-            print(f"{100 * done // total:3}% of {_size(total)}", end="\r" if live else "\n", file=sys.stderr)
+        from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
+        from vllm_ascend_k3.quantization.checkpoint.shrink import shrink
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"`{args.action}` needs torch and other packages that come with vLLM, and {error.name} is "
+            "missing: install vLLM, or this package with its [cpu] extra"
+        ) from error
 
-    yield show
-    if live:
-        print(file=sys.stderr)
+    with ExitStack() as stack:
+
+        @cache  # The bar appears with the first byte, after the checks.
+        def bar(total: int) -> tqdm:
+            seconds = 0.1 if sys.stderr.isatty() else 60
+            return stack.enter_context(
+                tqdm(total=total, unit="B", unit_scale=True, mininterval=seconds, miniters=1)
+            )
+
+        def progress(done: int, total: int) -> None:
+            bar(total).update(done - bar(total).n)
+
+        source = Checkpoint(args.path)
+        if args.action == "shrink":
+            shrink(source, args.out, args.layers, args.experts, progress)
+        else:
+            quantize(source, args.out, args.format, args.quarot, progress)
+    print(f"Wrote {args.out.resolve()}")

@@ -44,6 +44,7 @@ _MODELSLIM_SCHEMES = {
         Mxfp4("W4A8_MXFP", Activations.MXFP8, codes="weight"),
     )
 }
+_CACHE_SCALE = any_of(r"\.self_attn\.fa_[qkv]\.(scale|offset)")
 # ModelSlim picks these by name.
 _PARTIAL_SUMS = ("down_proj", "o_proj", "w2")
 
@@ -62,6 +63,8 @@ class Format:
     described: dict[str, Scheme] = field(default_factory=dict, repr=False)
     # QuaRot's file, within the checkpoint's folder.
     rotation: str | None = None
+    # The tensors that scale a quantised MLA cache, without `language_model.`. A float cache needs none.
+    cache_scales: frozenset[str] = frozenset()
 
     def scheme(self, matrix: str) -> Scheme:
         matrix = matrix.removeprefix(LANGUAGE_MODEL)
@@ -87,14 +90,19 @@ FP8_AT_LOAD = Format("FP8 made at load", Mxfp8(), _FP8_PROJECTIONS)
 
 
 def read_json(path: Path) -> Config:
+    """As strict as vLLM, so that no file passes here and stops a server."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise CheckpointError(f"{path.name} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-        found = json.loads(path.read_bytes())
+        found = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
+    except CheckpointError:
+        raise
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path.name} is not JSON: {error}") from error
+        raise CheckpointError(
+            f"{path.name} is not JSON in UTF-8 without a byte order mark, which vLLM needs: {error}"
+        ) from error
     if not isinstance(found, dict):
         raise CheckpointError(f"{path.name} holds no JSON object")
     return found
@@ -122,17 +130,25 @@ def read_format(config: Config, description: Config | None = None) -> Format:
 def _modelslim(description: Config) -> Format:
     if not str(version := description.get("version", "1.0.0")).startswith("1."):
         raise CheckpointError(f"{DESCRIPTION} has version {version}, and only version 1 is known")
-    for key in ("kv_cache_type", "fa_quant_type"):
-        if description.get(key):
-            raise CheckpointError(
-                f"{DESCRIPTION} has {key} {description[key]!r}, and caches are not quantised"
-            )
+    if found := description.get("kv_cache_type"):
+        raise CheckpointError(f"{DESCRIPTION} has kv_cache_type {found!r:.80}, which is not for MLA's cache")
+    if (fa_quant := description.get("fa_quant_type")) and fa_quant != "FAKQuant":
+        raise CheckpointError(f"{DESCRIPTION} has fa_quant_type {fa_quant!r:.80}; supported: 'FAKQuant'")
     if description.get("group_size") and Int4Channels.name in description.values():
         raise CheckpointError(f"{DESCRIPTION} has a group_size, and {Int4Channels.name} is read by channel")
     described: dict[str, Scheme] = {}
+    cache_scales = set()
     for tensor, name in description.items():
         matrix, dot, _ = tensor.removeprefix(LANGUAGE_MODEL).rpartition(".")
-        if not dot or name == "FLOAT":  # Only tensors have dots in their names.
+        # Only tensors have dots in their names, and the note on how a layer's attention was calibrated.
+        if not dot or name == "FLOAT" or tensor.endswith(".self_attn.quant_type"):
+            continue
+        if name == "FAQuant" and _CACHE_SCALE.search(tensor):
+            if not fa_quant:
+                raise CheckpointError(
+                    f"{DESCRIPTION}: {tensor} has the scheme {name!r}, and fa_quant_type is missing"
+                )
+            cache_scales.add(tensor.removeprefix(LANGUAGE_MODEL))
             continue
         if not isinstance(name, str) or name not in _MODELSLIM_SCHEMES:
             known = ", ".join(["FLOAT", *_MODELSLIM_SCHEMES])
@@ -143,12 +159,13 @@ def _modelslim(description: Config) -> Format:
             raise CheckpointError(f"{DESCRIPTION}: {tensor} is {name}, and can only be FLOAT")
         if described.setdefault(matrix, modelslim_scheme(name, matrix)).name != name:
             raise CheckpointError(f"{DESCRIPTION}: {tensor} is {name}, unlike the rest of its matrix")
+    format = Format("ModelSlim", described=described, cache_scales=frozenset(cache_scales))
     match description.get("optional"):
         case {"quarot": {"rotation_map": {"global_rotation": str(rotation)}}}:
-            return Format("ModelSlim with QuaRot", described=described, rotation=rotation)
+            return replace(format, name="ModelSlim with QuaRot", rotation=rotation)
         case {"quarot": _}:
             raise CheckpointError(f"{DESCRIPTION} lacks optional.quarot.rotation_map.global_rotation")
-    return Format("ModelSlim", described=described)
+    return format
 
 
 def modelslim_scheme(name: str, matrix: str) -> Scheme:

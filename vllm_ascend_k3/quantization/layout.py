@@ -60,6 +60,12 @@ def is_moe_layer(text: Config, index: int) -> bool:
     return index >= size(text, "first_k_dense_replace", 0) and index % size(text, "moe_layer_freq", 1) == 0
 
 
+def head_counts(text: Config) -> dict[str, int]:
+    """Tensor parallelism must divide both."""
+    kda = section(text, "linear_attn_config")
+    return {"MLA": size(text, "num_attention_heads"), "KDA": size(kda, "num_heads")}
+
+
 def mtp_layers(text: Config) -> range:
     depth = size(text, "num_hidden_layers")
     end = depth + size(text, "num_nextn_predict_layers", 0)

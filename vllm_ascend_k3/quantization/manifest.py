@@ -14,11 +14,12 @@ from vllm_ascend_k3.quantization.layout import (
     Layout,
     mtp_layers,
     mtp_layout,
+    size,
     target_layout,
     text_config,
     text_prefix,
 )
-from vllm_ascend_k3.quantization.scheme import PLAIN, Field, Scheme
+from vllm_ascend_k3.quantization.scheme import FLOATS, PLAIN, Field, Scheme
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,10 +32,11 @@ class Manifest:
     layout: Layout
     format: Format = PLAIN_FORMAT
     draft_prefixes: tuple[str, ...] = ()  # MTP layers, which the target model does not read
+    cache_scales: dict[str, Field] = field(default_factory=dict)  # Stored, and no weight of the layout.
     fields: dict[str, Field] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.fields = {}
+        self.fields = dict(self.cache_scales)
         for name, weight in self.layout.items():
             self.fields |= self.fields_of(name, weight.shape)
 
@@ -76,7 +78,19 @@ def tensor_manifest(config: Any, format: Format = PLAIN_FORMAT) -> Manifest:
     """
     config = _as_dict(config)
     drafts = (f"{text_prefix(config)}model.layers.{index}." for index in mtp_layers(text_config(config)))
-    return Manifest(target_layout(config, rotated=format.rotation is not None), format, tuple(drafts))
+    layout = target_layout(config, rotated=format.rotation is not None)
+    return Manifest(layout, format, tuple(drafts), cache_scale_fields(config, format, layout))
+
+
+def cache_scale_fields(config: Config, format: Format, layout: Layout) -> dict[str, Field]:
+    """Those of the layout's MLA layers: one for each head of the query, and one for the latent."""
+    fields = {}
+    for name in sorted(text_prefix(config) + name for name in format.cache_scales):
+        attention, operand, suffix = name.rsplit(".", 2)
+        if f"{attention}.kv_b_proj.weight" in layout:
+            heads = size(text_config(config), "num_attention_heads") if operand == "fa_q" else 1
+            fields[name] = Field((heads, 1), FLOATS if suffix == "scale" else ("int8", "float32"))
+    return fields
 
 
 def mtp_manifest(config: Any, format: Format = PLAIN_FORMAT) -> Manifest:
@@ -91,7 +105,7 @@ def _as_dict(config: Any) -> Config:
 def checked_against(
     manifest: Manifest, weights: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Pass tensors on, and raise at one that is unknown, misshapen or missing."""
+    """Pass weights on, and raise at a tensor that is unknown, misshapen or missing."""
     missing = dict.fromkeys(manifest.fields)
     for name, tensor in weights:
         if name.startswith(manifest.draft_prefixes):
@@ -99,7 +113,8 @@ def checked_against(
         if fault := manifest.fault(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")):
             raise CheckpointError(fault)
         missing.pop(name, None)
-        yield name, tensor
+        if name not in manifest.cache_scales:
+            yield name, tensor
     if missing:
         first = ", ".join(list(missing)[:5])
         raise CheckpointError(f"The checkpoint lacks {len(missing)} tensor(s), first: {first}")

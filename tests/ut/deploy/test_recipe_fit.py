@@ -5,12 +5,15 @@ import json
 
 import pytest
 
+from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.recipes import loading, released
 from vllm_ascend_k3.deploy.recipes.fit import fit
+from vllm_ascend_k3.deploy.recipes.schema import RecipeError
 from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
 from vllm_ascend_k3.deploy.recipes.weights import weight_bytes
+from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
 from vllm_ascend_k3.quantization.layout import target_layout
 
 ONE_NPU = {"roles": {"both": {"dp": 1, "tp": 1}}}
@@ -67,6 +70,86 @@ def test_replay_keeps_one_state_for_eight():
     uncached = {"options": {"enable_prefix_caching": False}}
     plain, replayed = (fit_of("a3-4node-mla", uncached, {"draft": {"replay": x}}) for x in (False, True))
     assert plain.state_blocks == 8 * replayed.state_blocks
+
+
+def tiny_with(draft, chip="a3", **options):
+    return {
+        "chip": chip,
+        "model": {"path": str(MODEL)},
+        "draft": {"kind": "gqa", "path": str(draft), "tokens": 8},
+        "options": {"max_model_len": 4096, "kv_cache_memory_bytes": 200_000_000} | options,
+    } | ONE_NPU
+
+
+NARROW, WIDE = {"num_key_value_heads": 1}, {"num_key_value_heads": 4, "head_dim": 128}
+THREE = {"num_hidden_layers": 3}
+SHORT_STEPS = {"max_num_batched_tokens": 512}
+
+
+# The counts are those of vLLM's own plan, under the host's worker and under vllm-ascend's.
+@pytest.mark.parametrize(
+    ("chip", "layers", "options", "blocks", "of_a_request"),
+    [
+        ("host", {}, SHORT_STEPS, 226, 47),
+        ("host", {"layer_types": [SLIDING, FULL]}, SHORT_STEPS, 452, 58),
+        ("host", {"layer_types": [FULL, FULL]}, SHORT_STEPS, 226, 55),
+        ("host", NARROW | {"sliding_window": 1000}, SHORT_STEPS, 226, 46),
+        ("host", NARROW | THREE | {"layer_types": [SLIDING, FULL, FULL]}, SHORT_STEPS, 226, 48),
+        ("host", WIDE | {"layer_types": [SLIDING, FULL]}, SHORT_STEPS, 452, 70),
+        ("a3", {}, {}, 452, 53),
+        ("a3", {"layer_types": [SLIDING, FULL]}, {}, 226, 37),
+        ("a3", WIDE | {"layer_types": [SLIDING, FULL]}, {}, 127, 37),
+        ("a3", WIDE | {"layer_types": [FULL, FULL]}, {}, 84, 21),
+        (
+            "a3",
+            THREE | {"layer_types": [SLIDING, SLIDING, FULL], "sliding_window": 1000},
+            {"max_num_batched_tokens": 256, "async_scheduling": False},
+            226,
+            36,
+        ),
+    ],
+)
+def test_a_speculators_draft_takes_the_blocks_that_vllm_plans(
+    tmp_path, chip, layers, options, blocks, of_a_request
+):
+    found = fit_of("a3-1node", tiny_with(speculators_draft(tmp_path, **layers), chip, **options))
+    assert (found.blocks, found.state_blocks + found.attention_blocks) == (blocks, of_a_request)
+
+
+def test_a_draft_has_the_same_weights_in_both_formats(tmp_path):
+    own, converted = (weights_of("a3-1node", tiny_with(x)) for x in (DSPARK_GQA, speculators_draft(tmp_path)))
+    assert own == converted
+
+
+@pytest.mark.parametrize(
+    ("top", "layers", "field"),
+    [
+        ({"speculators_model_type": "eagle3"}, {}, "speculators_model_type"),
+        ({"transformer_layer_config": None}, {}, "transformer_layer_config"),
+        ({"aux_hidden_state_layer_ids": "2,4"}, {}, "aux_hidden_state_layer_ids"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
+        ({}, {"layer_types": [SLIDING]}, "layer_types"),
+        ({}, {"sliding_window": None}, "sliding_window"),
+        ({}, {"sliding_window": "64"}, "sliding_window"),
+    ],
+)
+def test_a_draft_that_cannot_be_sized_is_refused_by_the_field(tmp_path, top, layers, field):
+    path = speculators_draft(tmp_path, **layers) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | top))
+    with pytest.raises(RecipeError, match=f"draft.path: config.json.* {field}"):
+        fit_of("a3-1node", tiny_with(tmp_path))
+
+
+def test_hf_overrides_change_the_sizes():
+    overridden = {"options": {"hf_overrides": {"text_config": {"num_experts": 448}}}}
+    assert weights_of("a5-4node", overridden) == weights_of("a5-4node", {"model": {"experts": 448}})
+
+
+def test_a_float32_checkpoint_is_served_in_bfloat16_by_default(tmp_path):
+    config = json.loads((MODEL / "config.json").read_text()) | {"dtype": "float32"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tiny = tiny_with(DSPARK_GQA)
+    assert fit_of("a3-1node", tiny, {"model": {"path": str(tmp_path)}}) == fit_of("a3-1node", tiny)
 
 
 def test_the_report_and_its_json_agree(capsys):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,6 +164,60 @@ def test_inspect_reports_the_format_and_the_layers(command, stored):
     assert status == 0
     for fact in ("ModelSlim with QuaRot", "36 W4A8_DYNAMIC", "3: 2 KDA and 1 MLA", "5 in each of 2 layers"):
         assert fact in report
+
+
+def test_inspect_prints_the_same_as_json(command, stored):
+    arguments = "inspect", stored("w4a8", rotate=True), "--tp=2", "--checksums"
+    status, printed, _ = command(*arguments, "--json")
+    found, tensors = json.loads(printed), tensors_of(arguments[1])
+    assert status == 0
+    assert sum(found.pop("bytes_per_rank").values()) == per_rank(command(*arguments)[1])
+    assert found.pop("weights")["W4A8_DYNAMIC"] == 36
+    assert found == {
+        "version": 1,
+        "format": "ModelSlim with QuaRot",
+        "kda_layers": 2,
+        "mla_layers": 1,
+        "moe_layers": 2,
+        "mtp_layers": 0,
+        "experts": 5,
+        "vision_tower": False,
+        "cache_scales": False,
+        "tensors": len(tensors),
+        "stored_bytes": sum(tensor.nbytes for tensor in tensors.values()),
+        "tp": 2,
+        "ep": 1,
+        "checksum_mismatches": 0,
+        "faults": [],
+    }
+
+
+def test_inspect_prints_json_for_a_folder_that_it_cannot_read(command, tmp_path):
+    (tmp_path / "config.json").write_text("[]")
+    status, printed, _ = command("inspect", tmp_path, "--json")
+    assert (status, json.loads(printed)) == (
+        1,
+        {"version": 1, "faults": ["config.json holds no JSON object"]},
+    )
+
+
+def test_what_the_first_release_wrote_opens_whole(command, tmp_path):
+    """Its `quantize --format w4a8 --quarot` made this folder. Never write it anew."""
+    folder = Path(__file__).parents[2] / "support" / "k3_manifest_v1"
+    status, printed, _ = command("inspect", folder, "--checksums", "--json")
+    found = json.loads(printed)
+    assert (status, found["faults"], found["checksum_mismatches"]) == (0, [], 0)
+    assert found["format"] == json.loads((folder / "k3_manifest.json").read_text())["format"]
+
+    assert command("shrink", folder, tmp_path / "copy")[0] == 0
+    before, after = tensors_of(folder), tensors_of(tmp_path / "copy")
+    assert before.keys() == after.keys()
+    assert all(torch.equal(after[name].view(torch.uint8), t.view(torch.uint8)) for name, t in before.items())
+
+    damaged = shutil.copytree(folder, tmp_path / "damaged")
+    rotation = damaged / "optional" / "quarot.safetensors"
+    rotation.write_bytes(rotation.read_bytes()[:-4] + bytes(4))
+    assert "optional/quarot.safetensors does not have" in command("inspect", damaged, "--checksums")[1]
 
 
 def test_inspect_counts_a_rank_s_bytes(command, stored):

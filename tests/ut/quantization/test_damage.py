@@ -161,13 +161,17 @@ def test_inspect_lists_every_fault(command, folder):
     assert (status, faults[0].strip(), len(faults)) == (1, "3", 4)
 
 
-def test_json_with_a_byte_order_mark_is_read(command, folder):
-    path = folder / "config.json"
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    status, report, _ = command("inspect", folder)
-    assert status == 1 and "ModelSlim" in report and "byte order mark, which vLLM refuses" in report
-    assert command("shrink", folder, folder.with_name("out"), "--layers=2")[0] == 0
-    assert command("inspect", folder.with_name("out"))[0] == 0
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    "name", ["config.json", DESCRIPTION, "tokenizer_config.json", "generation_config.json"]
+)
+def test_json_that_vllm_cannot_decode_is_a_fault(command, folder, name, encoding):
+    text = path.read_text() if (path := folder / name).exists() else "{}"
+    path.write_text(text, newline="\r\n")
+    assert command("inspect", folder)[0] == 0
+    path.write_text(text, encoding)
+    status, _, message = command("inspect", folder)
+    assert status == 1 and f"{name} is not JSON in UTF-8 without a byte order mark" in message
 
 
 @pytest.mark.parametrize(
@@ -175,6 +179,7 @@ def test_json_with_a_byte_order_mark_is_read(command, folder):
     [
         ({"group_size": 64}, "group_size"),
         ({"kv_cache_type": "C8"}, "kv_cache_type 'C8'"),
+        ({"fa_quant_type": "FAQuant"}, "fa_quant_type 'FAQuant'"),
         (
             {
                 f"{MATRIX}.{x}": "W8A8_DYNAMIC"

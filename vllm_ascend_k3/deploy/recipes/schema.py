@@ -61,7 +61,7 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _number_with_unit(value: Any) -> Any:
+def number_with_unit(value: Any) -> Any:
     """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
     if isinstance(value, str):
         if match := re.fullmatch(r"(\d{1,30}(?:\.\d+)?)([kmgt])", value):
@@ -72,7 +72,7 @@ def _number_with_unit(value: Any) -> Any:
 
 
 def _length(value: Any) -> Any:
-    value = AUTO if isinstance(value, str) and value.lower() == "auto" else _number_with_unit(value)
+    value = AUTO if isinstance(value, str) and value.lower() == "auto" else number_with_unit(value)
     if value == 0:
         raise ValueError("it should be at least 1, or auto")
     return value
@@ -84,14 +84,14 @@ def _cache_dtype(value: Any) -> Any:
     return value
 
 
-def _json_object(value: Any) -> Any:
+def json_object(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise ValueError("it must hold fields, or be their JSON") from None
 
 
-_JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json_object)]
+_JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(json_object)]
 _AS_NUMBER = BeforeValidator(_number)
 _AS_DTYPE = BeforeValidator(lambda name: "float32" if name == "float" else name)
 
@@ -109,7 +109,7 @@ class Options(Section):
     max_model_len: Annotated[int, Field(ge=AUTO, le=1 << 50), BeforeValidator(_length)] | None = None
     max_num_seqs: Annotated[Size, _AS_NUMBER] | None = None
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), _AS_NUMBER] | None = None
-    kv_cache_memory_bytes: Annotated[Size, BeforeValidator(_number_with_unit)] | None = None
+    kv_cache_memory_bytes: Annotated[Size, BeforeValidator(number_with_unit)] | None = None
     block_size: Annotated[Size, _AS_NUMBER] | None = None
     enable_prefix_caching: bool = True
     decode_context_parallel_size: Annotated[Count, _AS_NUMBER] = 1

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_ascend_k3.deploy.recipes import released
-from vllm_ascend_k3.deploy.recipes.schema import Model, Recipe, RecipeError
+from vllm_ascend_k3.deploy.recipes.dspark import read_draft
+from vllm_ascend_k3.deploy.recipes.merging import merged
+from vllm_ascend_k3.deploy.recipes.schema import Model, Recipe, RecipeError, json_object
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.quantization import formats, layout
+from vllm_ascend_k3.quantization.architecture import check_architecture, max_positions
 from vllm_ascend_k3.quantization.checkpoint.folder import CONFIG
 from vllm_ascend_k3.quantization.checkpoint.recipes import MODELSLIM, describe
 from vllm_ascend_k3.quantization.errors import CheckpointError
@@ -43,17 +46,16 @@ def sizes_of(recipe: Recipe) -> Sizes:
         else:
             config, source = _released(model, mtp), "the released model"
             format = formats.read_format(*describe(config, _weights(config, mtp), model.format, model.quarot))
+        config = _with_hf_overrides(config, recipe)
         weights = _weights(config, mtp, rotated=format.rotation is not None)
         if mtp and not layout.mtp_layers(layout.text_config(config)):
             raise RecipeError("draft.kind", f"{source} has no MTP layer")
     dspark = None
     with blaming("draft.path"):
         if draft and draft.path and _is_here(Path(draft.path)):
-            dspark = formats.read_json(Path(draft.path, CONFIG))
+            dspark = read_draft(Path(draft.path))
         elif draft and draft.is_dspark:
             dspark = released.draft(draft.kind, layout.text_config(config)["num_hidden_layers"])
-        if draft and dspark and draft.tokens > (block := size(dspark, "block_size", draft.tokens)):
-            raise RecipeError("draft.tokens", f"this draft predicts at most {block}; got {draft.tokens}")
         sizes = Sizes(config, format, weights, dspark, source)
         for kind in recipe.roles:
             _check_split(recipe, kind, sizes)
@@ -66,6 +68,24 @@ def blaming(field: str) -> Iterator[None]:
         yield
     except (CheckpointError, OSError) as error:
         raise RecipeError(field, str(error)) from error
+
+
+def _with_hf_overrides(config: Config, recipe: Recipe) -> Config:
+    """The config that the servers see. Raises unless it is K3's."""
+    try:
+        overrides = [
+            json_object(role.options.given().get("hf_overrides", {})) for role in recipe.roles.values()
+        ]
+    except ValueError as error:
+        raise RecipeError("options.hf_overrides", str(error)) from error
+    if not all(isinstance(fields, dict) for fields in overrides):
+        raise RecipeError("options.hf_overrides", "it must hold fields, or be their JSON")
+    first, *others = (merged(config, fields) for fields in overrides)
+    for other in (first, *others):
+        check_architecture(other)
+        if other != first and _weights(other, mtp=False) != _weights(first, mtp=False):
+            raise RecipeError("options.hf_overrides", "prefill and decode would have other weights")
+    return first
 
 
 def _is_here(folder: Path) -> bool:
@@ -111,7 +131,7 @@ def _check_parts(recipe: Recipe) -> None:
 
 def _check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:
     role, text, at = recipe.roles[kind], sizes.text, f"roles.{kind}"
-    heads = {"MLA": text["num_attention_heads"], "KDA": text["linear_attn_config"]["num_heads"]}
+    heads = layout.head_counts(text)
     if sizes.dspark:
         heads["draft"] = size(sizes.dspark, "num_attention_heads")
     for name, count in heads.items():
@@ -123,6 +143,8 @@ def _check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:
     if role.expert_parallel and text["num_experts"] % role.npus:
         problem = f"dp {role.dp} times tp {role.tp} does not divide the {text['num_experts']} experts"
         raise RecipeError(f"{at}.{'dp' if role.dp > 1 else 'tp'}", problem)
-    if (length := role.options.max_model_len or 0) > (most := text.get("max_position_embeddings", length)):
+    if role.may_exceed_positions:
+        return
+    if (length := role.options.max_model_len or 0) > (most := max_positions(text)):
         problem = f"the model has {most:,} positions; got {length:,}"
         raise RecipeError(recipe.field_of(kind, "max_model_len"), problem)

@@ -18,7 +18,7 @@ _MAX_CODE_BYTES = 1 << 20
 
 def companion_faults(checkpoint: Checkpoint) -> list[str]:
     """A server may get these from elsewhere, as with `--tokenizer`, so only `inspect` asks for them."""
-    checks = [_check_vocabulary, _check_tokenizer_code]
+    checks = [_check_vocabulary, _check_tokenizer_code, _check_generation_config]
     if text_prefix(checkpoint.config):
         checks.append(_check_image_processor)
     faults = []
@@ -70,6 +70,11 @@ def _relative_imports(path: Path) -> set[str]:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise CheckpointError(f"{path.name} is not Python: {error}") from error
     return {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level and node.module}
+
+
+def _check_generation_config(folder: Path) -> None:
+    if (path := folder / "generation_config.json").exists():
+        read_json(path)
 
 
 def _check_image_processor(folder: Path) -> None:

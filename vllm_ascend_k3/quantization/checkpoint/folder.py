@@ -5,11 +5,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vllm_ascend_k3.quantization.architecture import check_architecture
 from vllm_ascend_k3.quantization.checkpoint.headers import Stored, read_header
 from vllm_ascend_k3.quantization.errors import CheckpointError
 from vllm_ascend_k3.quantization.formats import DESCRIPTION, GLOBAL_ROTATION, read_format, read_json
 from vllm_ascend_k3.quantization.layout import mtp_layout, size, text_config
-from vllm_ascend_k3.quantization.manifest import Manifest, tensor_manifest
+from vllm_ascend_k3.quantization.manifest import Manifest, cache_scale_fields, tensor_manifest
 
 CONFIG = "config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -62,12 +63,16 @@ class Checkpoint:
     @cached_property
     def manifest(self) -> Manifest:
         """The target's tensors, and those of the MTP layers if any of them is here."""
+        check_architecture(self.config)
         target = tensor_manifest(self.config, self.format)
         names = self.tensors.keys() | self._index.keys()
         if not any(name.startswith(target.draft_prefixes) for name in names):
             return target
         needed, copies = mtp_layout(self.config)
-        return Manifest(target.layout | needed | {n: w for n, w in copies.items() if n in names}, self.format)
+        layout = target.layout | needed | {name: weight for name, weight in copies.items() if name in names}
+        return Manifest(
+            layout, self.format, cache_scales=cache_scale_fields(self.config, self.format, layout)
+        )
 
     def faults(self) -> list[str]:
         """Every fault, each with its file and its tensor."""

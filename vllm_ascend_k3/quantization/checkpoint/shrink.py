@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_ascend_k3.quantization.architecture import other_expert_counts
 from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.quantization.checkpoint.headers import Stored
 from vllm_ascend_k3.quantization.checkpoint.writer import Progress, writing
@@ -39,6 +40,9 @@ class _Selection:
         text["num_hidden_layers"], text["num_experts"] = self.depth, self.experts
         text["num_experts_per_token"] = min(size(text, "num_experts_per_token"), self.experts)
         text["first_k_dense_replace"] = min(size(text, "first_k_dense_replace", 0), self.depth)
+        # They only repeat the source's num_experts, or it would have been refused.
+        for name in other_expert_counts(text):
+            del text[name]
         # These two count from 1.
         text["linear_attn_config"] |= {
             "kda_layers": [number for number, kda in enumerate(is_kda, 1) if kda],
