@@ -119,6 +119,8 @@ def test_a_speculators_draft_takes_the_blocks_that_vllm_plans(
 def test_a_draft_has_the_same_weights_in_both_formats(tmp_path):
     own, converted = (weights_of("a3-1node", tiny_with(x)) for x in (DSPARK_GQA, speculators_draft(tmp_path)))
     assert own == converted
+    (tmp_path / "quant_model_description.json").write_text("{}")
+    assert weights_of("a3-1node", tiny_with(tmp_path))["draft (at most)"] == own["draft"]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,6 @@ def test_a_draft_has_the_same_weights_in_both_formats(tmp_path):
         ({"speculators_model_type": "eagle3"}, {}, "speculators_model_type"),
         ({"transformer_layer_config": None}, {}, "transformer_layer_config"),
         ({"aux_hidden_state_layer_ids": "2,4"}, {}, "aux_hidden_state_layer_ids"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
         ({}, {"layer_types": [SLIDING]}, "layer_types"),
         ({}, {"sliding_window": None}, "sliding_window"),
         ({}, {"sliding_window": "64"}, "sliding_window"),

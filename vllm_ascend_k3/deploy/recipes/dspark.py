@@ -4,21 +4,19 @@ from pathlib import Path
 
 from vllm_ascend_k3.quantization.checkpoint.folder import CONFIG
 from vllm_ascend_k3.quantization.errors import CheckpointError
-from vllm_ascend_k3.quantization.formats import DESCRIPTION, read_format, read_json
+from vllm_ascend_k3.quantization.formats import DESCRIPTION, read_json
 from vllm_ascend_k3.quantization.layout import MAX_LAYERS, Config, section, size
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-# What vLLM takes from the top of a speculators config. The rest is in `transformer_layer_config`.
-_SPECULATORS_FIELDS = ("block_size", "draft_vocab_size", "markov_rank", "target_hidden_size")
+# What we read from the top of a speculators config. The rest is in `transformer_layer_config`.
+_SPECULATORS_FIELDS = ("draft_vocab_size", "markov_rank", "target_hidden_size", "quantization_config")
 
 
 def read_draft(folder: Path) -> Config:
     """Its config in vLLM's own form."""
     config = read_json(folder / CONFIG)
-    if config.get("quantization_config"):
-        raise CheckpointError("config.json has quantization_config, and only a plain draft can be sized")
-    if (folder / DESCRIPTION).exists() and read_format({}, read_json(folder / DESCRIPTION)).described:
-        raise CheckpointError(f"{DESCRIPTION} has quantised weights, and only a plain draft can be sized")
+    if (folder / DESCRIPTION).exists():
+        config["quantization_config"] = {"quant_method": "ascend"}
     if "speculators_config" not in config:
         return config
     if (kind := config.get("speculators_model_type")) != "dspark":

@@ -38,5 +38,8 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, int]:
     if sizes.dspark:
         with blaming("draft.path"):
             count = dspark.parameters(sizes.dspark, role.tp, rotated=bool(sizes.format.rotation))
-        totals["draft"] = count * ITEMSIZE[dtype]
+        # The weights of a quantised draft are counted as if they were plain.
+        totals["draft (at most)" if sizes.dspark.get("quantization_config") else "draft"] = (
+            count * ITEMSIZE[dtype]
+        )
     return totals
