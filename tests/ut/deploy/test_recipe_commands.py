@@ -50,9 +50,11 @@ def test_a_shell_runs_what_the_json_says_and_users_text_stays_text(tmp_path, cap
         for process, (_, got) in zip(expected, calls, strict=True)
     )
     assert {odd, f"--served-model-name=--{odd}"} <= set(calls[1][0]) and calls[1][1]["NOTE"] == odd
-    assert {path.name for path in tmp_path.iterdir()} == {"bin", "mooncake.json", "k3-nginx.conf"}
+    assert {path.name for path in tmp_path.iterdir()} == {"bin", "k3-mooncake.json", "k3-nginx.conf"}
     assert (tmp_path / "k3-nginx.conf").stat().st_mode & 0o777 == 0o600
-    assert json.loads((tmp_path / "mooncake.json").read_text())["master_server_address"] == "192.0.2.1:8001"
+    assert (
+        json.loads((tmp_path / "k3-mooncake.json").read_text())["master_server_address"] == "192.0.2.1:8001"
+    )
 
 
 @pytest.mark.parametrize(("name", "point"), [*SHIPPED, *((path, None) for path in DEPLOYMENTS)], ids=label)

@@ -26,7 +26,7 @@ from vllm_ascend_k3.quantization.checkpoint.recipes import MODELSLIM
 
 # Mooncake's Ascend transport takes 1,000 ports for each of a node's NPUs from 20,000 on.
 FIRST_KV_PORT = 36000
-STORE_FILE = "mooncake.json"
+STORE_FILE = "k3-mooncake.json"  # The commands replace it, and a user may well have a mooncake.json.
 # With several engines, vLLM's API server gives up on them after ten minutes, and K3 has 1.4 TB to read.
 LOADING_TIMEOUT = {"VLLM_ENGINE_READY_TIMEOUT_S": str(LOADING_TIMEOUT_S)}
 # As vllm-ascend's guide has it for prefill and decode servers.
