@@ -20,11 +20,12 @@ def select_platform() -> str | None:
 def register() -> None:
     """The `vllm.general_plugins` entry point. Other platforms only gain connectors to choose from."""
     from vllm_ascend_k3 import kv_transfer
-    from vllm_ascend_k3.platforms import ascend, host
+    from vllm_ascend_k3.platforms import ascend, host, vllm_fixes
 
     npu_package.withdraw_unless_used()
     envs.register()
     kv_transfer.register()
+    vllm_fixes.register()
     if host.is_active():
         host.register()
     elif ascend.is_active():

@@ -3,6 +3,7 @@
 import logging
 import os
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,6 +78,27 @@ def test_it_steps_aside_with_a_warning_unless_a_layer_is_named(pretend, tiny_k3)
     os.environ["VLLM_ASCEND_K3_LAYERS"] = "kda"
     with pytest.raises(ValueError, match=f"VLLM_ASCEND_K3_LAYERS names kda, .*{cause}"):
         configure(tiny_k3)
+
+
+def turn_off():
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "none"
+
+
+@pytest.mark.parametrize("without_our_layers", [pretend_another_version, pretend_another_chip, turn_off])
+@forked
+def test_a_plain_prompt_s_grammar_applies_at_once_without_our_layers(without_our_layers):
+    from vllm.reasoning.kimi_k3_reasoning_parser import KimiK3ReasoningParser
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    without_our_layers()
+    load_plugins()
+    manager = object.__new__(StructuredOutputManager)
+    manager.reasoner_cls = KimiK3ReasoningParser
+    manager.tokenizer = SimpleNamespace(encode=lambda text, **_: list(text.encode()))
+    for prompt, waits in ((b"Yes or no?", False), (b"<|open|>think<|sep|>", True)):
+        state = SimpleNamespace(reasoner=None, reasoning_ended=None, reasoning_parser_kwargs=None)
+        request = SimpleNamespace(prompt_token_ids=list(prompt), structured_output_request=state)
+        assert (manager._get_reasoner(request) is not None) == waits
 
 
 @forked

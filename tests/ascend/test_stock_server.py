@@ -3,6 +3,16 @@
 import pytest
 
 from tests.ascend import serving
+from vllm_ascend_k3.errors import CommandError
+
+PARSER = "--reasoning-parser=kimi_k3"  # As in the presets.
+
+
+def assert_a_choice_is_kept(server):
+    # Left alone, the model goes on with " conditional".
+    body = {"prompt": 'The "if" statement is used for', "structured_outputs": {"choice": ["12", "345"]}}
+    [choice] = server.call("/v1/completions", body)["choices"]
+    assert choice["text"] in ("12", "345") and choice["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize(
@@ -13,11 +23,17 @@ from tests.ascend import serving
     ],
 )
 def test_the_published_outputs_and_a_structured_one(chip, tiny_k3, alone):
-    parser = "--reasoning-parser=kimi_k3"  # As in the presets.
-    with serving.running(chip, tiny_k3, parser, VLLM_ASCEND_K3_LAYERS="stock") as server:
+    with serving.running(chip, tiny_k3, PARSER, VLLM_ASCEND_K3_LAYERS="stock") as server:
         assert ": ours" not in server.log()
         serving.assert_published_outputs(server, serving.PUBLISHED[:alone])
-        # Left alone, the model goes on with " conditional".
-        body = {"prompt": 'The "if" statement is used for', "structured_outputs": {"choice": ["12", "345"]}}
-        [choice] = server.call("/v1/completions", body)["choices"]
-        assert choice["text"] in ("12", "345") and choice["finish_reason"] == "stop"
+        assert_a_choice_is_kept(server)
+
+
+@pytest.mark.long
+@pytest.mark.chips("a3")
+def test_vllm_s_own_faults_stay_fixed_with_the_off_switch(chip, tiny_k3):
+    flags = PARSER, '--model-loader-extra-config={"enable_weights_track": false}'
+    with serving.running(chip, tiny_k3, *flags, VLLM_ASCEND_K3_LAYERS="none") as server:
+        assert_a_choice_is_kept(server)
+        with pytest.raises(CommandError, match="answered 404"):
+            server.call("/scale_elastic_ep", {"new_data_parallel_size": 2})

@@ -52,6 +52,11 @@ def test_the_right_key_is_served(deployment, path):
     assert status(deployment.front, path, BODIES[path], KEY) == 200
 
 
+def test_a_choice_is_kept_through_the_router(deployment):
+    body = {"prompt": demo.PROMPT, "structured_outputs": {"choice": ["yes", "no"]}}
+    assert deployment.front.call("/v1/completions", body)["choices"][0]["text"] in ("yes", "no")
+
+
 def test_health_needs_no_key_and_the_models_do(deployment):
     assert [status(deployment.front, path) for path in ("/health", "/liveness", "/readiness")] == [200] * 3
     assert [status(deployment.front, "/v1/models", key=key) for key in (KEY, None)] == [200, 401]

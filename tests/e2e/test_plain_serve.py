@@ -40,6 +40,15 @@ def test_the_server_is_modest_and_private(server):
     assert sum(process.memory_info().rss for process in processes) < 6 * 2**30
 
 
+def test_a_client_cannot_resize_the_server(server):
+    """vLLM would drop its metrics and build those of that many engines, before it refuses."""
+    complete(server, PROMPT)
+    for path in ("/scale_elastic_ep", "/scale%5Felastic_ep", "/scale_elastic_ep%0A"):
+        with pytest.raises(CommandError, match="answered 404"):
+            server.call(path, {"new_data_parallel_size": 2})
+    assert server.metric("vllm:generation_tokens_total")
+
+
 def test_it_recites_as_the_reference_does(server, reference):
     completion = complete(server, PROMPT, 40, prompt_logprobs=0)
     assert completion.text.startswith(" conditional exe")

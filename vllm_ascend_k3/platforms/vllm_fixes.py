@@ -1,0 +1,48 @@
+"""Faults of vLLM itself that a K3 server's clients meet. They are fixed whoever serves the layers."""
+
+from functools import cache
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.platforms import current_platform
+
+from vllm_ascend_k3 import envs
+from vllm_ascend_k3.platforms import host
+from vllm_ascend_k3.platforms.ascend import support
+from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
+from vllm_ascend_k3.vllm_seams import add_middleware
+
+
+@cache  # vLLM may call a plugin twice.
+def register() -> None:
+    """Both need private parts of vLLM, and nothing of vllm-ascend."""
+    is_known = envs.skips_version_check() or not support.version_problem("vllm")
+    if not is_known or not (host.is_active() or current_platform.device_type == "npu"):
+        return
+    constrain_plain_prompts()
+    check_stock = current_platform.check_and_update_config
+
+    def check(config: Any) -> None:
+        check_stock(config)
+        is_k3 = config.model_config and config.model_config.hf_text_config.model_type == support.MODEL_TYPE
+        if is_k3 and not config.parallel_config.enable_elastic_ep:
+            add_middleware(f"{__name__}.{NoScaling.__name__}")
+
+    current_platform.check_and_update_config = check
+
+
+class NoScaling:
+    """Closes the one route of a default server that administers it.
+
+    vLLM offers it even if the server cannot scale. It then replaces its metrics with empty ones, for as many
+    engines as the client has named, before it refuses.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # vLLM's pattern for a route also matches it before a newline.
+        is_closed = scope["type"] == "http" and scope["path"].rstrip().endswith("/scale_elastic_ep")
+        await (JSONResponse({"detail": "Not Found"}, 404) if is_closed else self.app)(scope, receive, send)
