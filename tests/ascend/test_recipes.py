@@ -83,6 +83,15 @@ def test_every_command_builds_a_config(name, point, parser, tmp_path):
     ]
 
 
+@pytest.mark.chips("a5")
+@pytest.mark.parametrize(("kind", "tokens"), [("gqa", 8), ("mla-block5", 7)])
+@forked
+def test_a_draft_may_give_more_tokens_than_its_block(kind, tokens, parser, tmp_path):
+    draft = {"draft": {"kind": kind, "path": "/draft", "tokens": tokens}}
+    first, *_ = processes(on_this_machine("a5-4node", None, tmp_path, draft))
+    assert config_of(first, parser).num_speculative_tokens == tokens
+
+
 def assert_fit_agrees(recipe, parser, monkeypatch):
     """One rank's model is built without memory, and vLLM plans a cache in what `fit` leaves."""
     from vllm.config import set_current_vllm_config
@@ -144,7 +153,7 @@ def test_fit_agrees_for_the_demo_model(changes, tiny_k3, parser, tmp_path, monke
     if changes == "speculators":
         changes = {"draft": {"kind": "gqa", "path": str(speculators_draft(tmp_path / "draft")), "tokens": 8}}
     tiny = {
-        "model": {"path": str(write_multimodal_checkpoint(tmp_path, tiny_k3)), "format": "bf16"},
+        "model": {"path": str(write_multimodal_checkpoint(tmp_path / "model", tiny_k3)), "format": "bf16"},
         "roles": {"both": {"tp": 1}},
         "options": {"max_model_len": 4096, "kv_cache_memory_bytes": 200_000_000},
     }
