@@ -7,7 +7,7 @@ from vllm_ascend_k3.ops import checks
 from vllm_ascend_k3.ops.fractal_nz import matrix_shape
 from vllm_ascend_k3.ops.mla_operands import CACHE_CHUNK, Norm, PagedCache, Projection, PrologWidths
 
-CACHE_MODES = ("PA_BSND", "PA_NZ")
+CACHE_MODES = ("PA_BSND", "PA_NZ", "BSND", "TND")
 WEIGHT_MODES = {0: "none", 1: "int8 weight_uq_qr", 2: "int8 token_x and projections"}
 
 
@@ -80,6 +80,29 @@ def angles(
     checks.tensor("rope_sin", sin, (like.dtype,), like.device, shape)
     checks.tensor("rope_cos", cos, (like.dtype,), like.device, shape)
     return sin.flatten(0, -2), cos.flatten(0, -2)
+
+
+def unpaged_cache(
+    kv: Tensor,
+    kr: Tensor,
+    slots: Tensor | None,
+    cache_mode: str,
+    tokens: tuple[int, ...],
+    w: PrologWidths,
+    like: Tensor,
+) -> PagedCache:
+    """BSND and TND have a row for each token. A batch row is then a page, and token t has slot t."""
+    if len(tokens) != len(cache_mode) - 2:
+        axes = ", ".join(cache_mode[:-2])
+        raise checks.refuse("token_x", f"{len(tokens) + 1} axes", f"[{axes}, He] with {cache_mode}")
+    checks.absent(f"with {cache_mode}, where each token writes its own row", cache_index=slots)
+    for name, cache, width in (("kv_cache", kv, w.kv_rank), ("kr_cache", kr, w.rope_dim)):
+        checks.tensor(name, cache, (like.dtype,), like.device, (*tokens, 1, width))
+        if cache.numel():
+            checks.writable_rows(name, cache)
+    if cache_mode == "TND":
+        kv, kr = kv[None], kr[None]
+    return PagedCache(kv, kr, torch.arange(kv.shape[0] * kv.shape[1], device=like.device), nz=False)
 
 
 def paged_cache(

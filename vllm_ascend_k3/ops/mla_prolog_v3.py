@@ -92,8 +92,13 @@ def _body(
         smooth_scales_cq,
         *mla_checks.angles(rope_sin, rope_cos, (*tokens, rope_dim), weight_uk),
     )
-    nz = cache_mode == "PA_NZ"
-    cache = mla_checks.paged_cache(kv_cache, kr_cache, cache_index, nz, tokens, widths, weight_uk)
+    if cache_mode.startswith("PA_"):
+        nz = cache_mode == "PA_NZ"
+        cache = mla_checks.paged_cache(kv_cache, kr_cache, cache_index, nz, tokens, widths, weight_uk)
+    else:
+        cache = mla_checks.unpaged_cache(
+            kv_cache, kr_cache, cache_index, cache_mode, tokens, widths, weight_uk
+        )
 
     query, query_rope = (weight_uk.new_empty(*tokens, heads, width) for width in (kv_rank, rope_dim))
     q_latent = weight_uq_qr.new_empty(*tokens, q_rank)
@@ -170,7 +175,8 @@ def npu_mla_prolog_v3(
 
     A slot that is negative or past the caches is padding, and is not written. `weight_dq`, `weight_uq_qr` and
     `weight_dkv_kr` come from `pack_nz`; a plain matrix is packed on every call. Without `rope_sin` and
-    `rope_cos` nothing is rotated.
+    `rope_cos` nothing is rotated. With a `cache_mode` of TND or BSND, the caches have a row for each token,
+    and there is no `cache_index`.
 
     Returns `(query, query_rope, dequant_scale_q_nope, query_norm, dequant_scale_q_norm)`. The third is always
     empty, and so are the last two without `query_norm_flag`.

@@ -16,7 +16,10 @@ PACKED_CACHE = bf16(2, PAGE, 1, 96)
 # The weight mode, the argument that the error must name, its value, and any others.
 BAD = [
     (0, "cache_mode", "PA_BLK_NZ"),
-    (0, "cache_mode", "TND"),
+    (0, "cache_index", torch.arange(4), ("cache_mode", "TND")),
+    (0, "kv_cache", bf16(5, 1, 80), ("cache_mode", "TND"), ("cache_index", None)),
+    (0, "kv_cache", bf16(1, 1, 80).expand(4, -1, -1), ("cache_mode", "TND"), ("cache_index", None)),
+    (0, "token_x", bf16(4, 160), ("cache_mode", "BSND"), ("cache_index", None)),
     (0, "weight_quant_mode", 3),
     (0, "weight_quant_mode", -1),
     (2, "kv_cache_quant_mode", 1),
@@ -122,10 +125,12 @@ def test_the_tiling_refuses_those_widths_too(twin_backend, monkeypatch, widths, 
         ops.npu_mla_prolog_v3(**inputs(2, widths, mode=mode))
 
 
-@pytest.mark.parametrize("mode", [0, 2])
+@pytest.mark.parametrize(("mode", "cache_mode"), [(0, "PA_BSND"), (2, "PA_BSND"), (0, "TND")])
 @pytest.mark.parametrize("backend", ["ascendc-a3", "torch"], indirect=True)
-def test_opcheck(backend, mode):
-    a = packed(inputs(3, mode=mode, rope=mode == 2, query_norm_flag=mode == 2))
+def test_opcheck(backend, mode, cache_mode):
+    a = packed(inputs(3, mode=mode, rope=mode == 2, query_norm_flag=mode == 2, cache_mode=cache_mode))
+    if cache_mode == "TND":
+        a |= dict(kv_cache=bf16(3, 1, 80), kr_cache=bf16(3, 1, 16), cache_index=None)
     a["kv_cache"].zero_(), a["kr_cache"].zero_()
     results = torch.library.opcheck(torch.ops.vllm_ascend_k3.npu_mla_prolog_v3, (), a)
     assert set(results.values()) == {"SUCCESS"}

@@ -1,9 +1,11 @@
 """The MLA prolog against its float64 definition."""
 
+import math
+
 import pytest
 import torch
 
-from tests.ut.ops.prolog_case import K3, PAGE, SMALL, inputs, packed, run_and_compare
+from tests.ut.ops.prolog_case import K3, PAGE, SMALL, by_slot, inputs, packed, run_and_compare
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench.model import modelled
 
@@ -123,6 +125,27 @@ def test_batched_tokens_and_plain_weights_give_the_same(backend, mode):
     assert torch.equal(query, want[0].unflatten(0, (2, 3)))
     assert torch.equal(query_rope, want[1].unflatten(0, (2, 3)))
     assert [x.shape for x in rest] == [(0,)] * 3
+
+
+@pytest.mark.parametrize("mode", [0, 2])
+@pytest.mark.parametrize("strided", [False, True], ids=["dense", "views"])
+@pytest.mark.parametrize("tokens", [(1,), (21,), (0,), (1, 2), (3, 7), (2, 1), (2, 0)], ids=str)
+def test_caches_without_pages_have_a_row_for_each_token(backend, tokens, strided, mode):
+    a = inputs(math.prod(tokens), mode=mode, rope=True)
+    want = run_and_compare(a)
+    pool = torch.full((*(size + 1 for size in tokens), 1, 104), torch.nan, dtype=torch.bfloat16)
+    rows = pool[tuple(slice(1, None) for _ in tokens)]
+    kv, kr = (x if strided else x.contiguous() for x in (rows[..., :80], rows[..., 88:]))
+    batched = {name: a[name].unflatten(0, tokens) for name in ("token_x", "rope_sin", "rope_cos")}
+    caches = dict(
+        kv_cache=kv, kr_cache=kr, cache_index=None, cache_mode="TND" if len(tokens) == 1 else "BSND"
+    )
+    got = ops.npu_mla_prolog_v3(**packed(a) | batched | caches)
+
+    assert all(torch.equal(x, y.unflatten(0, tokens)) for x, y in zip(got[:2], want[:2], strict=True))
+    for name, cache in (("kv_cache", kv), ("kr_cache", kr)):
+        assert torch.equal(cache.flatten(0, -2), by_slot(a[name], "PA_BSND")[a["cache_index"]])
+    assert not strided or (~pool.isnan()).sum() == kv.numel() + kr.numel()
 
 
 def test_empty_angles_turn_rope_off(backend):
