@@ -7,7 +7,7 @@ import torch
 
 from tests.ut.ops import argument_cases
 from tests.ut.ops.conftest import select
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
 from tests.ut.ops.situ_case import assert_int8, situ
 from vllm_ascend_k3 import ops
 
@@ -107,6 +107,35 @@ def test_extreme_scales_under_the_steepest_decay(monkeypatch, name, scale):
     assert_close(out, case.definition()[0] * scale * K**0.5)
 
 
+@pytest.mark.parametrize("name", ["ascendc-a3", "triton"])
+@pytest.mark.parametrize(
+    ("form", "argument", "size"), [("bounded", "q", 1e-10), ("bounded", "k", 1e-17), ("softplus", "k", 1e-10)]
+)
+def test_rows_far_below_the_epsilon_of_the_l2_norm(monkeypatch, name, form, argument, size):
+    """The norm leaves them tiny. The last tokens are ordinary, and share their chunk."""
+    select(monkeypatch, name)
+    case = Case.random(24, 1, form)
+    getattr(case, argument)[:20] *= size
+    out, want = case.chunked()[0], case.definition()[0]
+    assert_close(out[:20], want[:20])
+    assert_close(out[20:], want[20:])
+
+
+@pytest.mark.parametrize("name", ["ascendc-a3", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.parametrize("beta", [1.9, 2.0])
+def test_a_repeated_key_errs_by_less_than_one_rounding_of_beta(monkeypatch, name, beta):
+    """Near 2 each token reflects the state, so the recurrence itself never forgets a change."""
+    select(monkeypatch, name)
+    case = activated(1024)
+    key, betas = case.k[:1].expand_as(case.k), torch.full_like(case.beta, beta)
+    case = replace(case, k=key, g=torch.zeros_like(case.g), beta=betas)
+    got = case.chunked(output_final_state=True, state_v_first=True)
+    # Half the distance between two neighbouring bfloat16 numbers below 2.
+    nearby = replace(case, beta=betas - 2**-8).definition()
+    for result, other, want in zip((got[0], got[1][0]), nearby, case.definition(), strict=True):
+        assert relative_error(result, want) < relative_error(other, want)
+
+
 # Each norm's operator, the argument that reaches it, and the backends with a kernel for it.
 NORMS = [
     ("npu_chunk_kda_fwd", "q", KERNELS),
@@ -118,16 +147,11 @@ NORMS = [
     ("npu_attn_residual", "running_sum", ["triton"]),
     ("npu_moe_combine", "y", ["triton"]),
 ]
-ZEROS = pytest.mark.xfail(reason="Triton's norms give zeros where their squares overflow", strict=True)
 
 
 @pytest.mark.parametrize(
     ("operator", "argument", "name"),
-    [
-        pytest.param(operator, argument, name, marks=[ZEROS] if name == "triton" else [])
-        for operator, argument, kernels in NORMS
-        for name in ("torch", *kernels)
-    ],
+    [(operator, argument, name) for operator, argument, kernels in NORMS for name in ("torch", *kernels)],
 )
 def test_a_norm_whose_squares_overflow_gives_nan(monkeypatch, seeded, operator, argument, name):
     select(monkeypatch, name)
@@ -136,8 +160,9 @@ def test_a_norm_whose_squares_overflow_gives_nan(monkeypatch, seeded, operator, 
     assert (out[0] if isinstance(out, tuple) else out)[0].isnan().all()
 
 
-def test_a_norm_whose_squares_underflow_without_an_epsilon_gives_nan(monkeypatch):
-    select(monkeypatch, "torch")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_norm_whose_squares_underflow_without_an_epsilon_gives_nan(monkeypatch, name):
+    select(monkeypatch, name)
     assert ops.npu_rms_norm(torch.full((1, 8), 5e-23), None, 0.0)[0].isnan().all()
 
 

@@ -18,7 +18,7 @@ from triton.language import tensor
 from vllm_ascend_k3.ops.backends.triton.activations import L2_NORM_EPSILON, log2_decay, sigmoid
 from vllm_ascend_k3.ops.backends.triton.conv import convolve, tape
 from vllm_ascend_k3.ops.backends.triton.launch import dense, padded, pool_arguments, run, strided
-from vllm_ascend_k3.ops.backends.triton.numbers import rounded
+from vllm_ascend_k3.ops.backends.triton.numbers import inverse_root, rounded
 from vllm_ascend_k3.ops.backends.triton.sequences import bounds, holds, zero_unused
 from vllm_ascend_k3.ops.backends.triton.settings import settings_for
 from vllm_ascend_k3.ops.operands import DecodeStep, StatePool
@@ -30,7 +30,7 @@ _VALUE, _OUTPUT, _KEY, _QUERY, _DECAY, _ACCEPTED = (tl.constexpr(part) for part 
 
 @triton.jit
 def _unit(x: tensor) -> tensor:
-    return x * tl.rsqrt(tl.sum(x * x, 1) + L2_NORM_EPSILON)[:, None]
+    return x * inverse_root(tl.sum(x * x, 1) + L2_NORM_EPSILON)[:, None]
 
 
 @triton.jit
@@ -219,7 +219,8 @@ def decode(
         tl.debug_barrier()
 
         y = tl.load(page + _OUTPUT * PART, real, other=0.0)
-        y *= tl.rsqrt(tl.sum(y * y, 1) / D + epsilon)[:, None] * gamma * sigmoid(output_gate.to(tl.float32))
+        factor = inverse_root(tl.sum(y * y, 1) / D + epsilon)
+        y *= factor[:, None] * gamma * sigmoid(output_gate.to(tl.float32))
         tl.store(out + token * WIDTH + head * D + channels, rounded(y, out.dtype.element_ty), real)
     zero_unused(out + head * D + tl.arange(0, D), sequence, sequences, start, end, tokens, live, WIDTH)
 

@@ -7,7 +7,7 @@ from triton.language import tensor
 
 from vllm_ascend_k3.ops.backends.triton.activations import sigmoid
 from vllm_ascend_k3.ops.backends.triton.launch import dense, run, strided, warps_for
-from vllm_ascend_k3.ops.backends.triton.numbers import rounded
+from vllm_ascend_k3.ops.backends.triton.numbers import inverse_root, rounded
 from vllm_ascend_k3.ops.backends.triton.settings import settings_for
 from vllm_ascend_k3.ops.operands import Norm
 
@@ -15,7 +15,7 @@ from vllm_ascend_k3.ops.operands import Norm
 @triton.jit
 def normalised(x: tensor, weight: tensor, channels: tensor, epsilon: tensor, WIDTH: tl.constexpr) -> tensor:
     """Over the last axis, where `x` is zero past WIDTH."""
-    x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon)
+    x *= inverse_root(tl.sum(x * x, -1, keep_dims=True) / WIDTH + epsilon)
     if weight is not None:
         x *= tl.load(weight + channels, channels < WIDTH, other=0.0).to(tl.float32)
     return x

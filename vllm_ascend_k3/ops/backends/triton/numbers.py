@@ -1,10 +1,19 @@
-"""Rounding and products in 16 bits, which Triton's interpreter needs help with."""
+"""Rounding and products in 16 bits, which Triton's interpreter needs help with, and the norms' root."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 _INTERPRETED = tl.constexpr(not isinstance(tl.zeros, triton.JITFunction))
+_SMALLEST = tl.constexpr(torch.finfo(torch.float32).tiny)
+_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+
+
+@triton.jit
+def inverse_root(squares: tensor) -> tensor:
+    """Squares that left float32's range give NaN, and not a row of zeros or of wrong digits."""
+    return tl.where((squares >= _SMALLEST) & (squares <= _LARGEST), tl.rsqrt(squares), float("nan"))
 
 
 @triton.jit

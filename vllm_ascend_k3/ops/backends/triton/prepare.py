@@ -10,6 +10,7 @@ Queries and keys are scaled to unit length inside, which keeps the scores and W 
 1. For each half of the channels: store -K and Q, add to Aqk and Akk, and keep Kend.
 2. Solve, and store P.
 3. For each half: store Z.
+4. Rarely: shorten the stored -K, Q and P of rows that the L2 norm's epsilon leaves tiny.
 
 Halves leave registers for a fourth program on a multiprocessor. Tiles are [channels, tokens].
 """
@@ -24,7 +25,7 @@ from vllm_ascend_k3.ops.backends.triton.activations import (
     log2_decay,
     write_strength,
 )
-from vllm_ascend_k3.ops.backends.triton.numbers import dot, rounded, split
+from vllm_ascend_k3.ops.backends.triton.numbers import dot, inverse_root, rounded, split
 from vllm_ascend_k3.ops.backends.triton.sequences import bounds, first_chunk, owner, rank_by_length
 from vllm_ascend_k3.ops.backends.triton.warpgroup import (
     dot_pair,
@@ -38,6 +39,8 @@ from vllm_ascend_k3.ops.backends.triton.warpgroup import (
 # Log decays are summed by products in float16. Lifted, the slowest keep their digits and the steepest fit.
 _LIFT = tl.constexpr(256.0)
 _STEEPEST = tl.constexpr(-150.0)
+# Below this sum of squares, the L2 norm leaves a row shorter than a tenth.
+_TINY = tl.constexpr(L2_NORM_EPSILON.value / 100)
 
 
 @triton.jit
@@ -60,9 +63,18 @@ def _lifted_gate(
 
 
 @triton.jit
-def _to_unit_length(left: tensor, right: tensor, L2_NORM: tl.constexpr) -> tensor:
+def _to_unit_length(left: tensor, right: tensor, L2_NORM: tl.constexpr) -> tuple:
+    """Each row's factor, and the rest of its L2 norm's factor, which is 1 unless the row is tiny."""
     left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.rsqrt(tl.sum(left * left + right * right, 1) + (L2_NORM_EPSILON if L2_NORM else 1e-36))
+    squares = tl.sum(left * left + right * right, 1)
+    tiny = (squares > 0) & (squares < _TINY)
+    factor = inverse_root(squares + (tl.where(tiny, 1e-36, L2_NORM_EPSILON) if L2_NORM else 1e-36))
+    return factor, tl.where(tiny, tl.rsqrt(factor * factor * L2_NORM_EPSILON + 1), 1.0)
+
+
+@triton.jit
+def _rescale(entries: tensor, factors: tensor) -> None:
+    tl.store(entries, rounded(tl.load(entries).to(tl.float32) * factors, tl.bfloat16))
 
 
 @triton.jit
@@ -214,7 +226,8 @@ def prepare(
         k0, k1 = _rows(k, k_token, i, real, HALF), _rows(k + HALF, k_token, i, real, HALF)
         g0 = _lifted_gate(g0, A_log, dt_bias, head, channels, lower_bound, real, GATE, K)
         g1 = _lifted_gate(g1, A_log, dt_bias, head, HALF + channels, lower_bound, real, GATE, K)
-        query_factor, key_factor = _to_unit_length(q0, q1, L2_NORM), _to_unit_length(k0, k1, L2_NORM)
+        query_factor, query_rest = _to_unit_length(q0, q1, L2_NORM)
+        key_factor, key_rest = _to_unit_length(k0, k1, L2_NORM)
         strength = write_strength(strength, beta_scale, BETA_SIGMOID)
         if WARPGROUP:
             strength = tl.sum(strength, 1) / 4
@@ -234,7 +247,10 @@ def prepare(
         )  # fmt: skip
 
         qk = tl.where(i >= j, qk, 0.0).to(tl.float16)
-        if not L2_NORM:
+        if L2_NORM:
+            strength *= key_rest
+            kk *= key_rest[:, None]
+        else:
             strength /= key_factor
             kk /= key_factor[:, None]
         inverse = _invert(kk * strength[:, None], rows, LEVELS, WARPGROUP)
@@ -245,3 +261,11 @@ def prepare(
 
         _store_z(pack, high0, low0, inverse, strength, PART, WARPGROUP)
         _store_z(pack + PART // 2, high1, low1, inverse, strength, PART, WARPGROUP)
+
+        # In `_half` these factors would cost every chunk its registers.
+        if tl.min(tl.minimum(query_rest, key_rest), 0) < 1 if L2_NORM else False:
+            tl.debug_barrier()
+            tile = pack + tl.arange(0, K)[:, None] * CHUNK + j
+            _rescale(tile, key_rest[None, :])
+            _rescale(tile + PART, query_rest[None, :])
+            _rescale(mixes + item * (CHUNK * CHUNK) + i * CHUNK + j, query_rest[:, None])

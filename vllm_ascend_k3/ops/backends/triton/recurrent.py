@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from vllm_ascend_k3.ops.backends.triton.activations import L2_NORM_EPSILON, log2_decay, write_strength
-from vllm_ascend_k3.ops.backends.triton.numbers import rounded
+from vllm_ascend_k3.ops.backends.triton.numbers import inverse_root, rounded
 from vllm_ascend_k3.ops.backends.triton.sequences import bounds, holds, zero_unused
 
 
@@ -72,8 +72,8 @@ def recur(
             strength = tl.load(beta + token * beta_token + head * beta_head)
             target = _slot(row, slots_step, token - start, steps)
             if L2_NORM:
-                query *= tl.rsqrt(tl.sum(query * query, 0) + L2_NORM_EPSILON)
-                key *= tl.rsqrt(tl.sum(key * key, 0) + L2_NORM_EPSILON)
+                query *= inverse_root(tl.sum(query * query, 0) + L2_NORM_EPSILON)
+                key *= inverse_root(tl.sum(key * key, 0) + L2_NORM_EPSILON)
 
             state *= tl.exp2(log2_decay(gate, A_log, dt_bias, head, channels, lower_bound, GATE, K))[None, :]
             error = value - tl.sum(state * key[None, :], 1)

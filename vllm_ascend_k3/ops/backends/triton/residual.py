@@ -10,14 +10,14 @@ from triton.language import tensor
 
 from vllm_ascend_k3.ops.backends.triton.launch import dense, run, strided, warps_for
 from vllm_ascend_k3.ops.backends.triton.norm import normalised
-from vllm_ascend_k3.ops.backends.triton.numbers import rounded
+from vllm_ascend_k3.ops.backends.triton.numbers import inverse_root, rounded
 from vllm_ascend_k3.ops.backends.triton.settings import settings_for
 from vllm_ascend_k3.ops.operands import Norm
 
 
 @triton.jit
 def _score(z: tensor, query: tensor, epsilon: tensor, WIDTH: tl.constexpr) -> tensor:
-    return tl.sum(z * query, 0) * tl.rsqrt(tl.sum(z * z, 0) / WIDTH + epsilon)
+    return tl.sum(z * query, 0) * inverse_root(tl.sum(z * z, 0) / WIDTH + epsilon)
 
 
 @triton.jit(do_not_specialize=["blocks"])
