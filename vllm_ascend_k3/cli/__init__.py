@@ -58,9 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Only at its start can Python be told that arguments and file names are UTF-8.
         command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
-    if sys.stdout and sys.stdout is sys.__stdout__:
+    if sys.stdout is sys.__stdout__ and sys.stdout:
         sys.stdout = _reopened(sys.stdout, "surrogateescape")
-    if sys.stderr and sys.stderr is sys.__stderr__:
+    if sys.stderr is sys.__stderr__ and sys.stderr:
         sys.stderr = _reopened(sys.stderr, "backslashreplace")
     try:
         return _run(argv)
