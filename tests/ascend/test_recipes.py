@@ -163,15 +163,18 @@ def test_fit_agrees_for_the_demo_model(changes, tiny_k3, parser, tmp_path, monke
 @pytest.mark.long
 @pytest.mark.chips("a3")
 @forked
-def test_fit_agrees_for_a_checkpoint_with_cache_scales(tiny_k3, parser, tmp_path, monkeypatch):
-    """vllm-ascend keeps a float cache unless --kv-cache-dtype asks for another."""
+def test_a_checkpoint_with_cache_scales_loads_with_the_float_cache_that_fit_counts(tiny_k3, parser, tmp_path):
     source = write_multimodal_checkpoint(tmp_path / "source", tiny_k3)
     tiny = {
         "model": {"path": str(add_cache_scales(quantized(source, tmp_path / "w4a8c8", "w4a8")))},
         "roles": {"both": {"tp": 1}},
-        "options": {"max_model_len": 4096, "kv_cache_memory_bytes": 200_000_000},
+        "options": {"max_model_len": 4096},
     }
-    assert_fit_agrees(loading.read("a3-1node").at(None, [tiny]), parser, monkeypatch)
+    [process] = processes(loading.read("a3-1node").at(None, [tiny]))
+    model = worker_of(config_of(process, parser)).model_runner.model
+    [attention] = [module for module in model.modules() if hasattr(module, "fa_k")]
+    assert attention.fa_k.scale.item() == pytest.approx(0.03, rel=0.01)
+    assert attention.impl.dtype == torch.bfloat16
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """Whether a `config.json` describes K3, at any size. vLLM's class for it also describes K3's relatives."""
 
 import re
+from math import isfinite
 from typing import Any
 
 from vllm_ascend_k3.quantization.errors import CheckpointError
@@ -29,6 +30,14 @@ _VISION = {
     "mm_projector_type": "patchmergerv2",
 }
 _NUMBERS = ("rms_norm_eps", "routed_scaling_factor", "activation_situ_beta", "activation_situ_linear_beta")
+# These change no size. vLLM fails on another value, or takes the text "false" as true.
+_CHOICES = {
+    "dtype": ("bfloat16", "float16", "float32", None),
+    "hidden_act": ("situ", "silu"),
+    "moe_router_activation_func": ("sigmoid", "softmax"),
+    "moe_renormalize": (True, False),
+    "use_grouped_topk": (True, False),
+}
 # Other models' names for `num_experts`, which pruning tools write.
 _EXPERT_COUNT = re.compile(r"((n|num)_)?((routed|local)_)?experts(_(per|by)_layer|_list)?")
 # vLLM's default.
@@ -49,6 +58,10 @@ def check_architecture(config: Config) -> None:
         _require(text, name, not text.get(name), "none")
     for name in _NUMBERS:
         _require(text, name, _is_number(text.get(name)), "a number")
+    for name, choices in _CHOICES.items():
+        _require(text, name, text.get(name, choices[0]) in choices, repr(choices[0]))
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        _require(text, name, not isinstance(text.get(name), str | float), "an integer")
     size(text, "attn_res_block_size")
     max_positions(text)
     head_counts(text)
@@ -114,7 +127,7 @@ def _check_experts(text: Config) -> None:
 
 
 def _is_number(value: Any) -> bool:
-    return value is None or type(value) in (int, float)
+    return value is None or type(value) is int or (type(value) is float and isfinite(value))
 
 
 def _require(holder: Config, name: str, holds: bool, expected: str) -> None:

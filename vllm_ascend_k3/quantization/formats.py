@@ -101,7 +101,7 @@ def read_json(path: Path) -> Config:
         raise
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
-            f"{path.name} is not JSON in UTF-8 without a byte order mark, which vLLM needs: {error}"
+            f"{path.name} is not JSON: {error}. vLLM reads strict JSON, in UTF-8 without a byte order mark"
         ) from error
     if not isinstance(found, dict):
         raise CheckpointError(f"{path.name} holds no JSON object")

@@ -171,7 +171,7 @@ def test_json_that_vllm_cannot_decode_is_a_fault(command, folder, name, encoding
     assert command("inspect", folder)[0] == 0
     path.write_text(text, encoding)
     status, _, message = command("inspect", folder)
-    assert status == 1 and f"{name} is not JSON in UTF-8 without a byte order mark" in message
+    assert status == 1 and f"{name} is not JSON" in message and "UTF-8 without a byte order mark" in message
 
 
 @pytest.mark.parametrize(
