@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -89,6 +89,57 @@ def sleep_between_polls() -> None:
     from vllm.distributed.device_communicators import shm_broadcast
 
     shm_broadcast.sched_yield = partial(time.sleep, 0.0005)
+
+
+def unlink_queues_once_connected() -> None:
+    """vLLM unlinks a queue's shared memory in a destructor, which a forked or killed process never runs.
+
+    The name is only needed until every reader has the memory open. It is then freed with the last one.
+    """
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    wait = MessageQueue.wait_until_ready
+
+    @wraps(wait)
+    def wait_and_unlink(queue: Any) -> None:
+        wait(queue)
+        for buffer in (queue.buffer, queue.tensor_arena):
+            if buffer is not None and buffer.is_creator:
+                buffer.shared_memory.unlink()
+                buffer.is_creator = False
+
+    MessageQueue.wait_until_ready = wait_and_unlink
+
+
+def reloading_with(reload: Callable[..., None]) -> AbstractContextManager[object]:
+    """Has the model runner call `reload` for the weights. Our connectors' check of them stays around it."""
+    return patch("vllm.v1.worker.gpu.model_runner.reload_weights", reload)
+
+
+def reset_caches_after_reload(model_type: str) -> None:
+    """vLLM reloads in its workers alone, so its scheduler would go on using what the old weights computed."""
+    from vllm.v1.engine.core import EngineCore
+
+    call = EngineCore.collective_rpc
+
+    @wraps(call)
+    def call_and_reset(engine: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        results = call(engine, method, *args, **kwargs)
+        if (
+            method == "reload_weights"
+            and engine.vllm_config.model_config.hf_text_config.model_type == model_type
+        ):
+            try:
+                engine.reset_prefix_cache(reset_running_requests=True)
+            except RuntimeError as error:
+                raise RuntimeError(
+                    "The weights are loaded, but a transfer holds old states. Reload again after it"
+                ) from error
+            finally:
+                engine.reset_encoder_cache()
+        return results
+
+    EngineCore.collective_rpc = call_and_reset
 
 
 def transform_drafter_inputs(speculator: Any, transform: Callable[[Any], Any]) -> None:

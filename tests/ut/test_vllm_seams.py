@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,20 @@ def test_a_waiting_process_sleeps_between_polls(monkeypatch):
     with zmq.Context() as context, context.socket(zmq.PUB) as writer, writer.bind("inproc://writer"):
         shm_broadcast.SpinCondition(True, context, "inproc://writer", busy_loop_s=3600).wait(0)
     assert naps
+
+
+def test_a_queue_leaves_no_shared_memory_behind_once_its_readers_have_it():
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    writer = MessageQueue(1, 1, max_chunk_bytes=1024, connect_ip="127.0.0.1")
+    reader = MessageQueue.create_from_handle(writer.export_handle(), 0)
+    file = Path("/dev/shm", writer.buffer.shared_memory.name)
+    assert file.exists()
+    writer.wait_until_ready()
+    reader.wait_until_ready()
+    assert not file.exists()
+    writer.enqueue("a step")
+    assert reader.dequeue(timeout=10) == "a step"
 
 
 def test_a_text_config_with_an_mtp_layer_describes_a_draft():

@@ -1,6 +1,7 @@
 """A `vllm serve` process on loopback that lives as long as a `with` block."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -14,13 +15,18 @@ import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from http.client import HTTPException
 from pathlib import Path
 from typing import IO, Any
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.forking import ForkedCommand, socket_folder
 from vllm_ascend_k3.deploy.network import LOOPBACK, Network
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.platforms import host
+
+logger = logging.getLogger(__name__)
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 START_TIMEOUT_S = 900
@@ -150,6 +156,8 @@ def launch(
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     inherited.setdefault("VLLM_RPC_BASE_PATH", socket_folder())
     environment = {**inherited, **environment, **_PRIVATE}
+    if environment.get(host.PLATFORM_VARIABLE) == "host":
+        _warn_of_layers(environment.get(envs.LAYERS, ""))
     process: Process
     with tempfile.NamedTemporaryFile(prefix="vllm-ascend-k3-", suffix=".log", delete=False) as log:
         if forked:
@@ -175,6 +183,16 @@ def launch(
         _stop(process)
         if not failed:
             server.log_path.unlink(missing_ok=True)
+
+
+@cache
+def _warn_of_layers(setting: str) -> None:
+    """The server does so too, but in a log that nobody sees."""
+    try:
+        if warning := host.ignored_layers(setting):
+            logger.warning(warning)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
 
 
 def free_port() -> int:

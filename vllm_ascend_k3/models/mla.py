@@ -34,7 +34,7 @@ class LatentAttention(KimiK3MultiHeadLatentAttentionWrapper):
     def process_weights_after_loading(self) -> None:
         """Packs the prolog's weights, and frees those that they were made from."""
         if self.prolog is not None:
-            raise RuntimeError("MLA's weights are packed once, and cannot be loaded again")
+            raise RuntimeError("MLA's weights are packed once, so a reload builds a new layer")
         projections = [*matrices(self.fused_qkv_a_proj)[:2], *matrices(self.q_b_proj)]
         if reason := self._refusal(projections):
             logger.info_once("MLA keeps vLLM's prolog in place of MlaPrologV3, because %s", reason)

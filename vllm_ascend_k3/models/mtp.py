@@ -7,7 +7,7 @@ from vllm_ascend_k3.models.text import our_layers
 from vllm_ascend_k3.quantization.loading import Weights, format_of, load_checked
 from vllm_ascend_k3.quantization.manifest import mtp_manifest
 
-_SHARED = ("embed_tokens.weight", "shared_head.head.weight")
+SHARED_WITH_TARGET = ("embed_tokens.weight", "shared_head.head.weight")
 
 
 class K3MTP(KimiK3MTP):
@@ -22,6 +22,6 @@ class K3MTP(KimiK3MTP):
 
     def load_weights(self, weights: Weights) -> set[str]:
         load_plain = super().load_weights
-        shared = {name for name, _ in self.named_parameters() if name.endswith(_SHARED)}
+        shared = {name for name, _ in self.named_parameters() if name.endswith(SHARED_WITH_TARGET)}
         own = ((name, tensor) for name, tensor in weights if name in self.manifest.fields)
         return load_checked(self, self.manifest, own, lambda plain: load_plain(plain) | shared)

@@ -1,7 +1,7 @@
 """A draft beside a QuaRot target.
 
 The draft was trained in the plain basis, and stays there. What it takes from the target is rotated back: the
-hidden states at each step, and the embedding and the head once, as copies. The target is left as it is.
+hidden states at each step, and the embedding and the head as copies. The target is left as it is.
 """
 
 from pathlib import Path
@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.utils import refill_derived
 
 from vllm_ascend_k3.quantization.formats import GLOBAL_ROTATION
 from vllm_ascend_k3.quantization.quarot import FINAL_NORM
@@ -21,41 +22,47 @@ from vllm_ascend_k3.vllm_seams import transform_drafter_inputs
 logger = init_logger("vllm.ascend_k3")
 
 
-def keep_draft_in_plain_basis(speculator: Any, target: nn.Module, rotation_file: Path) -> None:
-    """Call it when both models are loaded."""
-    target = getattr(target, "language_model", target)
-    tensors = load_file(rotation_file, device=str(next(target.parameters()).device))
-    inverse = tensors[GLOBAL_ROTATION].float().T
+class PlainBasis:
+    """Make it when both models are loaded, and call `follow` then and after each reload of the target."""
 
-    def plain(rows: Tensor) -> Tensor:
-        return rows.float() @ inverse
+    inverse: Tensor
 
-    transform_drafter_inputs(speculator, lambda hidden: plain(hidden).to(hidden.dtype))
+    def __init__(self, speculator: Any, target: nn.Module) -> None:
+        self.target = target = getattr(target, "language_model", target)
+        transform_drafter_inputs(speculator, lambda hidden: self._plain(hidden).to(hidden.dtype))
+        self.copies: dict[str, nn.Module] = {}
+        for name in ("model.embed_tokens", "lm_head"):
+            shared = target.get_submodule(name)
+            places = [at for at, m in speculator.model.named_modules(remove_duplicate=False) if m is shared]
+            if places:  # A draft may have its own.
+                self.copies[name] = _like(shared)
+                for at in places:
+                    speculator.model.set_submodule(at, self.copies[name])
 
-    def plain_head(rows: Tensor) -> Tensor:
-        """The target's last norm is folded into its head, and the draft has a norm of its own."""
-        if FINAL_NORM not in tensors:
-            logger.warning(
-                "%s lacks the final norm's weight, so the draft's head keeps it. Outputs are unaffected, "
-                "but fewer draft tokens may be accepted.",
-                rotation_file.name,
-            )
-            return plain(rows)
-        return plain(rows) / tensors[FINAL_NORM].where(tensors[FINAL_NORM] != 0, 1)
+    def follow(self, rotation_file: Path) -> None:
+        tensors = load_file(rotation_file, device=str(next(self.target.parameters()).device))
+        # A copy, because the tensor may be mapped from a file that new weights will overwrite.
+        refill_derived(self, "inverse", tensors[GLOBAL_ROTATION].T.to(torch.float32, copy=True))
+        for name, copy in self.copies.items():
+            weight = self._plain(self.target.get_parameter(f"{name}.weight"))
+            # The target's last norm is folded into its head, and the draft has a norm of its own.
+            if name == "lm_head" and FINAL_NORM in tensors:
+                weight = weight / tensors[FINAL_NORM].where(tensors[FINAL_NORM] != 0, 1)
+            elif name == "lm_head":
+                logger.warning(
+                    "%s lacks the final norm's weight, so the draft's head keeps it. Outputs are unaffected, "
+                    "but fewer draft tokens may be accepted.",
+                    rotation_file.name,
+                )
+            copy.get_parameter("weight").data.copy_(weight)
 
-    for name, restore in (("model.embed_tokens", plain), ("lm_head", plain_head)):
-        shared = target.get_submodule(name)
-        places = [at for at, m in speculator.model.named_modules(remove_duplicate=False) if m is shared]
-        if places:  # A draft may have its own.
-            own = _like(shared, restore(shared.get_parameter("weight")))
-            for at in places:
-                speculator.model.set_submodule(at, own)
+    def _plain(self, rows: Tensor) -> Tensor:
+        return rows.float() @ self.inverse
 
 
-def _like(layer: VocabParallelEmbedding, weight: Tensor) -> nn.Module:
-    with torch.device(weight.device):
+def _like(layer: VocabParallelEmbedding) -> nn.Module:
+    with torch.device(layer.weight.device):
         copy: nn.Module = type(layer)(
             layer.num_embeddings, layer.embedding_dim, params_dtype=layer.weight.dtype
         )
-    copy.get_parameter("weight").data.copy_(weight)
     return copy

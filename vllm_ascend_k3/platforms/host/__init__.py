@@ -9,6 +9,9 @@ from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
+from vllm_ascend_k3 import envs
+from vllm_ascend_k3.platforms.ascend.support import MODEL_TYPE, parse_layers
+
 PLATFORM_VARIABLE = "VLLM_ASCEND_K3_PLATFORM"
 PLUGIN_NAME = "ascend_k3"
 ARCHITECTURE = "KimiLinearForCausalLM"
@@ -23,6 +26,14 @@ def is_wanted() -> bool:
     if choice not in ("auto", "host"):
         raise ValueError(f"{PLATFORM_VARIABLE} must be auto or host; got {choice!r}")
     return choice == "host" or not (_has_other_plugin() or _has_builtin_device())
+
+
+def ignored_layers(setting: str) -> str:
+    """A warning if the variable that chooses layers on Ascend is set, or "". Raises if it is misspelt."""
+    if not setting.strip(", "):
+        return ""
+    parse_layers(setting)
+    return f"{envs.LAYERS}={setting} has no effect on the host platform, which always runs all of our layers"
 
 
 def activate() -> str:
@@ -59,7 +70,12 @@ def register() -> None:
     from vllm_ascend_k3.platforms.host.moe import PlainExperts
     from vllm_ascend_k3.platforms.host.quantization import register_formats
     from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
-    from vllm_ascend_k3.vllm_seams import allow_mtp_without_vision, sleep_between_polls
+    from vllm_ascend_k3.vllm_seams import (
+        allow_mtp_without_vision,
+        reset_caches_after_reload,
+        sleep_between_polls,
+        unlink_queues_once_connected,
+    )
 
     # By class: vLLM inspects a model that is given by name in a new process, which takes as long as a start.
     ModelRegistry.register_model(ARCHITECTURE, K3ForCausalLM)
@@ -69,6 +85,8 @@ def register() -> None:
     ModelRegistry.register_model("Qwen3DSparkModel", GqaDSpark)
     allow_mtp_without_vision()
     sleep_between_polls()
+    unlink_queues_once_connected()
+    reset_caches_after_reload(MODEL_TYPE)
     constrain_plain_prompts()
     register_formats()
     UnquantizedFusedMoEMethod.register_oot(PlainExperts)

@@ -4,16 +4,23 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
+from vllm_ascend_k3 import envs
+from vllm_ascend_k3.platforms.host import ignored_layers
 from vllm_ascend_k3.platforms.host.support import DTYPES, check_supported, check_vllm_version
 from vllm_ascend_k3.vllm_seams import add_middleware
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# vLLM prints only the loggers below its own.
+logger = init_logger("vllm.ascend_k3")
+
 _PACKAGE = __name__.rpartition(".")[0]
+_ALL2ALL = "allgather_reducescatter"
 
 _ENVIRONMENT_DEFAULTS = {
     # All processes share one machine, so none of their sockets needs to face outward.
@@ -63,6 +70,9 @@ class HostPlatform(CpuPlatform):
             return
         check_vllm_version()
         check_supported(vllm_config)
+        if warning := ignored_layers(os.environ.get(envs.LAYERS, "")):
+            logger.warning_once(warning)
+        _use_equivalents(vllm_config)
         kda_backend(vllm_config)
         check_checkpoint(vllm_config)
 
@@ -89,6 +99,23 @@ class HostPlatform(CpuPlatform):
         from vllm_ascend_k3.platforms.host import kernels
 
         kernels.install()
+
+
+def _use_equivalents(vllm_config: "VllmConfig") -> None:
+    """For flags that make a GPU faster and change no result, so that a cluster's command also runs here."""
+    parallel, drafts = vllm_config.parallel_config, vllm_config.speculative_config
+    for load in filter(None, (vllm_config.load_config, drafts and drafts.draft_load_config)):
+        if load.load_format in ("fastsafetensors", "instanttensor"):
+            logger.info_once("--load-format %s needs a GPU, so safetensors reads the files", load.load_format)
+            load.load_format = "safetensors"
+    if parallel.enable_ep_weight_filter:
+        logger.info_once("--enable-ep-weight-filter has no effect here: each rank checks every tensor")
+        parallel.enable_ep_weight_filter = False
+    if parallel.all2all_backend != _ALL2ALL:
+        logger.info_once("--all2all-backend %s needs a GPU, so %s runs", parallel.all2all_backend, _ALL2ALL)
+        parallel.all2all_backend = _ALL2ALL
+        if drafts and drafts.draft_parallel_config:
+            drafts.draft_parallel_config.all2all_backend = _ALL2ALL
 
 
 def kda_backend(vllm_config: "VllmConfig") -> tuple[str, str]:

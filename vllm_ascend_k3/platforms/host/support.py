@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,10 +43,15 @@ _DRAFT_OPTIONS = {
     "rejection_sample_method": "standard",
     "enable_adaptive_verification": False,
 }
+_DRAFT_METHODS = ("ngram", "ngram_gpu", "mtp", "dspark")
+# These fill parameters directly, from a dump of a model on a GPU.
+_DEVICE_LOAD_FORMATS = ("ipc_cache", "modelexpress", "runai_streamer_sharded", "sharded_state", "tensorizer")
+_OTHER_WEIGHT_FILES = {"mistral": "consolidated*.safetensors", "npcache": "*.bin", "pt": "*.pt"}
 
 
 def check_supported(config: "VllmConfig") -> None:
-    if problems := [*_model_problems(config), *_feature_problems(config), *_draft_problems(config)]:
+    checks = _model_problems, _loading_problems, _feature_problems, _kernel_problems, _draft_problems
+    if problems := [problem for check in checks for problem in check(config)]:
         listed = "".join(f"\n  - {problem}" for problem in problems)
         raise ValueError(f"The vllm-ascend-k3 host platform does not support:{listed}")
 
@@ -57,6 +64,9 @@ def check_vllm_version() -> None:
 
 def _model_problems(config: "VllmConfig") -> Iterator[str]:
     model = config.model_config
+    if model.model_impl not in ("auto", "vllm"):
+        yield f"--model-impl {model.model_impl}"
+        return
     if model.architecture not in (served := (ARCHITECTURE, MULTIMODAL_ARCHITECTURE)):
         yield f"the architecture {model.architecture} (it serves {' and '.join(served)})"
         return
@@ -82,8 +92,23 @@ def _structure_problems(text_config: Any) -> Iterator[str]:
         yield "a config without linear_attn_config.use_full_rank_gate"
 
 
+def _loading_problems(config: "VllmConfig") -> Iterator[str]:
+    loads = [("--load-format", config.load_config, config.model_config)]
+    if (drafts := config.speculative_config) and drafts.draft_load_config and drafts.draft_model_config:
+        loads.append(("a draft's load_format", drafts.draft_load_config, drafts.draft_model_config))
+    for flag, load, model in loads:
+        name, folder = load.load_format, Path(model.model)
+        if name in _DEVICE_LOAD_FORMATS:
+            yield f"{flag} {name}"
+        elif name == "runai_streamer" and not find_spec("runai_model_streamer"):
+            yield f"{flag} {name} without the package runai-model-streamer"
+        elif (files := _OTHER_WEIGHT_FILES.get(name)) and folder.is_dir() and not any(folder.glob(files)):
+            yield f"{flag} {name} for a folder without {files}"
+
+
 def _feature_problems(config: "VllmConfig") -> Iterator[str]:
-    parallel, cache = config.parallel_config, config.cache_config
+    parallel, cache, offload = config.parallel_config, config.cache_config, config.offload_config
+    images, profiler = config.model_config.multimodal_config, config.profiler_config.profiler
     in_use = {
         "--pipeline-parallel-size above 1": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
@@ -96,14 +121,44 @@ def _feature_problems(config: "VllmConfig") -> Iterator[str]:
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype != "auto",
         "a float16 KDA state": "float16" in (cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype),
+        "--disable-hybrid-kv-cache-manager": config.scheduler_config.disable_hybrid_kv_cache_manager,
+        "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
+        "--enable-fault-tolerance": parallel.enable_fault_tolerance,
+        "--distributed-executor-backend ray": parallel.distributed_executor_backend == "ray",
+        "--data-parallel-backend ray": parallel.data_parallel_backend == "ray",
+        "--offload-group-size": offload.prefetch.offload_group_size > 0,
+        "--offload-backend prefetch": offload.offload_backend == "prefetch",
+        "--weight-transfer-config (reload_weights works)": config.weight_transfer_config,
+        "--diffusion-config": config.diffusion_config,
+        "--ec-transfer-config": config.ec_transfer_config and config.ec_transfer_config.ec_connector,
+        "--mm-encoder-only": images and images.mm_encoder_only,
+        f"--profiler-config with the profiler {profiler} (it has torch)": profiler not in (None, "torch"),
     }
     yield from (feature for feature, used in in_use.items() if used)
+
+
+def _kernel_problems(config: "VllmConfig") -> Iterator[str]:
+    """Flags that name a GPU's kernels, which vLLM would look for while it builds the model."""
+    if config.kernel_config.monokernel:
+        yield "--monokernel"
+    additional = config.additional_config if isinstance(config.additional_config, dict) else {}
+    if (backend := additional.get("kda_prefill_backend", "auto")) not in ("auto", "triton"):
+        yield f"--kda-prefill-backend {backend} (VLLM_ASCEND_K3_BACKEND chooses KDA's)"
+    if backend := config.attention_config.mla_prefill_backend:
+        yield f"--attention-config with the mla_prefill_backend {backend.name}"
+    if images := config.model_config.multimodal_config:
+        if (backend := images.mm_encoder_attn_backend) and backend.name != "TORCH_SDPA":
+            yield f"--mm-encoder-attn-backend {backend.name} (it has TORCH_SDPA)"
+        if images.mm_encoder_attn_dtype:
+            yield f"--mm-encoder-attn-dtype {images.mm_encoder_attn_dtype}"
 
 
 def _draft_problems(config: "VllmConfig") -> Iterator[str]:
     if (drafts := config.speculative_config) is None:
         return
-    if drafts.method not in ("ngram", "ngram_gpu"):
+    if drafts.method not in _DRAFT_METHODS:
+        yield f"speculative decoding with method={drafts.method!r} (it has {', '.join(_DRAFT_METHODS)})"
+    elif drafts.method not in ("ngram", "ngram_gpu"):
         architecture = drafts.draft_model_config.architecture
         if architecture not in DRAFT_ARCHITECTURES:
             yield f"a draft of type {architecture} (it runs n-gram, K3's MTP and its two DSpark forms)"
@@ -111,6 +166,12 @@ def _draft_problems(config: "VllmConfig") -> Iterator[str]:
             yield "more than one MTP layer"
         if architecture != "KimiK3MTPModel" and drafts.draft_model_config.quantization:
             yield "a quantised DSpark draft"
+        if architecture != "Qwen3DSparkModel" and drafts.use_local_argmax_reduction:
+            yield f"use_local_argmax_reduction with a draft of type {architecture}"
+        if drafts.kv_cache_dtype not in (None, "auto"):
+            yield f"speculative decoding with kv_cache_dtype={drafts.kv_cache_dtype!r}"
+        if drafts.draft_lm_head_quantization:
+            yield "speculative decoding with draft_lm_head_quantization"
     for option, served in _DRAFT_OPTIONS.items():
         if (found := getattr(drafts, option)) != served:
             yield f"speculative decoding with {option}={found!r}"

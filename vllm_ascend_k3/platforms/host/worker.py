@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.mem_constants import GiB_bytes
@@ -16,10 +17,11 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_ascend_k3.platforms.host.platform import kda_backend
+from vllm_ascend_k3.platforms.host.reload import Reloader
 from vllm_ascend_k3.platforms.status import WorkerStatus
 from vllm_ascend_k3.quantization.loading import format_of
-from vllm_ascend_k3.spec_decode.rotation import keep_draft_in_plain_basis
-from vllm_ascend_k3.vllm_seams import WorkerWithoutMemoryPool
+from vllm_ascend_k3.spec_decode.rotation import PlainBasis
+from vllm_ascend_k3.vllm_seams import WorkerWithoutMemoryPool, reloading_with
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
@@ -56,10 +58,32 @@ class HostWorker(WorkerStatus, WorkerWithoutMemoryPool, CPUWorker):
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        if (rotation := format_of(self.vllm_config.quant_config).rotation) and self.get_draft_model():
+        self.reloader = Reloader(self.vllm_config, self.get_draft_model())
+        self.draft_basis = None
+        if format_of(self.vllm_config.quant_config).rotation and self.get_draft_model():
             with set_current_vllm_config(self.vllm_config):
-                file = Path(self.model_config.model, rotation)
-                keep_draft_in_plain_basis(self.model_runner.speculator, self.get_model(), file)
+                self.draft_basis = PlainBasis(self.model_runner.speculator, self.get_model())
+        self._follow_rotation()
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        failure = None
+        try:
+            with reloading_with(self.reloader):
+                super().reload_weights(*args, **kwargs)
+            self._follow_rotation()
+        except Exception as error:
+            logger.exception("The reload failed")
+            failure = f"{type(error).__name__}: {error}"
+        # vLLM stops reading the ranks' answers at the first error, and takes the others for later calls'.
+        group = get_tp_group()
+        failures: list[str | None] = [None] * group.world_size
+        torch.distributed.all_gather_object(failures, failure, group.cpu_group)
+        if any(failures) and group.is_last_rank:
+            raise RuntimeError(next(filter(None, failures)))
+
+    def _follow_rotation(self) -> None:
+        if self.draft_basis and (file := format_of(self.vllm_config.quant_config).rotation):
+            self.draft_basis.follow(Path(self.model_config.model, file))
 
     def determine_available_memory(self) -> int:
         cache = self.cache_config
