@@ -69,7 +69,6 @@ def register() -> None:
     from vllm_ascend_k3.models.text import K3ForCausalLM
     from vllm_ascend_k3.platforms.host.moe import PlainExperts
     from vllm_ascend_k3.platforms.host.quantization import register_formats
-    from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
     from vllm_ascend_k3.vllm_seams import (
         allow_mtp_without_vision,
         reset_caches_after_reload,
@@ -87,7 +86,6 @@ def register() -> None:
     sleep_between_polls()
     unlink_queues_once_connected()
     reset_caches_after_reload(MODEL_TYPE)
-    constrain_plain_prompts()
     register_formats()
     UnquantizedFusedMoEMethod.register_oot(PlainExperts)
     custom_ops.register()
