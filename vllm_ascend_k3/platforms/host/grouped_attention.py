@@ -28,6 +28,7 @@ class GroupedAttentionImpl(AttentionImpl[HostMLAMetadata]):
     ) -> None:
         if sinks is not None:
             raise ValueError("The host platform does not support a draft with attention sinks")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.window, self.kv_cache_dtype = scale, sliding_window, kv_cache_dtype
 
     def do_kv_cache_update(

@@ -51,16 +51,15 @@ def gather_block_tables(
     MASK_SLIDING_WINDOW: bool,
     BLOCK_SIZE: int,
 ) -> None:
-    """Put each group's rows in batch order, and point padding rows at the null block."""
-    if MASK_SLIDING_WINDOW:
-        raise NotImplementedError("The host platform has no sliding-window attention")
+    """Put each group's rows in batch order. Padding rows, and blocks behind a window, get the null block."""
     requests = idx_mapping.tolist()
-    for source, target, width, used in zip(
-        sources.tolist(), targets.tolist(), widths.tolist(), num_blocks.numpy(), strict=True
-    ):
+    groups = (x.tolist() for x in (sources, targets, widths, sliding_window_reach, block_sizes))
+    for source, target, width, reach, size, used in zip(*groups, num_blocks.numpy(), strict=True):
         for row, request in enumerate(requests):
-            blocks = table_row(source, width, request)[: used[request]]
-            table_row(target, width, row)[: len(blocks)] = blocks
+            blocks = table_row(target, width, row)[: used[request]]
+            blocks[:] = table_row(source, width, request)[: len(blocks)]
+            if MASK_SLIDING_WINDOW and reach:
+                blocks[: max(num_computed_tokens.numpy()[request] - reach, 0) // size] = 0
         for row in range(num_reqs, grid[1]):
             table_row(target, width, row)[:] = 0
 
