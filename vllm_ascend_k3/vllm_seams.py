@@ -116,6 +116,30 @@ def reloading_with(reload: Callable[..., None]) -> AbstractContextManager[object
     return patch("vllm.v1.worker.gpu.model_runner.reload_weights", reload)
 
 
+@contextmanager
+def raised_on_last_rank() -> Iterator[None]:
+    """Around a call that every tensor-parallel rank makes, and whose failure the server should survive.
+
+    vLLM stops reading the ranks' answers at the first error, and would take the rest for later answers.
+    """
+    from torch.distributed import all_gather_object
+    from vllm.distributed import get_tp_group
+
+    if (group := get_tp_group()).world_size == 1:
+        yield
+        return
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger("vllm.ascend_k3").exception("The call failed on this rank")
+        failure = f"{type(error).__name__}: {error}"
+    failures: list[str | None] = [None] * group.world_size
+    all_gather_object(failures, failure, group.cpu_group)
+    if any(failures) and group.is_last_rank:
+        raise RuntimeError(next(filter(None, failures)))
+
+
 def reset_caches_after_reload(model_type: str) -> None:
     """vLLM reloads in its workers alone, so its scheduler would go on using what the old weights computed."""
     from vllm.v1.engine.core import EngineCore

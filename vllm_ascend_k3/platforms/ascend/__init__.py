@@ -10,6 +10,7 @@ from typing import Any
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
+from vllm_ascend_k3.vllm_seams import add_middleware, reset_caches_after_reload
 
 _STOCK_WORKER = "vllm_ascend.worker.worker.NPUWorker"
 _WORKER = f"{__name__}.worker.K3Worker"
@@ -55,6 +56,7 @@ def register() -> None:
     _register_models()
     _keep_released_format()
     constrain_plain_prompts()
+    reset_caches_after_reload(support.MODEL_TYPE)
     _after_stock_config(_choose_worker)
 
 
@@ -98,8 +100,6 @@ def _step_aside(reason: str, vllm_config: Any) -> None:
 
 
 def _choose_worker(vllm_config: Any) -> None:
-    from vllm_ascend_k3.vllm_seams import add_middleware
-
     if reason := support.other_model(vllm_config.model_config.hf_text_config):
         _step_aside(reason, vllm_config)
         return

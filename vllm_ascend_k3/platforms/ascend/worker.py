@@ -1,10 +1,12 @@
 """vllm-ascend's worker, with the trial of our operators before it starts its device."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-from vllm.config import ParallelConfig, VllmConfig
+from torch import Tensor
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -13,9 +15,11 @@ from vllm_ascend.worker.worker import NPUWorker
 
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.platforms.ascend import backends, support
+from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, keeping_addresses
 from vllm_ascend_k3.platforms.ascend.trial import ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
 from vllm_ascend_k3.platforms.status import WorkerStatus
+from vllm_ascend_k3.vllm_seams import raised_on_last_rank
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
@@ -35,6 +39,21 @@ class K3Worker(WorkerStatus, NPUWorker):
         super().init_device()
         store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         backends.verdicts = ranks.agree(self.verdicts, store, dist.get_rank(), dist.get_world_size())
+
+    def load_model(self) -> None:
+        self.draft_copies = DraftCopies()
+        with self.draft_copies.recording():
+            super().load_model()
+
+    def reload_weights(
+        self, weights_iterator: Iterable[tuple[str, Tensor]] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        # vllm-ascend's quantised experts ask for the current config, which its own reload does not set.
+        with raised_on_last_rank(), set_current_vllm_config(self.vllm_config):
+            with keeping_addresses(self.get_model()):
+                super().reload_weights(weights_iterator, *args, **kwargs)
+            if weights_iterator is None:
+                self.draft_copies.refill(self.vllm_config)
 
 
 def _device(parallel: ParallelConfig, local_rank: int) -> str:

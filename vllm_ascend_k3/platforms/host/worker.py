@@ -6,7 +6,6 @@ from typing import Any
 import psutil
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.mem_constants import GiB_bytes
@@ -21,7 +20,7 @@ from vllm_ascend_k3.platforms.host.reload import Reloader
 from vllm_ascend_k3.platforms.status import WorkerStatus
 from vllm_ascend_k3.quantization.loading import format_of
 from vllm_ascend_k3.spec_decode.rotation import PlainBasis
-from vllm_ascend_k3.vllm_seams import WorkerWithoutMemoryPool, reloading_with
+from vllm_ascend_k3.vllm_seams import WorkerWithoutMemoryPool, raised_on_last_rank, reloading_with
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
@@ -66,20 +65,9 @@ class HostWorker(WorkerStatus, WorkerWithoutMemoryPool, CPUWorker):
         self._follow_rotation()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        failure = None
-        try:
-            with reloading_with(self.reloader):
-                super().reload_weights(*args, **kwargs)
+        with raised_on_last_rank(), reloading_with(self.reloader):
+            super().reload_weights(*args, **kwargs)
             self._follow_rotation()
-        except Exception as error:
-            logger.exception("The reload failed")
-            failure = f"{type(error).__name__}: {error}"
-        # vLLM stops reading the ranks' answers at the first error, and takes the others for later calls'.
-        group = get_tp_group()
-        failures: list[str | None] = [None] * group.world_size
-        torch.distributed.all_gather_object(failures, failure, group.cpu_group)
-        if any(failures) and group.is_last_rank:
-            raise RuntimeError(next(filter(None, failures)))
 
     def _follow_rotation(self) -> None:
         if self.draft_basis and (file := format_of(self.vllm_config.quant_config).rotation):

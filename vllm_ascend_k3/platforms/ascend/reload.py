@@ -1,0 +1,62 @@
+"""What vllm-ascend derives from K3's weights and does not renew in place when they are reloaded.
+
+Our own layers refill theirs in `process_weights_after_loading`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm_ascend.models import quarot_utils
+from vllm_ascend.utils import get_rotation_matrix, get_rotation_path
+
+
+@contextmanager
+def keeping_addresses(model: nn.Module) -> Iterator[None]:
+    """vLLM keeps parameters and buffers where graphs read them, but not plain attributes such as scales."""
+    held = [
+        (layer, name, value)
+        for layer in model.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, Tensor)
+    ]
+    yield
+    for layer, name, old in held:
+        new = vars(layer).get(name)
+        if new is not old and isinstance(new, Tensor) and _kind(new) == _kind(old):
+            with torch.no_grad():
+                setattr(layer, name, old.copy_(new))
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+class DraftCopies:
+    """A DSpark draft's copies of the target's embedding and head, rotated back if that is QuaRot."""
+
+    def __init__(self) -> None:
+        self.layers: list[tuple[nn.Module, tuple[str, ...], str]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around the first load. Afterwards such a copy cannot be told from a weight of the draft's own."""
+        load = quarot_utils.load_quarot_target_layer
+
+        def record(layer: nn.Module, folder: Any, names: tuple[str, ...], rotation: Any, label: str) -> None:
+            self.layers.append((layer, names, label))
+            load(layer, folder, names, rotation, label)
+
+        with patch.object(quarot_utils, "load_quarot_target_layer", record):
+            yield
+
+    def refill(self, config: VllmConfig) -> None:
+        if not self.layers:
+            return
+        rotation = get_rotation_matrix(file) if (file := get_rotation_path(config)) else None
+        for layer, names, label in self.layers:
+            quarot_utils.load_quarot_target_layer(layer, config.model_config.model, names, rotation, label)
