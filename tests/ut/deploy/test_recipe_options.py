@@ -6,6 +6,11 @@ import pytest
 
 from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.deploy.recipes import loading
+from vllm_ascend_k3.deploy.recipes.fit import fit
+from vllm_ascend_k3.deploy.recipes.miniature import SMALL
+from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
+from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA, DSPARK_MLA
+from vllm_ascend_k3.fixtures.multimodal import TINY_K3
 
 
 @pytest.fixture
@@ -35,6 +40,16 @@ def command(rendered):
 def test_a_draft_may_give_more_tokens_than_it_was_trained_for(run, preset, draft):
     tokens = draft.split()[-1].rstrip("}")
     assert f'"num_speculative_tokens":{tokens}' in command(run("render", preset, f"draft={draft}"))
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize(("kind", "path"), [("gqa", DSPARK_GQA), ("mla", DSPARK_MLA)], ids=["gqa", "mla"])
+def test_a_miniature_has_room_for_a_cached_prefix_with_the_longest_draft(kind, path, tp):
+    model = {"path": str(TINY_K3), "format": "mxfp4"}
+    draft = {"kind": kind, "path": str(path), "tokens": 15}
+    roles = {"both": {"tp": tp, "options": SMALL}}
+    recipe = loading.validated({"chip": "host", "model": model, "draft": draft, "roles": roles})
+    assert fit(recipe, "both", sizes_of(recipe)).hit_tokens + 100 < SMALL["max_model_len"]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
 # Each is a process of about 1 GiB. Beyond this, tensor parallelism is given up.
 MAX_RANKS = 6
 SMALL = {
-    "max_model_len": 2048,
+    "max_model_len": 4096,  # With a long GQA draft, the shortest prefix that is cached has 2,304 tokens.
     "max_num_seqs": 8,
     "max_num_batched_tokens": 512,
     "kv_cache_memory_bytes": 128 << 20,
