@@ -9,7 +9,6 @@ from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
-from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
 from vllm_ascend_k3.vllm_seams import add_middleware, reset_caches_after_reload
 
 _STOCK_WORKER = "vllm_ascend.worker.worker.NPUWorker"
@@ -55,7 +54,6 @@ def register() -> None:
     vllm_ascend.models.register_model = register_both
     _register_models()
     _keep_released_format()
-    constrain_plain_prompts()
     reset_caches_after_reload(support.MODEL_TYPE)
     _after_stock_config(_choose_worker)
 
