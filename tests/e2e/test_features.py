@@ -9,6 +9,7 @@ import torch
 
 from tests.e2e.serving import CHECKS, check_endpoint, complete, complete_together, running
 from tests.k3_reference import ReferenceK3
+from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.cli.demo import MODEL, PROMPT
 from vllm_ascend_k3.fixtures import drafts
 
@@ -38,11 +39,20 @@ FEATURES = {
     "tp2-mtp": ["-tp=2", MTP],
     "tp2-gqa-replay": ["-tp=2", GQA, "--use-replayssm"],
     "tp2-mla": ["-tp=2", MLA],
+    "speculators": [],
+    "speculators-uncached": ["--no-enable-prefix-caching"],
+    "tp2-speculators-replay": ["-tp=2", "--use-replayssm"],
+}
+# These get the GQA draft in the speculators format, with such changes to its layers.
+SPECULATORS = {
+    "speculators": {},
+    "speculators-uncached": {"sliding_window": 300, "layer_types": [SLIDING, FULL]},
+    "tp2-speculators-replay": {"sliding_window": 5, "layer_types": [FULL, SLIDING]},
 }
 BACKENDS = {"torch": ["--dtype=float32"], "ascendc": []}
 # These cover each feature once. The rest of the matrix is marked `long`.
 ALWAYS = {
-    "torch": ["ngram", "ep2", "dp2-ep-mtp", "tp2-gqa-replay", "tp2-mla"],
+    "torch": ["ngram", "ep2", "dp2-ep-mtp", "tp2-speculators-replay", "tp2-mla"],
     "ascendc": ["bfloat16-state", "tp2-mtp"],
 }
 MATRIX = [
@@ -70,11 +80,15 @@ def reference():
 
 
 @pytest.fixture(scope="module", params=MATRIX)
-def served(request, with_mtp):
+def served(request, with_mtp, tmp_path_factory):
     feature, backend = request.param
     arguments = [*FEATURES[feature], *BACKENDS[backend], "--enable-prompt-tokens-details"]
     # The operators' own tests, and those with scripted drafts, run the twin's slower checks.
     environment = {"VLLM_ASCEND_K3_BACKEND": backend, CHECKS: "0"}
+    if feature in SPECULATORS:
+        draft = speculators_draft(tmp_path_factory.mktemp("draft"), **SPECULATORS[feature])
+        arguments.append(speculate("dspark", 8, model=str(draft)))
+        environment["VLLM_SERVER_DEV_MODE"] = "1"  # The engine then describes each layer as it starts.
     with running(with_mtp if MTP in arguments else MODEL, *arguments, **environment) as server:
         yield server, feature, backend
 
@@ -93,7 +107,7 @@ def test_it_matches_the_reference_and_its_drafts_are_accepted(served, reference,
             [server.metric(f"vllm:spec_decode_num_{x}_total") for x in ("drafts", "accepted_tokens")]
         )
 
-    trained = any(draft in FEATURES[feature] for draft in (MTP, GQA, MLA))
+    trained = feature in SPECULATORS or any(draft in FEATURES[feature] for draft in (MTP, GQA, MLA))
     before = counts() if trained else None
     completions = complete_together(server, [(prompt, 24) for prompt in PROMPTS])
     if trained:

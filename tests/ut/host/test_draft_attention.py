@@ -14,15 +14,14 @@ def by_definition(query, keys, values, position, causal, window):
     return (keys[seen] @ query).softmax(0) @ values[seen]
 
 
-@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("window", [None, 1, 2, 5, 40])
 @pytest.mark.parametrize("causal", [False, True])
 def test_grouped_queries(causal, window):
     query, (keys, values) = torch.randn(BLOCK, 6, 8), torch.randn(2, LENGTH, 2, 8)
     attention, pages = GroupedAttentionImpl(6, 8, 0.5, 2, None, window, "auto"), torch.tensor([3, 0, 4, 1])
     cache, positions = torch.full((5, 2, PAGE, 16), torch.nan), torch.arange(LENGTH)
-    slots = (pages[positions // PAGE] * PAGE + positions % PAGE).masked_fill(
-        positions < (PAGE if window else 0), -1
-    )
+    behind = positions <= LENGTH - BLOCK - (window or 99)
+    slots = (pages[positions // PAGE] * PAGE + positions % PAGE).masked_fill(behind, -1)
     attention.do_kv_cache_update(None, keys, values, cache, slots)
     batch = HostMLAMetadata([Request(slice(0, BLOCK), LENGTH, pages, causal)], BLOCK, BLOCK, 1)
     out = attention.forward(None, query, None, None, cache, batch, torch.empty_like(query))

@@ -81,6 +81,20 @@ def test_block_tables_and_slots(compare):
     compare(scenario)
 
 
+def test_blocks_behind_a_sliding_window(compare):
+    def scenario():
+        tables = BlockTables([4, 4, 8, 4], REQUESTS, 16, [6] * 4, CPU, sliding_window_reach=[0, 1, 7, 99])
+        for request in range(REQUESTS):
+            tables.append_block_ids(request, tuple((random_ints(99, 4, 6) + 1).tolist()), True)
+        tables.apply_staged_writes()
+        computed = ints(0, 4, 5, 14, 15, 23)
+        gathered = tables.gather_block_tables(torch.arange(6).flip(0), 6, num_computed_tokens=computed)
+        assert [int((table == 0).sum()) for table in gathered] == [0, 12, 3, 0]
+        return gathered
+
+    compare(scenario)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
 def test_staged_writes(compare, dtype):
     def scenario():
