@@ -1,5 +1,6 @@
 """A draft that lacks a tensor would only never be right, so it must not start."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.e2e.serving import running
 from tests.e2e.test_features import MTP, speculate
+from tests.support.speculators import speculators_draft
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.fixtures import drafts
@@ -32,6 +34,17 @@ def test_dspark(tmp_path, source, tensor, parameter):
     with (
         pytest.raises(CommandError, match=parameter),
         running(MODEL, speculate("dspark", 3, model=str(folder))),
+    ):
+        pass
+
+
+@pytest.mark.long
+def test_a_smaller_vocabulary_without_its_head_and_its_map(tmp_path):
+    config = speculators_draft(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"draft_vocab_size": 128}))
+    with (
+        pytest.raises(CommandError, match=r"lacks lm_head\.weight and d2t"),
+        running(MODEL, speculate("dspark", 8, model=str(tmp_path))),
     ):
         pass
 

@@ -92,8 +92,18 @@ class GqaDSpark(Qwen3DSparkForCausalLM):
             value = heads[:, 1] * (block.v_scale or 1)
             block.attn.impl.do_kv_cache_update(block.attn, key, value, block.attn.kv_cache, own)
 
+    def context_kv_modules(self) -> list[nn.Module]:
+        """With `prefill_context_kv_only`, vLLM frees the weights of all other modules."""
+        blocks = [layer.self_attn for layer in self.model.layers]
+        return [*super().context_kv_modules(), *(part for x in blocks for part in (x.qkv_proj, x.k_norm))]
+
     def load_weights(self, weights: Weights) -> None:
-        _load_completely(self, super().load_weights, weights)
+        tensors, size = dict(weights), self.config.draft_vocab_size
+        # vLLM goes on without these, with an empty head or with tokens that mean others.
+        required = {"lm_head.weight": size != self.target_vocab_size, "d2t": size < self.config.vocab_size}
+        if missing := [name for name, is_required in required.items() if is_required and name not in tensors]:
+            raise ValueError(f"The draft has draft_vocab_size={size}, and lacks {' and '.join(missing)}")
+        _load_completely(self, super().load_weights, tensors.items())
 
 
 def _each(slots: Tensor | list[Tensor], layers: nn.ModuleList) -> list[Tensor]:
