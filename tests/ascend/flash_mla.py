@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.ascend.npu.attention import CAUSAL, _attend, _rows
+from tests.ascend.npu.attention import _attend, _rows
 from tests.ascend.npu.libraries import define
 
 
@@ -18,6 +18,6 @@ def flash_mla(q, cache, *, block_table, cache_seqlens, cu_seqlens_q, seqused_q, 
     for pages, length, start, used in zip(block_table, cache_seqlens, cu_seqlens_q, seqused_q, strict=False):
         if used:
             rows, keys = slice(start, start + used), _rows(cache, pages, 0, int(length))
-            causal = more["mask_mode"] == CAUSAL
-            out[rows] = _attend(q[rows], keys, keys[..., :head_dim_v], more["softmax_scale"], causal)[0]
+            mode = more["mask_mode"]
+            out[rows] = _attend(q[rows], keys, keys[..., :head_dim_v], more["softmax_scale"], mode)[0]
     return out.transpose(0, 1).contiguous(), torch.empty(0)

@@ -10,30 +10,11 @@ from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy
 
 from tests.drafts.networks import GqaDSpark, MlaDSpark, Mtp
-from tests.k3_reference import ReferenceK3
-from vllm_ascend_k3.cli.demo import MODEL
+from tests.drafts.teacher import Teacher
 from vllm_ascend_k3.fixtures import drafts
 
 SEQUENCES, LENGTH = 1200, 64
 logger = logging.getLogger("drafts")
-
-
-class Teacher(ReferenceK3):
-    """In float32, and noting the running sum behind each layer."""
-
-    def __init__(self):
-        super().__init__(MODEL)
-        self.w = {name: weight.float() for name, weight in self.w.items()}
-
-    def mix(self, name, bank, running):
-        self.last = super().mix(name, bank, running)
-        if not name.endswith("mlp_res"):
-            self.sums.append(running)
-        return self.last
-
-    def read(self, tokens):
-        self.sums = []
-        return self.logprobs(tokens).argmax(-1), self.last, torch.stack(self.sums[1:], dim=1)
 
 
 def train(name, network, loss_of, steps):

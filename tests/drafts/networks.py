@@ -45,12 +45,15 @@ class DSpark(Network):
         owner, past = anchors.repeat_interleave(block)[:, None], torch.arange(taps.shape[1])
         own = (owner == owner.T) & ((positions[:, None] >= positions) | (not causal))
         visible, everywhere = torch.cat([past < owner, own], dim=1), torch.cat([past, positions])
+        age = positions[:, None] - everywhere
         for layer in range(config["num_hidden_layers"]):
-            at = f"layers.{layer}"
+            at, seen = f"layers.{layer}", visible
+            if "layer_types" in config and config["layer_types"][layer] == "sliding_attention":
+                seen = visible & (age >= 0) & (age < config["sliding_window"])
             y = self.norm(f"{at}.input_layernorm", x)
             heads = self.heads(f"{at}.self_attn", y, positions, torch.cat([context, y], dim=1), everywhere)
             q, k, v = (part.transpose(1, 2) for part in heads)
-            y = scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2).flatten(2)
+            y = scaled_dot_product_attention(q, k, v, seen, enable_gqa=True).transpose(1, 2).flatten(2)
             x = x + self.linear(f"{at}.self_attn.o_proj", y, width)
             y = self.norm(f"{at}.post_attention_layernorm", x)
             gate, up = (

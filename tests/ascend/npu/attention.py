@@ -1,4 +1,4 @@
-"""Definitions in torch of the device's attention and cache operators, for the options that MLA uses."""
+"""Definitions in torch of the device's attention and cache operators, as MLA and a GQA draft call them."""
 
 from itertools import pairwise
 
@@ -6,17 +6,18 @@ import torch
 
 from tests.ascend.npu.libraries import define
 
-# `sparse_mode`: the last query sees the last key.
-CAUSAL = 3
+# `sparse_mode`. Under both masks the last query stands at the last key.
+UNMASKED, CAUSAL, BAND = 0, 3, 4
+UNLIMITED = 2**31 - 1
 
 
-def _attend(q, k, v, scale, causal):
+def _attend(q, k, v, scale, sparse_mode, pre_tokens=UNLIMITED, next_tokens=UNLIMITED):
     """[queries, heads, D] on [keys, heads or 1, D]. Returns the values and the log of each softmax's sum."""
     scores = q.float().transpose(0, 1) @ k.float().permute(1, 2, 0) * scale
-    if causal:
-        scores.masked_fill_(
-            torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1), -torch.inf
-        )
+    if sparse_mode != UNMASKED:
+        before, after = {CAUSAL: (UNLIMITED, 0), BAND: (pre_tokens, next_tokens)}[sparse_mode]
+        age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        scores.masked_fill_((age > before) | (age < -after), -torch.inf)
     out = scores.softmax(-1) @ v.float().transpose(0, 1)
     return out.transpose(0, 1), scores.logsumexp(-1).T[..., None]
 
@@ -30,20 +31,70 @@ def _spans(ends):
 
 
 def _rows(cache, pages, start, end):
-    """Of [pages, page size, 1, width]."""
+    """Of [pages, page size, ...]."""
     positions = torch.arange(start, end)
     return cache[pages[positions // cache.shape[1]].long(), positions % cache.shape[1]]
 
 
 @define("torch_npu.npu_fused_infer_attention_score")
-def packed_attention(
-    query, key, value, *, input_layout, sparse_mode, scale, actual_seq_lengths, actual_seq_lengths_kv, **more
+def attention(query, key, value, *, input_layout, block_table=None, **options):
+    assert input_layout == "TND"
+    if block_table is None:
+        return packed_attention(query, key, value, **options)
+    return paged_grouped_attention(query, key, value, block_table, **options)
+
+
+@define("torch_npu.npu_fused_infer_attention_score.out")
+def attention_into(*, workspace, out, **arguments):
+    out[0].copy_(attention(**arguments)[0])
+
+
+def paged_grouped_attention(
+    query,
+    key,
+    value,
+    block_table,
+    *,
+    block_size,
+    num_heads,
+    num_key_value_heads,
+    scale,
+    actual_seq_lengths,
+    actual_seq_lengths_kv,
+    sparse_mode,
+    atten_mask=None,
+    pre_tokens=UNLIMITED,
+    next_tokens=UNLIMITED,
 ):
-    assert input_layout == "TND" and more.get("block_table") is None
+    """The caches are [pages, page size, KV heads · D], or [pages, KV heads, page size, D]."""
+    caches = [
+        x.transpose(1, 2) if x.ndim == 4 else x.unflatten(2, (num_key_value_heads, -1)) for x in (key, value)
+    ]
+    assert query.shape[:2] == (actual_seq_lengths[-1], num_heads) and caches[0].shape[1] == block_size
+    assert len(block_table) >= len(actual_seq_lengths)
+    assert atten_mask is None if sparse_mode == UNMASKED else atten_mask.shape == (2048, 2048)
+    out = torch.zeros_like(query)
+    for rows, pages, length in zip(
+        _spans(actual_seq_lengths), block_table, actual_seq_lengths_kv, strict=False
+    ):
+        if length:
+            q = query[rows]
+            start = max(length - len(q) - pre_tokens, 0) if sparse_mode == BAND else 0
+            k, v = (
+                _rows(x, pages, start, length).repeat_interleave(num_heads // num_key_value_heads, dim=1)
+                for x in caches
+            )
+            out[rows], _ = _attend(q, k, v, scale, sparse_mode, pre_tokens, next_tokens)
+    return out, None
+
+
+def packed_attention(
+    query, key, value, *, sparse_mode, scale, actual_seq_lengths, actual_seq_lengths_kv, **more
+):
     q, k = _joined(query, more.get("query_rope")), _joined(key, more.get("key_rope"))
     out, sums = query.new_zeros(*q.shape[:2], value.shape[2]), torch.zeros(*q.shape[:2], 1)
     for rows, keys in zip(_spans(actual_seq_lengths), _spans(actual_seq_lengths_kv), strict=True):
-        out[rows], sums[rows] = _attend(q[rows], k[keys], value[keys], scale, sparse_mode == CAUSAL)
+        out[rows], sums[rows] = _attend(q[rows], k[keys], value[keys], scale, sparse_mode)
     return out, sums
 
 
@@ -58,8 +109,8 @@ def paged_attention(
     for rows, pages, length in zip(spans, block_table, actual_seq_kvlen, strict=False):
         if length:
             latent, rope = (_rows(x.transpose(1, 2), pages, 0, length) for x in (key, key_rope))
-            causal = more["sparse_mode"] == CAUSAL
-            out[rows], _ = _attend(q[rows], _joined(latent, rope), latent, more["softmax_scale"], causal)
+            mode = more["sparse_mode"]
+            out[rows], _ = _attend(q[rows], _joined(latent, rope), latent, more["softmax_scale"], mode)
     return out.transpose(0, 1).contiguous(), None
 
 
@@ -68,7 +119,10 @@ def paged_attention_into(*, workspace, out, **arguments):
     out[0].copy_(paged_attention(**arguments)[0].view_as(out[0]))
 
 
-@define("torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace")
+@define(
+    "torch_npu._npu_fused_infer_attention_score_get_max_workspace",
+    "torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace",
+)
 def workspace(*args, **options):
     return torch.empty(1)
 

@@ -82,6 +82,11 @@ class K3ForCausalLM(AscendKimiLinearForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         install_layers(self, vllm_config)
 
+    def set_dspark_aux_capture_materialized(self, enabled: bool) -> None:
+        """vllm-ascend gives all GQA drafts the mixes. vLLM gives a speculators draft the running sums."""
+        draft = self.vllm_config.speculative_config.draft_model_config.hf_config
+        super().set_dspark_aux_capture_materialized(enabled and draft.model_type != "speculators")
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """vLLM would refuse a plain checkpoint for lack of a parameter that vllm-ascend derives later."""
         derived = {name for name, _ in self.named_parameters() if name.endswith(".ascend_conv1d_weight")}
