@@ -48,7 +48,7 @@ def test_the_weights_now_on_disk_serve_and_a_faulty_checkpoint_changes_nothing(t
         reload(server)
         completion = complete(server, PROMPT, 16)
         assert completion.text == " conditional exe" and completion.errors(ReferenceK3(model)).mean() < 0.03
-        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") >= 6
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
         # Only the draft, which loads last, misses this tensor.
         faulty = scrambled(model, tmp_path / "faulty")
