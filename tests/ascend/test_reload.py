@@ -36,12 +36,11 @@ def derived_tensors(worker):
         for name, value in (vars(module) | module._parameters).items()
         if name.endswith("_fp32")
     }
-    prolog = vars(latent.prolog) if hasattr(latent, "prolog") else {}  # Not with MXFP8 projections.
     tensors = (
-        prolog
+        vars(latent.prolog)
         | scales
         | {
-            "gate": getattr(latent, "gate_weight", None),
+            "gate": latent.gate_weight,
             "conv_taps": delta.conv_taps,
             "norm_weight": delta.norm_weight,
             "draft's embedding": draft.model.embed_tokens.weight,
@@ -57,7 +56,6 @@ def derived_tensors(worker):
         pytest.param("w4a8", marks=pytest.mark.chips("a3")),
         pytest.param("w8a8", marks=[pytest.mark.chips("a3"), pytest.mark.long]),
         pytest.param("bf16", marks=[pytest.mark.chips("a5"), pytest.mark.long]),
-        pytest.param("w4a8-mxfp", marks=[pytest.mark.chips("a5"), pytest.mark.long]),
     ],
 )
 @forked
@@ -84,6 +82,16 @@ def test_derived_tensors_follow_in_place(tmp_path, format):
     lose_what_a_deep_sleep_discards(worker)
     worker.reload_weights(weights_path=str(model))
     assert unchanged() == first.keys()
+
+
+@pytest.mark.chips("a5")
+@forked
+def test_mx_weights_are_refused_before_any_is_touched(tmp_path):
+    worker = loaded_worker(quantized(MODEL, tmp_path / "mx", "w4a8-mxfp"), quantization="ascend")
+    before = dict(worker.get_model().named_parameters())
+    with pytest.raises(ValueError, match=r"cannot reload MXFP. weights, which model\.layers\.0"):
+        worker.reload_weights()
+    assert all(tensor is before[name] for name, tensor in worker.get_model().named_parameters())
 
 
 @pytest.mark.long

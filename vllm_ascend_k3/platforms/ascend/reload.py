@@ -15,6 +15,16 @@ from vllm_ascend.models import quarot_utils
 from vllm_ascend.utils import get_rotation_matrix, get_rotation_path
 
 
+def check_reloadable(model: nn.Module) -> None:
+    """vllm-ascend lays out MX weights only once, and its reload then fails halfway through the model."""
+    for name, layer in model.named_modules():
+        for kind in ("mxfp4", "mxfp8"):
+            if getattr(layer, f"_{kind}_transformed", False):
+                raise ValueError(
+                    f"vllm-ascend cannot reload {kind.upper()} weights, which {name} has. Start a new server"
+                )
+
+
 @contextmanager
 def keeping_addresses(model: nn.Module) -> Iterator[None]:
     """vLLM keeps parameters and buffers where graphs read them, but not plain attributes such as scales."""

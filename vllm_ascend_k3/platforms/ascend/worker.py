@@ -15,7 +15,7 @@ from vllm_ascend.worker.worker import NPUWorker
 
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.platforms.ascend import backends, support
-from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, keeping_addresses
+from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, check_reloadable, keeping_addresses
 from vllm_ascend_k3.platforms.ascend.trial import ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
 from vllm_ascend_k3.platforms.status import WorkerStatus
@@ -46,12 +46,17 @@ class K3Worker(WorkerStatus, NPUWorker):
             super().load_model()
 
     def reload_weights(
-        self, weights_iterator: Iterable[tuple[str, Tensor]] | None = None, *args: Any, **kwargs: Any
+        self,
+        weights_iterator: Iterable[tuple[str, Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
     ) -> None:
         # vllm-ascend's quantised experts ask for the current config, which its own reload does not set.
         with raised_on_last_rank(), set_current_vllm_config(self.vllm_config):
+            if is_checkpoint_format:
+                check_reloadable(self.get_model())
             with keeping_addresses(self.get_model()):
-                super().reload_weights(weights_iterator, *args, **kwargs)
+                super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
             if weights_iterator is None:
                 self.draft_copies.refill(self.vllm_config)
 
