@@ -19,8 +19,10 @@ def watch_proposals(speculator):
 
     def watched(input_batch, *args, **kwargs):
         drafts = propose(input_batch, *args, **kwargs)
-        anchors = speculator.input_buffers.positions[:: speculator.num_query_per_req]
-        proposals.extend(zip(input_batch.req_ids, anchors.tolist(), drafts.tolist(), strict=False))
+        # Where no request can use drafts, vLLM asks for none and gets the last ones back.
+        if kwargs.get("num_speculative_tokens") != 0:
+            anchors = speculator.input_buffers.positions[:: speculator.num_query_per_req]
+            proposals.extend(zip(input_batch.req_ids, anchors.tolist(), drafts.tolist(), strict=False))
         return drafts
 
     speculator.propose = watched
@@ -39,9 +41,8 @@ def logit_gaps(proposals, results, *, mixes=False, **config):
         *_, sums = teacher.read(tokens)
         states = torch.stack(teacher.mixes[1:], dim=1) if mixes else sums
         taps = states[None, :, config["target_layer_ids"]].flatten(2)
-        generated = range(len(result.prompt_token_ids), len(tokens))  # Amid a prompt nothing is drafted.
         for request, anchor, drafts in proposals:
-            if request.partition("-")[0] == result.request_id and anchor in generated:
+            if request.partition("-")[0] == result.request_id and anchor < len(tokens):
                 sequence = torch.tensor([tokens[: anchor + 1] + drafts])
                 [logits], _ = network.logits(taps, sequence, torch.tensor([anchor]), len(drafts), False)
                 gaps.append(logits.amax(1) - logits[range(len(drafts)), drafts])
