@@ -56,6 +56,10 @@ def test_chunked_prefill_and_prefix_caching_are_on_by_default(configure):
         ({"kda_prefill_backend": "flashinfer"}, "--kda-prefill-backend flashinfer"),
         ({"attention_config": {"mla_prefill_backend": "TRTLLM_RAGGED"}}, "mla_prefill_backend TRTLLM_RAGGED"),
         ({"speculative_config": NGRAM | {"method": "suffix"}}, "method='suffix'"),
+        (
+            {"speculative_config": DSPARK | {"draft_tensor_parallel_size": 1}, "tensor_parallel_size": 2},
+            "draft_tensor_parallel_size=1",
+        ),
         ({"speculative_config": DSPARK | {"kv_cache_dtype": "fp8"}}, "kv_cache_dtype='fp8'"),
         ({"speculative_config": DSPARK | {"use_local_argmax_reduction": True}}, "use_local_argmax_reduction"),
     ],

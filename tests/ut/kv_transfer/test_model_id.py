@@ -118,8 +118,9 @@ def configured(model=MODEL, settings=(), **options):
     ).create_engine_config()
 
 
-def id_of(*args, **options):
+def id_of(*args, load_format="auto", **options):
     config = configured(*args, **options)
+    config.load_config.load_format = load_format  # Afterwards, since the host refuses some of Ascend's.
     return model_id(config, config.model_config, config.load_config)
 
 

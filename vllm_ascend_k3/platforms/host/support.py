@@ -168,6 +168,9 @@ def _draft_problems(config: "VllmConfig") -> Iterator[str]:
             yield "a quantised DSpark draft"
         if architecture != "Qwen3DSparkModel" and drafts.use_local_argmax_reduction:
             yield f"use_local_argmax_reduction with a draft of type {architecture}"
+        ranks = drafts.draft_parallel_config.tensor_parallel_size
+        if drafts.method == "dspark" and ranks != config.parallel_config.tensor_parallel_size:
+            yield f"draft_tensor_parallel_size={ranks}, which differs from the target's"
         if drafts.kv_cache_dtype not in (None, "auto"):
             yield f"speculative decoding with kv_cache_dtype={drafts.kv_cache_dtype!r}"
         if drafts.draft_lm_head_quantization:
