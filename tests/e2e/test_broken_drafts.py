@@ -49,6 +49,16 @@ def test_a_smaller_vocabulary_without_its_head_and_its_map(tmp_path):
         pass
 
 
+@pytest.mark.long
+def test_more_drafts_than_the_named_backend_takes(tmp_path):
+    draft = speculate("dspark", 8, model=str(speculators_draft(tmp_path)))
+    with (
+        pytest.raises(CommandError, match=r"(?s)while starting.*up to 8 steps"),
+        running(MODEL, draft, VLLM_ASCEND_K3_BACKEND="ascendc"),
+    ):
+        pass
+
+
 def test_mtp(tmp_path):
     tensor = "model.layers.4.block_sparse_moe.experts.5.w3.weight_scale"
     with (

@@ -121,7 +121,12 @@ def _use_equivalents(vllm_config: "VllmConfig") -> None:
 def kda_backend(vllm_config: "VllmConfig") -> tuple[str, str]:
     """The name and description of KDA's backend; raises if the chosen one cannot serve."""
     from vllm_ascend_k3 import ops
+    from vllm_ascend_k3.ops.operands import ConvNeeds, DecodeNeeds
 
     model = vllm_config.model_config
-    head_dim = model.hf_text_config.linear_attn_config["head_dim"]
+    kda = model.hf_text_config.linear_attn_config
+    head_dim = kda["head_dim"]
+    if drafts := vllm_config.num_speculative_tokens:
+        conv = ConvNeeds((model.dtype,) * 2, kda["short_conv_kernel_size"], 3 * head_dim, channels_last=True)
+        ops.dispatch.choose("kda_decode", "cpu", DecodeNeeds(conv, head_dim, drafts + 1))
     return ops.choose_kda_backend(torch.device("cpu"), model.dtype, head_dim)
