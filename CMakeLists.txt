@@ -12,11 +12,6 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN")
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -ffp-contract=off -fno-strict-aliasing)
 include_directories(csrc csrc/twin/include)
 
-file(GLOB kernel_folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/csrc csrc/*/op_kernel)
-list(TRANSFORM kernel_folders REPLACE "/op_kernel" "" OUTPUT_VARIABLE OPERATORS)
-set(A5_ONLY_OPERATORS situ_mx_quant)
-list(REMOVE_ITEM OPERATORS ${A5_ONLY_OPERATORS})
-
 file(GLOB twin_sources CONFIGURE_DEPENDS csrc/twin/src/*.cpp csrc/twin/model/*.cpp)
 add_library(ascend_twin SHARED ${twin_sources})
 target_compile_options(ascend_twin PRIVATE -O3 -fno-math-errno)
@@ -26,23 +21,38 @@ file(GLOB host_sources CONFIGURE_DEPENDS csrc/common/host/*.cpp csrc/*/op_host/*
 add_library(operator_hosts OBJECT ${host_sources})
 target_compile_options(operator_hosts PRIVATE -O1)
 
-foreach(operator ${OPERATORS} ${A5_ONLY_OPERATORS})
-  set(entry ${CMAKE_BINARY_DIR}/kernels/${operator}.cpp)
-  file(CONFIGURE OUTPUT ${entry} CONTENT
-       "#include \"${operator}/op_kernel/${operator}_k3.cpp\"\nTWIN_KERNEL(${operator}_k3);\n")
-endforeach()
+# The aclnn functions come from the definitions, as they do in CANN's build.
+add_executable(op_build csrc/twin/op_build/op_build.cpp $<TARGET_OBJECTS:operator_hosts>)
+target_link_libraries(op_build PRIVATE ascend_twin)
+add_custom_command(OUTPUT aclnn.cpp COMMAND op_build aclnn.cpp DEPENDS op_build)
+add_library(operator_apis OBJECT ${CMAKE_BINARY_DIR}/aclnn.cpp)
+target_compile_options(operator_apis PRIVATE -O1)
 
-function(add_operators chip architecture)
-  list(TRANSFORM ARGN REPLACE ".+" "${CMAKE_BINARY_DIR}/kernels/\\0.cpp" OUTPUT_VARIABLE kernel_sources)
-  add_library(k3_twin_${chip} SHARED ${kernel_sources} $<TARGET_OBJECTS:operator_hosts>)
+# Each folder with an op_kernel is an operator. Its definition's AddConfig calls name its chips.
+file(GLOB kernel_folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/csrc csrc/*/op_kernel)
+list(TRANSFORM kernel_folders REPLACE "/op_kernel" "" OUTPUT_VARIABLE operators)
+
+function(add_operators chip unit architecture)
+  add_library(k3_twin_${chip} SHARED $<TARGET_OBJECTS:operator_hosts> $<TARGET_OBJECTS:operator_apis>)
+  foreach(operator ${operators})
+    set(definition csrc/${operator}/op_host/${operator}_k3.cpp)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${definition})
+    file(STRINGS ${definition} names_this_chip REGEX "AddConfig\\(\"${unit}\"")
+    if(names_this_chip)
+      set(entry ${CMAKE_BINARY_DIR}/kernels/${operator}.cpp)
+      file(CONFIGURE OUTPUT ${entry} CONTENT
+           "#include \"${operator}/op_kernel/${operator}_k3.cpp\"\nTWIN_KERNEL(${operator}_k3);\n")
+      target_sources(k3_twin_${chip} PRIVATE ${entry})
+    endif()
+  endforeach()
   target_compile_definitions(k3_twin_${chip} PRIVATE __NPU_ARCH__=${architecture} NO_OVERLAP_IN_MULTI_REPEAT)
   # Line tables let a report name the kernel's lines. A device has no exceptions.
   target_compile_options(k3_twin_${chip} PRIVATE -O1 -g1 -fno-exceptions -ffile-prefix-map=${CMAKE_SOURCE_DIR}/=)
   target_link_libraries(k3_twin_${chip} PRIVATE ascend_twin)
   install(TARGETS k3_twin_${chip} DESTINATION .)
 endfunction()
-add_operators(a3 2201 ${OPERATORS})
-add_operators(a5 3510 ${OPERATORS} ${A5_ONLY_OPERATORS})
+add_operators(a3 ascend910_93 2201)
+add_operators(a5 ascend950 3510)
 
 # setup.py passes the headers of the Python that runs it.
 add_library(launcher MODULE csrc/launcher/launcher.cpp csrc/launcher/submit_twin.cpp)

@@ -18,17 +18,8 @@ foreach(unit ${ASCEND_COMPUTE_UNIT})
 endforeach()
 list(REMOVE_DUPLICATES operators)
 
-function(find_in_operators result pattern)
-  list(TRANSFORM operators REPLACE ".+" "${csrc}/\\0/${pattern}" OUTPUT_VARIABLE patterns)
-  file(GLOB found ${patterns})
-  set(${result} ${found} PARENT_SCOPE)
-endfunction()
-find_in_operators(aclnn_sources op_host/aclnn_*.cpp)
-find_in_operators(aclnn_headers op_host/aclnn_*.h)
-find_in_operators(host_sources op_host/*.cpp)
-list(REMOVE_ITEM host_sources ${aclnn_sources})
-file(GLOB common_sources ${csrc}/common/host/*.cpp)
-list(APPEND host_sources ${common_sources})
+list(TRANSFORM operators REPLACE ".+" "${csrc}/\\0/op_host/*.cpp" OUTPUT_VARIABLE patterns)
+file(GLOB host_sources ${patterns} ${csrc}/common/host/*.cpp)
 
 # CANN finds a kernel by its operator's type in snake case, which is the name of its file.
 foreach(operator ${operators})
@@ -42,9 +33,13 @@ endforeach()
 # JOIN_OP_DEF builds each operator only for the chips that its definition names.
 npu_op_code_gen(SRC ${host_sources} PACKAGE ${package} OUT_DIR ${ASCEND_AUTOGEN_PATH} JOIN_OP_DEF True
                 COMPILE_OPTIONS -std=c++17 -I${csrc})
-# Our aclnn functions are written by hand, so the generated ones are neither compiled nor shipped.
-file(GLOB generated_aclnn ${ASCEND_AUTOGEN_PATH}/aclnn_*)
-file(REMOVE ${generated_aclnn})
+# That wrote each operator's aclnn header and functions. The launcher calls them through an entry.
+foreach(operator ${operators})
+  set(entry ${CMAKE_BINARY_DIR}/entries/${operator}.cpp)
+  file(CONFIGURE OUTPUT ${entry} CONTENT
+       "#include \"aclnn_${operator}_k3.h\"\n#include \"launcher/entry.h\"\nK3_ENTRY(${type_of_${operator}});\n")
+  list(APPEND aclnn_sources ${ASCEND_AUTOGEN_PATH}/aclnn_${operator}_k3.cpp ${entry})
+endforeach()
 
 # CANN compiles a kernel for each section of a unit's file, and cannot build a unit that has none.
 foreach(unit ${ASCEND_COMPUTE_UNIT})
@@ -74,7 +69,7 @@ target_link_libraries(k3_tiling PRIVATE unified_dlog)
 target_link_libraries(k3_proto PRIVATE unified_dlog)
 
 npu_op_library(k3_opapi ACLNN ${aclnn_sources})
-target_include_directories(k3_opapi PRIVATE ${ASCEND_CANN_PACKAGE_PATH}/include/aclnn)
+target_include_directories(k3_opapi PRIVATE ${ASCEND_AUTOGEN_PATH})
 # The launcher looks up ACL's functions through this library, so it must keep all of its dependencies.
 string(APPEND CMAKE_SHARED_LINKER_FLAGS " -Wl,--no-as-needed")
 # Every package has a libcust_opapi.so. With that soname, ours would be taken for vllm-ascend's once loaded.
@@ -90,4 +85,3 @@ npu_op_kernel_options(k3_kernels ALL OPTIONS --cce-auto-sync=off -DNO_OVERLAP_IN
 npu_op_kernel_library(k3_kernels SRC_BASE ${csrc} TILING_LIBRARY k3_tiling)
 
 npu_op_package_add(${package} LIBRARY k3_tiling k3_proto k3_opapi k3_kernels)
-npu_op_package_add(${package} FILES ${aclnn_headers} TYPE ACLNN)

@@ -3,9 +3,9 @@
 
 #include <Python.h>
 
-#include <type_traits>
 #include <vector>
 
+#include "entry.h"
 #include "library.h"
 
 namespace k3 {
@@ -29,23 +29,27 @@ class Arguments {
     for (const aclIntArray* array : arrays_) library_.destroyIntArray(array);
   }
 
-  template <typename T>
-  T Convert(PyObject* value) {
-    if constexpr (std::is_same_v<T, bool>) {
-      return Checked(PyObject_IsTrue(value));
-    } else if constexpr (std::is_same_v<T, int64_t>) {
-      return Checked(PyLong_AsLongLong(value));
-    } else if constexpr (std::is_same_v<T, double>) {
-      return Checked(PyFloat_AsDouble(value));
-    } else if constexpr (std::is_same_v<T, const aclIntArray*>) {
-      const std::vector<int64_t> values = Integers(value);
-      return arrays_.emplace_back(library_.createIntArray(values.data(), values.size()));
-    } else {
-      return value == Py_None ? nullptr : Tensor(value);
-    }
-  }
+  void Add(Kind kind, PyObject* value) { values_.push_back(Convert(kind, value)); }
+  const Argument* Data() const { return values_.data(); }
 
  private:
+  Argument Convert(Kind kind, PyObject* value) {
+    if (kind == kBool) return {.flag = Checked(PyObject_IsTrue(value)) != 0};
+    if (kind == kInt) return {.integer = Checked(PyLong_AsLongLong(value))};
+    if (kind == kFloat) return {.real = Checked(PyFloat_AsDouble(value))};
+    if (kind == kIntArray) return {.array = Array(value)};
+    return {.tensor = value == Py_None ? nullptr : Tensor(value)};
+  }
+
+  // CANN takes no empty array, so an empty tuple leaves the attribute out.
+  const aclIntArray* Array(PyObject* tuple) {
+    const std::vector<int64_t> values = Integers(tuple);
+    if (values.empty()) return nullptr;
+    const aclIntArray* array = library_.createIntArray(values.data(), values.size());
+    library_.Check(array != nullptr, "aclCreateIntArray");
+    return arrays_.emplace_back(array);
+  }
+
   static std::vector<int64_t> Integers(PyObject* tuple) {
     std::vector<int64_t> values(Checked(PyTuple_Size(tuple)));
     for (size_t i = 0; i < values.size(); ++i) values[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
@@ -75,8 +79,9 @@ class Arguments {
   }
 
   const Library& library_;
+  std::vector<Argument> values_;
   std::vector<aclTensor*> tensors_;
-  std::vector<aclIntArray*> arrays_;
+  std::vector<const aclIntArray*> arrays_;
 };
 
 }  // namespace k3

@@ -24,10 +24,10 @@ class Library {
     Find(recentError_, "aclGetRecentErrMsg");
   }
 
-  template <typename Function>
-  void Find(Function*& function, const std::string& name) const {
-    function = reinterpret_cast<Function*>(dlsym(handle_, name.c_str()));
-    if (!function) throw std::runtime_error("the operator library has no function " + name);
+  template <typename Symbol>
+  void Find(Symbol*& symbol, const std::string& name) const {
+    symbol = reinterpret_cast<Symbol*>(dlsym(handle_, name.c_str()));
+    if (!symbol) throw std::runtime_error("the operator library has no symbol " + name);
   }
 
   void Check(bool ok, const std::string& what) const {

@@ -33,7 +33,7 @@ bool ReadArguments(CausalConv1dTiling& tiling, const gert::TilingContext& contex
   const int64_t outElements = context.GetOutputShape(0)->GetStorageShape().GetShapeSize();
   return ReadInputLayout(tiling.x, "x", context, kX, shape, strides, channels) &&
          ReadLayout(tiling.out, "out", outElements, ge::DT_BF16, shape, dense, channels) &&
-         ReadPool(tiling.pool, "history", context, kHistories, kPool, 1, kHistory, channels) &&
+         ReadPool(tiling.pool, "conv_state", context, kHistories, kPool, 1, kHistory, channels) &&
          ReadPacking(tiling.packing, ElementsOf(context, kOffsets), 1, tokens) &&
          ReadSlotInputs(tiling.given, context, kSlots, tiling.packing);
 }
@@ -53,23 +53,25 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 
 namespace ops {
 
+// KDA's causal convolution and SiLU. `x` and the pool `conv_state` are flat storage. The optional inputs are
+// those of ChunkKdaFwdK3, but a checkpoint may follow any token.
 class CausalConv1dK3 : public OpDef {
  public:
   explicit CausalConv1dK3(const char* name) : OpDef(name) {
-    k3::Declare(Input("x"), {ge::DT_BF16});
-    k3::Declare(Input("weight"), {ge::DT_FLOAT});
-    k3::Declare(Input("history"), {ge::DT_BF16});
-    k3::Declare(Input("cu_seqlens"), {ge::DT_INT32});
+    k3::Declare(Input("x"), {ge::DT_BF16});  // [T, C]
+    k3::Declare(Input("weight"), {ge::DT_FLOAT});  // [4, C]
+    k3::Declare(Input("conv_state"), {ge::DT_BF16});  // [slots, 3, C]
+    k3::Declare(Input("cu_seqlens"), {ge::DT_INT32});  // [N + 1]
     k3::Declare(Input("slots"), {ge::DT_INT32}, OPTIONAL);
     k3::Declare(Input("resumes"), {ge::DT_BOOL}, OPTIONAL);
     k3::Declare(Input("checkpoints"), {ge::DT_INT32}, OPTIONAL);
     k3::Declare(Input("checkpoint_slots"), {ge::DT_INT32}, OPTIONAL);
-    k3::Declare(Output("out"), {ge::DT_BF16});
-    k3::Declare(Output("history"), {ge::DT_BF16});
-    Attr("sizes").AttrType(REQUIRED).ListInt();
-    Attr("pool").AttrType(REQUIRED).ListInt();
+    k3::Declare(Output("out"), {ge::DT_BF16});  // [T, C]
+    k3::Declare(Output("conv_state"), {ge::DT_BF16});
+    Attr("sizes").AttrType(REQUIRED).ListInt();  // T, C and the token stride of x
+    Attr("pool").AttrType(REQUIRED).ListInt();  // slots; strides by slot, nothing and token; null slot
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
-    k3::AddChips(AICore().SetTiling(k3::Tile));
+    AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };
 

@@ -40,14 +40,40 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 
 namespace ops {
 
+// KDA chunk by chunk. Without `slots`, [N], sequence n has slot n. Where `resumes`, [N], is false, a sequence
+// starts from zeros. Its state after `checkpoints[n]` tokens, if a chunk of 64 ends there, also goes to slot
+// `checkpoint_slots[n]`. kda_operator.h describes the other operands.
 class ChunkKdaFwdK3 : public OpDef {
  public:
   explicit ChunkKdaFwdK3(const char* name) : OpDef(name) {
-    k3::kda::Define(*this, "resumes", ge::DT_BOOL);
-    for (const char* input : {"checkpoints", "checkpoint_slots"}) {
-      k3::Declare(Input(input), k3::Types(k3::kda::kCombinations, ge::DT_INT32), OPTIONAL);
-    }
-    k3::AddChips(AICore().SetTiling(k3::Tile));
+    const k3::Types bf16 = k3::kda::Always(ge::DT_BF16), fp32 = k3::kda::Always(ge::DT_FLOAT);
+    const k3::Types int32 = k3::kda::Always(ge::DT_INT32), states = k3::kda::FloatOrBf16(2);
+    k3::Declare(Input("q"), bf16);
+    k3::Declare(Input("k"), bf16);
+    k3::Declare(Input("v"), bf16);
+    k3::Declare(Input("gate"), k3::kda::FloatOrBf16(0));
+    k3::Declare(Input("beta"), k3::kda::FloatOrBf16(1));
+    k3::Declare(Input("state"), states);
+    k3::Declare(Input("a_log"), fp32, OPTIONAL);
+    k3::Declare(Input("dt_bias"), fp32, OPTIONAL);
+    k3::Declare(Input("cu_seqlens"), int32, OPTIONAL);
+    k3::Declare(Input("slots"), int32, OPTIONAL);
+    k3::Declare(Input("resumes"), k3::kda::Always(ge::DT_BOOL), OPTIONAL);
+    k3::Declare(Input("checkpoints"), int32, OPTIONAL);
+    k3::Declare(Input("checkpoint_slots"), int32, OPTIONAL);
+    k3::Declare(Output("out"), bf16);  // [B, T, HV, V]
+    k3::Declare(Output("state"), states);
+    Attr("sizes").AttrType(REQUIRED).ListInt();
+    Attr("strides").AttrType(REQUIRED).ListInt();
+    Attr("pool").AttrType(REQUIRED).ListInt();
+    Attr("gate_form").AttrType(REQUIRED).Int();
+    Attr("lower_bound").AttrType(REQUIRED).Float();
+    Attr("scale").AttrType(REQUIRED).Float();
+    Attr("l2_norm").AttrType(REQUIRED).Bool();
+    Attr("beta_sigmoid").AttrType(REQUIRED).Bool();
+    Attr("beta_scale").AttrType(REQUIRED).Float();
+    SetInferShape(k3::kda::InferShape).SetInferDataType(k3::kda::InferDataType);
+    AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };
 

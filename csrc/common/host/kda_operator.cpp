@@ -7,6 +7,15 @@ namespace {
 enum Size : size_t { kBatch, kTokens, kKeyHeads, kHeads, kValueDim, kSizeCount };
 constexpr size_t kStrideCount = 3 * (kBeta + 1);
 
+}  // namespace
+
+Types FloatOrBf16(int bit) {
+  Types types;
+  for (int combination = 0; combination < kCombinations; ++combination)
+    types.push_back(combination >> bit & 1 ? ge::DT_BF16 : ge::DT_FLOAT);
+  return types;
+}
+
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, kSizeCount);
   if (sizes == nullptr) return ge::GRAPH_FAILED;
@@ -18,34 +27,6 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
 ge::graphStatus InferDataType(gert::InferDataTypeContext* context) {
   context->SetOutputDataType(0, context->GetInputDataType(kV));
   return context->SetOutputDataType(1, context->GetInputDataType(kState));
-}
-
-}  // namespace
-
-void Define(ops::OpDef& op, const char* perSequence, ge::DataType perSequenceType) {
-  const auto same = [](ge::DataType type) { return Types(kCombinations, type); };
-  const auto either = [](int bit) {
-    Types types;
-    for (int combination = 0; combination < kCombinations; ++combination)
-      types.push_back(combination >> bit & 1 ? ge::DT_BF16 : ge::DT_FLOAT);
-    return types;
-  };
-  for (const char* name : {"q", "k", "v"}) Declare(op.Input(name), same(ge::DT_BF16));
-  Declare(op.Input("gate"), either(0));
-  Declare(op.Input("beta"), either(1));
-  Declare(op.Input("state"), either(2));
-  for (const char* name : {"a_log", "dt_bias"}) Declare(op.Input(name), same(ge::DT_FLOAT), ops::OPTIONAL);
-  for (const char* name : {"cu_seqlens", "slots"}) Declare(op.Input(name), same(ge::DT_INT32), ops::OPTIONAL);
-  Declare(op.Input(perSequence), same(perSequenceType), ops::OPTIONAL);
-  Declare(op.Output("out"), same(ge::DT_BF16));
-  Declare(op.Output("state"), either(2));
-
-  for (const char* name : {"sizes", "strides", "pool"}) op.Attr(name).AttrType(ops::REQUIRED).ListInt();
-  op.Attr("gate_form").AttrType(ops::REQUIRED).Int();
-  for (const char* name : {"lower_bound", "scale"}) op.Attr(name).AttrType(ops::REQUIRED).Float();
-  for (const char* name : {"l2_norm", "beta_sigmoid"}) op.Attr(name).AttrType(ops::REQUIRED).Bool();
-  op.Attr("beta_scale").AttrType(ops::REQUIRED).Float();
-  op.SetInferShape(InferShape).SetInferDataType(InferDataType);
 }
 
 bool ReadArguments(KdaArguments& a, const gert::TilingContext& context) {

@@ -27,13 +27,10 @@ constexpr int64_t kMaxSize = INT32_MAX;
 constexpr int64_t kMaxHeads = 1024;
 constexpr int64_t kMaxStride = int64_t{1} << 40;
 
+// CANN compiles one kernel for each position in `types`, so all operands of an operator list as many.
+// An output with an input's name is that input, updated in place.
 inline void Declare(ops::OpParamDef& operand, const Types& types, ops::Option option = ops::REQUIRED) {
   operand.ParamType(option).DataType(types).FormatList({ge::FORMAT_ND});
-}
-
-inline void AddChips(ops::OpAICoreDef& core) {
-  core.AddConfig("ascend910_93");
-  core.AddConfig("ascend950");
 }
 
 inline ge::graphStatus Status(bool ok) { return ok ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED; }

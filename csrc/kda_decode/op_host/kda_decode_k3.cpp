@@ -24,7 +24,7 @@ enum Input : size_t {
 enum Attribute : size_t {
   kSizes,
   kStrides,
-  kHistoryPool,
+  kConvPool,
   kStatePool,
   kRecordPool,
   kGateForm,
@@ -72,13 +72,13 @@ bool ReadPools(KdaDecodeTiling& t, const gert::TilingContext& context) {
   K3_REQUIRE(slots == sequences * t.slotColumns, "slots: got %ld, expected %ld", slots,
              sequences * t.slotColumns);
   if (!ReadPool(t.kda.pool, "state", context, kState, kStatePool, heads, kKeyDim, kKeyDim) ||
-      !ReadPool(t.histories, "history", context, kHistories, kHistoryPool, 1, kHistory - 1 + t.steps,
+      !ReadPool(t.histories, "conv_state", context, kHistories, kConvPool, 1, kHistory - 1 + t.steps,
                 3 * heads * kKeyDim) ||
       (t.replay &&
        !ReadPool(t.records, "records", context, kRecords, kRecordPool, heads, 3, t.steps * kKeyDim))) {
     return false;
   }
-  K3_REQUIRE(t.histories.slots == t.kda.pool.slots, "history and state must have the same number of slots");
+  K3_REQUIRE(t.histories.slots == t.kda.pool.slots, "conv_state and state must have the same number of slots");
   return ReadPerSequence(t.hasAccepted, "accepted", context, kAccepted, t.kda.packing);
 }
 
@@ -96,7 +96,7 @@ bool ReadArguments(KdaDecodeTiling& tiling, const gert::TilingContext& context) 
   tiling.kda.betaSigmoid = 1;
   tiling.kda.betaScale = 1;
   tiling.steps = static_cast<int32_t>(sizes[2]);
-  tiling.replay = attributes->GetListInt(kRecordPool)->GetSize() > 0;
+  tiling.replay = attributes->GetListInt(kRecordPool)->GetSize() > 1;
   tiling.normEpsilon = *attributes->GetFloat(kEpsilon);
   return ReadTokens(tiling, context, sizes[0]) && ReadPools(tiling, context) &&
          ReadGate(tiling.kda.gate, *attributes->GetInt(kGateForm), *attributes->GetFloat(kLowerBound), heads,
@@ -116,29 +116,45 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 
 namespace ops {
 
+// A decode step of a KDA layer: convolution, SiLU, gate, recurrence and gated RMSNorm, for heads of 128.
+//
+// The first four inputs and the three pools are flat storage. A pool's attribute holds its slots, its strides
+// by slot, head and row, and the null slot. `record_pool` selects the replay form. There `slots` is [N], or
+// [N, 2] if the records have slots of their own. In the other forms `records` is any placeholder, since CANN
+// has no optional operand that is updated in place.
 class KdaDecodeK3 : public OpDef {
  public:
   explicit KdaDecodeK3(const char* name) : OpDef(name) {
-    const k3::Types narrow(2, ge::DT_BF16), wide(2, ge::DT_FLOAT), indices(2, ge::DT_INT32);
+    const k3::Types bf16(2, ge::DT_BF16), fp32(2, ge::DT_FLOAT), int32(2, ge::DT_INT32);
     const k3::Types states = {ge::DT_FLOAT, ge::DT_BF16};
-    for (const char* input : {"qkv", "gate", "beta", "output_gate"}) k3::Declare(Input(input), narrow);
-    for (const char* input : {"conv_weight", "norm_weight", "a_log", "dt_bias"})
-      k3::Declare(Input(input), wide);
-    k3::Declare(Input("history"), narrow);
-    k3::Declare(Input("state"), states);
-    for (const char* input : {"cu_seqlens", "slots"}) k3::Declare(Input(input), indices);
-    k3::Declare(Input("records"), wide);
-    k3::Declare(Input("accepted"), indices, OPTIONAL);
-    for (const char* output : {"out", "history"}) k3::Declare(Output(output), narrow);
+    k3::Declare(Input("qkv"), bf16);  // [T, 3 H 128]
+    k3::Declare(Input("gate"), bf16);  // [T, H 128]
+    k3::Declare(Input("beta"), bf16);  // [T, H]
+    k3::Declare(Input("output_gate"), bf16);  // [T, H 128]
+    k3::Declare(Input("conv_weight"), fp32);  // [4, 3 H 128]
+    k3::Declare(Input("norm_weight"), fp32);  // [128]
+    k3::Declare(Input("a_log"), fp32);  // [H]
+    k3::Declare(Input("dt_bias"), fp32);  // [H 128]
+    k3::Declare(Input("conv_state"), bf16);  // [slots, steps + 2, 3 H 128]
+    k3::Declare(Input("state"), states);  // [slots, H, V, K]
+    k3::Declare(Input("cu_seqlens"), int32);  // [N + 1]
+    k3::Declare(Input("slots"), int32);  // [N, steps]
+    k3::Declare(Input("records"), fp32);  // [slots, H, 3, steps 128]
+    k3::Declare(Input("accepted"), int32, OPTIONAL);  // [N]
+    k3::Declare(Output("out"), bf16);  // [T, H, 128]
+    k3::Declare(Output("conv_state"), bf16);
     k3::Declare(Output("state"), states);
-    k3::Declare(Output("records"), wide);
-    for (const char* list : {"sizes", "strides", "history_pool", "state_pool", "record_pool"}) {
-      Attr(list).AttrType(REQUIRED).ListInt();
-    }
-    Attr("gate_form").AttrType(REQUIRED).Int();
-    for (const char* number : {"lower_bound", "epsilon"}) Attr(number).AttrType(REQUIRED).Float();
+    k3::Declare(Output("records"), fp32);
+    Attr("sizes").AttrType(REQUIRED).ListInt();  // T, H and steps
+    Attr("strides").AttrType(REQUIRED).ListInt();  // by token, of qkv, gate, beta and output_gate
+    Attr("conv_pool").AttrType(REQUIRED).ListInt();
+    Attr("state_pool").AttrType(REQUIRED).ListInt();
+    Attr("record_pool").AttrType(OPTIONAL).ListInt({0});  // by default no slots, and no strides
+    Attr("gate_form").AttrType(REQUIRED).Int();  // 0 given, 1 bounded, 2 softplus
+    Attr("lower_bound").AttrType(REQUIRED).Float();
+    Attr("epsilon").AttrType(REQUIRED).Float();
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
-    k3::AddChips(AICore().SetTiling(k3::Tile));
+    AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };
 

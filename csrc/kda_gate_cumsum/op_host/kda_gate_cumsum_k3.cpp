@@ -51,22 +51,23 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 
 namespace ops {
 
+// The running log decay of each chunk, in base 2. `x` and `out` are flat storage, and `out` has no gaps.
 class KdaGateCumsumK3 : public OpDef {
  public:
   explicit KdaGateCumsumK3(const char* name) : OpDef(name) {
-    const k3::Types floats(2, ge::DT_FLOAT);
+    const k3::Types fp32(2, ge::DT_FLOAT), int32(2, ge::DT_INT32);
     k3::Declare(Input("x"), {ge::DT_FLOAT, ge::DT_BF16});
-    k3::Declare(Input("a_log"), floats, OPTIONAL);
-    k3::Declare(Input("dt_bias"), floats, OPTIONAL);
-    k3::Declare(Input("cu_seqlens"), k3::Types(2, ge::DT_INT32), OPTIONAL);
-    k3::Declare(Output("out"), floats);
-    Attr("sizes").AttrType(REQUIRED).ListInt();
-    Attr("strides").AttrType(REQUIRED).ListInt();
-    Attr("gate_form").AttrType(REQUIRED).Int();
+    k3::Declare(Input("a_log"), fp32, OPTIONAL);
+    k3::Declare(Input("dt_bias"), fp32, OPTIONAL);
+    k3::Declare(Input("cu_seqlens"), int32, OPTIONAL);
+    k3::Declare(Output("out"), fp32);
+    Attr("sizes").AttrType(REQUIRED).ListInt();  // B, T, HV
+    Attr("strides").AttrType(REQUIRED).ListInt();  // by batch, token and head, for x and then for out
+    Attr("gate_form").AttrType(REQUIRED).Int();  // 0 given, 1 bounded, 2 softplus
     Attr("lower_bound").AttrType(REQUIRED).Float();
     Attr("chunk_size").AttrType(REQUIRED).Int();
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
-    k3::AddChips(AICore().SetTiling(k3::Tile));
+    AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };
 

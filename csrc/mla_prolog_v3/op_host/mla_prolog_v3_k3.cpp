@@ -39,6 +39,7 @@ enum Attribute : size_t {
 enum Size : size_t { kTokens, kHidden, kQRank, kKvRank, kHeads, kNopeDim, kRopeDim, kSizeCount };
 constexpr size_t kCacheCount = 6;
 
+// For messages, since tiling cannot ask for the definition.
 constexpr const char* kInputNames[kInputCount] = {
     "x",         "weight_dq", "weight_uq_qr", "weight_uk",     "weight_dkv_kr", "gamma_cq",
     "gamma_ckv", "kv_cache",  "kr_cache",     "slots",         "sin",           "cos",
@@ -204,37 +205,57 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   return context->SetBlockDim(cores);
 }
 
-// Each list holds the dtypes for bfloat16 weights, for an int8 up projection, and for int8 throughout.
-void Define(ops::OpDef& op) {
-  const Types bf16(3, ge::DT_BF16), scales(3, ge::DT_FLOAT), slots(3, ge::DT_INT64);
-  const Types down = {ge::DT_BF16, ge::DT_BF16, ge::DT_INT8}, up = {ge::DT_BF16, ge::DT_INT8, ge::DT_INT8};
-  const Types inputs[kInputCount] = {down,  down, up,   bf16,   down,   bf16,   bf16,   bf16,  bf16,
-                                     slots, bf16, bf16, scales, scales, scales, scales, scales};
-  const Types outputs[kOutputCount] = {bf16, bf16, up, scales, bf16, bf16};
-  for (size_t i = 0; i < kInputCount; ++i)
-    Declare(op.Input(kInputNames[i]), inputs[i], i < kSin ? ops::REQUIRED : ops::OPTIONAL);
-  for (size_t i = 0; i < kOutputCount; ++i) Declare(op.Output(kOutputNames[i]), outputs[i]);
-
-  op.Attr("sizes").AttrType(ops::REQUIRED).ListInt();
-  op.Attr("token_stride").AttrType(ops::REQUIRED).Int();
-  op.Attr("cache").AttrType(ops::REQUIRED).ListInt();
-  op.Attr("cache_is_nz").AttrType(ops::REQUIRED).Bool();
-  for (const char* name : {"epsilon_cq", "epsilon_ckv", "scale_cq", "scale_ckv"})
-    op.Attr(name).AttrType(ops::REQUIRED).Float();
-  op.SetInferShape(InferShape).SetInferDataType(InferDataType);
-}
-
 }  // namespace
 }  // namespace prolog
 }  // namespace k3
 
 namespace ops {
 
+// MLA's prolog. docs/source/mla-prolog.md gives the maths and the limits.
+//
+// `x` and the caches are flat storage. The weights are plain tensors that hold FRACTAL_NZ, but `weight_uk` lies
+// by rows. An int8 weight has a scale for each column. A token whose slot is not in the cache is not written.
+// `cache` holds the pages, the page size, and then the page and token strides of each cache.
 class MlaPrologV3K3 : public OpDef {
  public:
   explicit MlaPrologV3K3(const char* name) : OpDef(name) {
-    k3::prolog::Define(*this);
-    k3::AddChips(AICore().SetTiling(k3::prolog::Tile));
+    // The dtypes for bfloat16 weights, for an int8 up projection, and for int8 throughout.
+    const k3::Types bf16(3, ge::DT_BF16), fp32(3, ge::DT_FLOAT), int64(3, ge::DT_INT64);
+    const k3::Types down = {ge::DT_BF16, ge::DT_BF16, ge::DT_INT8};
+    const k3::Types up = {ge::DT_BF16, ge::DT_INT8, ge::DT_INT8};
+    k3::Declare(Input("x"), down);  // [T, He]
+    k3::Declare(Input("weight_dq"), down);  // [He, Hcq]
+    k3::Declare(Input("weight_uq_qr"), up);  // [Hcq, N (D + Dr)]
+    k3::Declare(Input("weight_uk"), bf16);  // [N, D, Hckv]
+    k3::Declare(Input("weight_dkv_kr"), down);  // [He, Hckv + Dr]
+    k3::Declare(Input("gamma_cq"), bf16);
+    k3::Declare(Input("gamma_ckv"), bf16);
+    k3::Declare(Input("kv_cache"), bf16);
+    k3::Declare(Input("kr_cache"), bf16);
+    k3::Declare(Input("slots"), int64);  // [T]
+    k3::Declare(Input("sin"), bf16, OPTIONAL);
+    k3::Declare(Input("cos"), bf16, OPTIONAL);
+    k3::Declare(Input("x_scales"), fp32, OPTIONAL);
+    k3::Declare(Input("dq_scales"), fp32, OPTIONAL);
+    k3::Declare(Input("uq_qr_scales"), fp32, OPTIONAL);
+    k3::Declare(Input("dkv_kr_scales"), fp32, OPTIONAL);
+    k3::Declare(Input("smoothing"), fp32, OPTIONAL);
+    k3::Declare(Output("query"), bf16);  // [T, N, Hckv]
+    k3::Declare(Output("query_rope"), bf16);  // [T, N, Dr]
+    k3::Declare(Output("query_norm"), up);  // [T, Hcq]
+    k3::Declare(Output("query_norm_scales"), fp32);  // [T, 1], written if query_norm is int8
+    k3::Declare(Output("kv_cache"), bf16);
+    k3::Declare(Output("kr_cache"), bf16);
+    Attr("sizes").AttrType(REQUIRED).ListInt();  // T, He, Hcq, Hckv, N, D, Dr
+    Attr("token_stride").AttrType(REQUIRED).Int();  // of x
+    Attr("cache").AttrType(REQUIRED).ListInt();
+    Attr("cache_is_nz").AttrType(REQUIRED).Bool();
+    Attr("epsilon_cq").AttrType(REQUIRED).Float();
+    Attr("epsilon_ckv").AttrType(REQUIRED).Float();
+    Attr("scale_cq").AttrType(REQUIRED).Float();
+    Attr("scale_ckv").AttrType(REQUIRED).Float();
+    SetInferShape(k3::prolog::InferShape).SetInferDataType(k3::prolog::InferDataType);
+    AICore().SetTiling(k3::prolog::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };
 

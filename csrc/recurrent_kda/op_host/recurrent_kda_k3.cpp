@@ -39,11 +39,37 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 
 namespace ops {
 
+// KDA token by token. `cu_seqlens` and `slots`, [T] or [N, steps], must be given. kda_operator.h describes
+// the other operands.
 class RecurrentKdaK3 : public OpDef {
  public:
   explicit RecurrentKdaK3(const char* name) : OpDef(name) {
-    k3::kda::Define(*this, "accepted", ge::DT_INT32);
-    k3::AddChips(AICore().SetTiling(k3::Tile));
+    const k3::Types bf16 = k3::kda::Always(ge::DT_BF16), fp32 = k3::kda::Always(ge::DT_FLOAT);
+    const k3::Types int32 = k3::kda::Always(ge::DT_INT32), states = k3::kda::FloatOrBf16(2);
+    k3::Declare(Input("q"), bf16);
+    k3::Declare(Input("k"), bf16);
+    k3::Declare(Input("v"), bf16);
+    k3::Declare(Input("gate"), k3::kda::FloatOrBf16(0));
+    k3::Declare(Input("beta"), k3::kda::FloatOrBf16(1));
+    k3::Declare(Input("state"), states);
+    k3::Declare(Input("a_log"), fp32, OPTIONAL);
+    k3::Declare(Input("dt_bias"), fp32, OPTIONAL);
+    k3::Declare(Input("cu_seqlens"), int32, OPTIONAL);
+    k3::Declare(Input("slots"), int32, OPTIONAL);
+    k3::Declare(Input("accepted"), int32, OPTIONAL);
+    k3::Declare(Output("out"), bf16);  // [B, T, HV, V]
+    k3::Declare(Output("state"), states);
+    Attr("sizes").AttrType(REQUIRED).ListInt();
+    Attr("strides").AttrType(REQUIRED).ListInt();
+    Attr("pool").AttrType(REQUIRED).ListInt();
+    Attr("gate_form").AttrType(REQUIRED).Int();
+    Attr("lower_bound").AttrType(REQUIRED).Float();
+    Attr("scale").AttrType(REQUIRED).Float();
+    Attr("l2_norm").AttrType(REQUIRED).Bool();
+    Attr("beta_sigmoid").AttrType(REQUIRED).Bool();
+    Attr("beta_scale").AttrType(REQUIRED).Float();
+    SetInferShape(k3::kda::InferShape).SetInferDataType(k3::kda::InferDataType);
+    AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };
 

@@ -43,16 +43,19 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 
 namespace ops {
 
+// SiTU, quantised to MXFP8, on A5. All tensors are dense.
 class SituMxQuantK3 : public OpDef {
  public:
   explicit SituMxQuantK3(const char* name) : OpDef(name) {
-    k3::Declare(Input("x"), k3::Types(2, ge::DT_BF16));
-    k3::Declare(Output("y"), {ge::DT_FLOAT8_E4M3FN, ge::DT_FLOAT8_E5M2});
-    k3::Declare(Output("mxscale"), k3::Types(2, ge::DT_FLOAT8_E8M0));
+    const k3::Types bf16(2, ge::DT_BF16), e8m0(2, ge::DT_FLOAT8_E8M0);
+    const k3::Types fp8 = {ge::DT_FLOAT8_E4M3FN, ge::DT_FLOAT8_E5M2};
+    k3::Declare(Input("x"), bf16);  // [rows, 2 * width]
+    k3::Declare(Output("y"), fp8);  // [rows, width]
+    k3::Declare(Output("mxscale"), e8m0);  // [rows, ceil(width / 64), 2]
     Attr("beta").AttrType(REQUIRED).Float();
     Attr("linear_beta").AttrType(REQUIRED).Float();
     Attr("activate_left").AttrType(REQUIRED).Bool();
-    Attr("dst_type").AttrType(REQUIRED).Int();
+    Attr("dst_type").AttrType(REQUIRED).Int();  // the aclDataType of y: 35 for E5M2, or 36 for E4M3
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
     AICore().SetTiling(k3::Tile).AddConfig("ascend950");
   }

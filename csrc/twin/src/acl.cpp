@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <utility>
 
-#include "opdev/make_op_executor.h"
+#include "twin/executor.h"
 #include "platform.h"
 #include "tiling/platform/platform_ascendc.h"
 

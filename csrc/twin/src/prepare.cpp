@@ -1,4 +1,4 @@
-// The first phase of an aclnn call: from its operands to a tiled launch.
+// From the operands of a call to a tiled launch.
 #include "prepare.h"
 
 #include <algorithm>
@@ -12,13 +12,6 @@ namespace twin {
 namespace {
 
 using Tensors = std::vector<std::optional<HostTensor>>;
-
-Tensors Take(const std::vector<const aclTensor*>& given) {
-  Tensors taken;
-  for (const aclTensor* tensor : given)
-    taken.push_back(tensor ? std::optional<HostTensor>(*tensor) : std::nullopt);
-  return taken;
-}
 
 bool Complete(const Tensors& given, const std::deque<ops::OpParamDef>& defined, const char* kind) {
   CHECK_COND(given.size() == defined.size(), false, "got %zu %s where %zu are defined", given.size(), kind,
@@ -178,18 +171,6 @@ aclnnStatus Bind(const Package& package, const std::string& name, aclOpExecutor&
   }
   executor.kernel = &kernel;
   return ACLNN_SUCCESS;
-}
-
-aclnnStatus Prepare(const Package& package, const char* type, aclOpExecutor* executor,
-                    const std::vector<const aclTensor*>& inputs, const std::vector<const aclTensor*>& outputs,
-                    std::vector<Attribute> attributes) {
-  CHECK_COND(!executor->kernel, ACLNN_ERR_PARAM_INVALID, "the twin's executor holds one launch");
-  const std::string name = KernelName(type);
-  CHECK_COND(package.definitions.contains(type) && package.kernels.contains(name),
-             ACLNN_ERR_INNER_FIND_KERNEL_ERROR, "%s needs a definition and a kernel %s", type, name.c_str());
-  executor->node = {type, Take(inputs), Take(outputs), {std::move(attributes)}};
-  const aclnnStatus status = Tile(package, ChipOf(package.kernels.at(name).architecture), *executor);
-  return status == ACLNN_SUCCESS ? Bind(package, name, *executor) : status;
 }
 
 }  // namespace twin

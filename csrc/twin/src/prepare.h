@@ -1,8 +1,8 @@
-// The two halves of Prepare, between which a kernel can be compiled for the call's dtypes.
+// The two halves of a call's first phase. Between them a kernel can be compiled for the call's dtypes.
 #pragma once
 
 #include "chip.h"
-#include "opdev/make_op_executor.h"
+#include "twin/executor.h"
 
 namespace twin {
 

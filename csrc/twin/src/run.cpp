@@ -6,7 +6,7 @@
 #include "../model/request.h"
 #include "function_hazards.h"
 #include "hazards.h"
-#include "opdev/make_op_executor.h"
+#include "twin/executor.h"
 #include "platform.h"
 #include "register/op_def_registry.h"
 #include "tally.h"

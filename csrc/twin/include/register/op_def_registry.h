@@ -99,4 +99,16 @@ class OpDef {
 
 }  // namespace ops
 
+namespace twin {
+
+// An output that has an input's name is that input, updated in place.
+inline std::optional<size_t> InPlaceInput(const ops::OpDef& definition, const ops::OpParamDef& output) {
+  for (size_t i = 0; i < definition.inputs.size(); ++i) {
+    if (definition.inputs[i].name == output.name) return i;
+  }
+  return std::nullopt;
+}
+
+}  // namespace twin
+
 #define OP_ADD(Type) static const Type kTwinDefinitionOf##Type(#Type)
