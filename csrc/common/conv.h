@@ -5,8 +5,8 @@
 
 namespace k3 {
 
-// y[t] = sum over w of taps[w] * x[t + w], where x starts with the history. All rows have `width` channels, a
-// multiple of 64, and those of y are `yStride` floats apart. Starts with a barrier.
+// y[t] = sum over w of taps[w] * x[t + w], where x starts with the conv state. All rows have `width`
+// channels, a multiple of 64, and those of y are `yStride` floats apart. Starts with a barrier.
 __aicore__ inline void Convolve(const Floats& y, uint32_t yStride, const Floats& x, const Floats& taps,
                                 uint32_t rows, uint32_t width) {
   const BinaryRepeatParams strides(1, 1, 1, yStride / kBlockFloats, width / kBlockFloats, 0);

@@ -9,7 +9,7 @@
 namespace k3 {
 
 template <typename Slots, int32_t FirstEvent = 0>
-using L1Inbox = Channel<Slots, HardEvent::MTE2_MTE1, HardEvent::MTE1_MTE2, FirstEvent>;
+using L1Queue = Channel<Slots, HardEvent::MTE2_MTE1, HardEvent::MTE1_MTE2, FirstEvent>;
 
 // Works on one sum at a time: Multiply, any number of MultiplyAdd, Store or Keep, then Finish.
 // A product of two bfloat16 batches is a batch of sums, which only Keep takes. Small products so share their

@@ -9,7 +9,7 @@ namespace k3 {
 constexpr uint32_t kKeyDim = 128;
 // The causal convolution before it, and the earlier tokens that this needs.
 constexpr uint32_t kTaps = 4;
-constexpr uint32_t kHistory = kTaps - 1;
+constexpr uint32_t kConvStateRows = kTaps - 1;
 
 // How a gate input x becomes a log decay.
 constexpr int32_t kGateGiven = 0;     // x
@@ -38,7 +38,7 @@ struct GateArguments {
   float lowerBound;
 };
 
-// A pool [slot, head, row, *] whose last axis is dense: states, records, or histories, which have no heads.
+// A pool [slot, head, row, *] whose last axis is dense: states, records, or conv states, which have no heads.
 struct PoolArguments {
   int64_t slots;
   int64_t slotStride;

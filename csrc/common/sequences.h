@@ -36,14 +36,14 @@ class Sequences {
   }
 
   // Zeroes the output of the tokens before the first sequence and after the last, and of a padding sequence.
-  template <typename Outbox>
-  __aicore__ inline void ZeroUnused(Outbox& outbox, const TokenTensor& out, bool padding, int32_t head,
+  template <typename OutQueue>
+  __aicore__ inline void ZeroUnused(OutQueue& outQueue, const TokenTensor& out, bool padding, int32_t head,
                                     uint32_t width, uint32_t firstColumn = 0) const {
     const int64_t from = index_ == 0 ? 0 : start_;
     const int64_t to = index_ + 1 == packing_.sequences ? packing_.tokens : end_;
-    if (from < start_) outbox.StoreZeros(out.Rows(Range(from, start_, head), width, firstColumn));
+    if (from < start_) outQueue.StoreZeros(out.Rows(Range(from, start_, head), width, firstColumn));
     const int64_t unused = padding ? start_ : end_;
-    if (unused < to) outbox.StoreZeros(out.Rows(Range(unused, to, head), width, firstColumn));
+    if (unused < to) outQueue.StoreZeros(out.Rows(Range(unused, to, head), width, firstColumn));
   }
 
  private:

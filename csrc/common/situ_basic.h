@@ -68,11 +68,11 @@ class Situ : public SituTiles<T, typename Plan::Out> {
     }
     for (uint32_t row = 0; row < tile.rows; row += step) {
       const uint32_t rows = Lesser(step, tile.rows - row), together = loaded < pitch ? 1 : rows;
-      inbox_.Request(source.Slice(row, rows));
-      const LocalTensor<U> raw = inbox_.template Receive<U>();
+      inQueue_.Request(source.Slice(row, rows));
+      const LocalTensor<U> raw = inQueue_.template Receive<U>();
       for (uint32_t r = 0; r < rows; r += together)
         Widen(target[(row + r) * pitch], raw[r * loaded], together * loaded);
-      inbox_.Release();
+      inQueue_.Release();
     }
   }
 
@@ -146,7 +146,7 @@ class Situ : public SituTiles<T, typename Plan::Out> {
 
   const SituArguments& arguments_;
   Bytes x_;
-  Inbox<In> inbox_;
+  InQueue<In> inQueue_;
 };
 
 }  // namespace k3

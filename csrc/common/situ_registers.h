@@ -113,9 +113,9 @@ class Situ : public SituTiles<T, typename Plan::Out> {
 
   // Returns the gate's tile, which up's follows.
   __aicore__ inline LocalTensor<T> Load(const SituTile& tile) {
-    CopyHalves(inbox_.template Acquire<T>(), x_, tile);
-    inbox_.Publish();
-    const LocalTensor<T> halves = inbox_.template Receive<T>();
+    CopyHalves(inQueue_.template Acquire<T>(), x_, tile);
+    inQueue_.Publish();
+    const LocalTensor<T> halves = inQueue_.template Receive<T>();
     ClearPadding(halves, tile);
     return halves;
   }
@@ -147,7 +147,7 @@ class Situ : public SituTiles<T, typename Plan::Out> {
     } else {
       Call<Kind, false>(peaks, Address(halves), tile);
     }
-    inbox_.Release();
+    inQueue_.Release();
   }
 
  private:
@@ -168,7 +168,7 @@ class Situ : public SituTiles<T, typename Plan::Out> {
 
   const SituArguments& arguments_;
   Bytes x_;
-  Inbox<typename Plan::In> inbox_;
+  InQueue<typename Plan::In> inQueue_;
 };
 
 }  // namespace k3

@@ -64,13 +64,13 @@ class SituTiles {
   // The place for a tile of y, which Send then stores.
   template <typename Y>
   __aicore__ inline LocalTensor<Y> Acquire() {
-    return outbox_.template Acquire<Y>();
+    return outQueue_.template Acquire<Y>();
   }
 
   __aicore__ inline void Send(const SituTile& tile) {
     const Bytes first = y_[tile.row * arguments_.width + tile.column];
-    outbox_.Send({first, tile.rows, tile.columns, arguments_.width},
-                 (tile.Pitch() - tile.columns) / kBlockBytes);
+    outQueue_.Send({first, tile.rows, tile.columns, arguments_.width},
+                   (tile.Pitch() - tile.columns) / kBlockBytes);
   }
 
   __aicore__ inline void StoreZeros(const SituTile& tile) {
@@ -81,7 +81,7 @@ class SituTiles {
  private:
   const SituArguments& arguments_;
   Bytes y_;
-  Outbox<Out> outbox_;
+  OutQueue<Out> outQueue_;
 };
 
 }  // namespace k3

@@ -36,8 +36,9 @@ __aicore__ inline void ToFloats(const LocalTensor<float>& target, const LocalTen
   }
 }
 
+// Like a TQue at VECIN, and OutQueue like one at VECOUT, but in buffers that are placed at compile time.
 template <typename Slots, int32_t FirstEvent = 0>
-class Inbox : public Channel<Slots, HardEvent::MTE2_V, HardEvent::V_MTE2, FirstEvent> {
+class InQueue : public Channel<Slots, HardEvent::MTE2_V, HardEvent::V_MTE2, FirstEvent> {
  public:
   __aicore__ inline void Request(const GmRows& source) {
     CopyIn(this->template Acquire<uint8_t>(), source);
@@ -63,7 +64,7 @@ class Inbox : public Channel<Slots, HardEvent::MTE2_V, HardEvent::V_MTE2, FirstE
 };
 
 template <typename Slots, int32_t FirstEvent = 0>
-class Outbox : public Channel<Slots, HardEvent::V_MTE3, HardEvent::MTE3_V, FirstEvent> {
+class OutQueue : public Channel<Slots, HardEvent::V_MTE3, HardEvent::MTE3_V, FirstEvent> {
  public:
   // Sends the slot that was acquired last.
   __aicore__ inline void Send(const GmRows& target, uint32_t ubGap = 0) {

@@ -1,5 +1,6 @@
 // The one way into AscendC: a Python module that makes the two-phase aclnn call. It uses only Python's stable
-// ABI, and only submit_npu.cpp uses torch's, so one build for the twin serves any of their versions. It knows no operator: entry.h says how a library describes its own.
+// ABI, and only submit_npu.cpp uses torch's, so one build for the twin serves any of their versions. It knows
+// no operator: entry.h says how a library describes its own.
 //
 //   launch = bind(library_path, "RecurrentKdaK3")
 //   launch(device_index, allocate, *arguments)   # allocate(bytes) returns a tensor for the workspace
@@ -76,7 +77,8 @@ PyObject* Bind(PyObject*, PyObject* values) {
   return RaisingInPython([&] {
     const char *path, *type;
     Checked(PyArg_ParseTuple(values, "ss", &path, &type));
-    auto op = std::make_unique<Operator>(Operator{Library(path), std::string("aclnn") + type, nullptr, nullptr});
+    auto op =
+        std::make_unique<Operator>(Operator{Library(path), std::string("aclnn") + type, nullptr, nullptr});
     op->library.Find(op->run, op->name);
     op->library.Find(op->entry, std::string("k3EntryOf") + type);
     // Never freed, like its library.

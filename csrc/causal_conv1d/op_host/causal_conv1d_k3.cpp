@@ -5,14 +5,14 @@
 namespace k3 {
 namespace {
 
-enum Input : size_t { kX, kWeight, kHistories, kOffsets, kSlots };
+enum Input : size_t { kX, kWeight, kConvState, kOffsets, kSlots };
 enum Attribute : size_t { kSizes, kPool };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, 3);
   if (sizes == nullptr) return ge::GRAPH_FAILED;
   *context->GetOutputShape(0) = gert::Shape({sizes[0], sizes[1]});
-  *context->GetOutputShape(1) = *context->GetInputShape(kHistories);
+  *context->GetOutputShape(1) = *context->GetInputShape(kConvState);
   return ge::GRAPH_SUCCESS;
 }
 
@@ -33,7 +33,7 @@ bool ReadArguments(CausalConv1dTiling& tiling, const gert::TilingContext& contex
   const int64_t outElements = context.GetOutputShape(0)->GetStorageShape().GetShapeSize();
   return ReadInputLayout(tiling.x, "x", context, kX, shape, strides, channels) &&
          ReadLayout(tiling.out, "out", outElements, ge::DT_BF16, shape, dense, channels) &&
-         ReadPool(tiling.pool, "conv_state", context, kHistories, kPool, 1, kHistory, channels) &&
+         ReadPool(tiling.pool, "conv_state", context, kConvState, kPool, 1, kConvStateRows, channels) &&
          ReadPacking(tiling.packing, ElementsOf(context, kOffsets), 1, tokens) &&
          ReadSlotInputs(tiling.given, context, kSlots, tiling.packing);
 }
@@ -58,9 +58,9 @@ namespace ops {
 class CausalConv1dK3 : public OpDef {
  public:
   explicit CausalConv1dK3(const char* name) : OpDef(name) {
-    k3::Declare(Input("x"), {ge::DT_BF16});  // [T, C]
-    k3::Declare(Input("weight"), {ge::DT_FLOAT});  // [4, C]
-    k3::Declare(Input("conv_state"), {ge::DT_BF16});  // [slots, 3, C]
+    k3::Declare(Input("x"), {ge::DT_BF16});            // [T, C]
+    k3::Declare(Input("weight"), {ge::DT_FLOAT});      // [4, C]
+    k3::Declare(Input("conv_state"), {ge::DT_BF16});   // [slots, 3, C]
     k3::Declare(Input("cu_seqlens"), {ge::DT_INT32});  // [N + 1]
     k3::Declare(Input("slots"), {ge::DT_INT32}, OPTIONAL);
     k3::Declare(Input("resumes"), {ge::DT_BOOL}, OPTIONAL);
@@ -69,7 +69,7 @@ class CausalConv1dK3 : public OpDef {
     k3::Declare(Output("out"), {ge::DT_BF16});  // [T, C]
     k3::Declare(Output("conv_state"), {ge::DT_BF16});
     Attr("sizes").AttrType(REQUIRED).ListInt();  // T, C and the token stride of x
-    Attr("pool").AttrType(REQUIRED).ListInt();  // slots; strides by slot, nothing and token; null slot
+    Attr("pool").AttrType(REQUIRED).ListInt();   // slots; strides by slot, nothing and token; null slot
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
     AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }

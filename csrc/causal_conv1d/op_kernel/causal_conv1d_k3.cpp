@@ -3,7 +3,7 @@
 // there.
 //
 // A task is a tile of 32 tokens by 256 channels, and the vector cores take tasks in turn. Only a sequence's
-// first tile reads the old history, so that task also writes the new one, and no cores race for the slot.
+// first tile reads the old conv state, so that task also writes the new one, and no cores race for the slot.
 //
 // UB, in KiB: in 2 x 22 (taps, three earlier tokens and the tile), out 2 x 16, x 35, y 32.
 #include "causal_conv1d_tiling.h"
@@ -19,9 +19,9 @@ constexpr uint32_t kTokens = kConvTileTokens;
 constexpr uint32_t kChannels = kConvTileChannels;
 constexpr uint32_t kRawRows = kTaps * kChannels * sizeof(float);
 
-using In = InUb<0, kRawRows + (kHistory + kTokens) * kChannels * sizeof(bfloat16_t), 2>;
+using In = InUb<0, kRawRows + (kConvStateRows + kTokens) * kChannels * sizeof(bfloat16_t), 2>;
 using Out = InUb<In::kEnd, kTokens * kChannels * sizeof(bfloat16_t), 2>;
-using X = InUb<Out::kEnd + kBankSkew, (kHistory + kTokens) * kChannels * sizeof(float)>;
+using X = InUb<Out::kEnd + kBankSkew, (kConvStateRows + kTokens) * kChannels * sizeof(float)>;
 using Y = InUb<X::kEnd + kBankSkew, kTokens * kChannels * sizeof(float)>;
 
 class Kernel {
@@ -42,7 +42,7 @@ class Kernel {
       const bool padding = table_.IsPadding(sequence_.Index());
       for (int64_t strip = GetBlockIdx(); strip < strips; strip += GetBlockNum()) {
         Select(strip);
-        sequence_.ZeroUnused(outbox_, out_, padding, 0, width_, column_);
+        sequence_.ZeroUnused(outQueue_, out_, padding, 0, width_, column_);
       }
       const int64_t tasks = padding ? 0 : DivideUp<int64_t>(sequence_.Length(), kTokens) * strips;
       for (; task < tasks; task += GetBlockNum()) {
@@ -65,22 +65,22 @@ class Kernel {
 
   __aicore__ inline void RunTile(int64_t first) {
     const TokenRange range = sequence_.Tokens(0, first, kTokens);
-    const uint32_t earlier = kHistory * width_, count = range.count * width_;
+    const uint32_t earlier = kConvStateRows * width_, count = range.count * width_;
     const int64_t index = sequence_.Index();
     const bool fresh = first == 0 && !table_.Resumes(index);
-    const Raw raw = inbox_.Acquire<uint8_t>();
+    const Raw raw = inQueue_.Acquire<uint8_t>();
     const Raw tile = raw[kRawRows + earlier * sizeof(bfloat16_t)];
     const uint32_t tapBytes = width_ * sizeof(float);
     CopyIn(raw,
            {weight_[column_ * sizeof(float)], kTaps, tapBytes, tiling_.channels * int64_t{sizeof(float)}});
     if (first > 0) {
-      CopyIn(raw[kRawRows], Inputs(first - kHistory, kHistory + kTokens));
+      CopyIn(raw[kRawRows], Inputs(first - kConvStateRows, kConvStateRows + kTokens));
     } else {
       if (!fresh)
-        CopyIn(raw[kRawRows], table_.pool.Rows(table_.Slot(index), 0, 0, kHistory, width_, column_));
+        CopyIn(raw[kRawRows], table_.pool.Rows(table_.Slot(index), 0, 0, kConvStateRows, width_, column_));
       CopyIn(tile, Inputs(0, kTokens));
     }
-    inbox_.HandOver();
+    inQueue_.HandOver();
 
     const Floats x = X::Get(), y = Y::Get();
     if (fresh) {
@@ -90,28 +90,28 @@ class Kernel {
       ToFloats(x, raw[kRawRows], sizeof(bfloat16_t), earlier + count);
     }
     Convolve(y, width_, x, raw.ReinterpretCast<float>(), range.count, width_);
-    inbox_.Recycle();
+    inQueue_.Recycle();
     if (first == 0) {
-      SaveHistory(sequence_.Length(), table_.Slot(index));
-      SaveHistory(table_.Checkpoint(index), table_.CheckpointSlot(index));
+      SaveConvState(sequence_.Length(), table_.Slot(index));
+      SaveConvState(table_.Checkpoint(index), table_.CheckpointSlot(index));
     }
     Barrier();
     MulBySigmoid(y, y, count, x);
     Barrier();
-    outbox_.Store(out_.Rows(range, width_, column_), y, sizeof(bfloat16_t));
+    outQueue_.Store(out_.Rows(range, width_, column_), y, sizeof(bfloat16_t));
   }
 
   // The three inputs that end after `tokens` of the sequence, while its first tile is in x.
-  __aicore__ inline void SaveHistory(int64_t tokens, int64_t slot) {
+  __aicore__ inline void SaveConvState(int64_t tokens, int64_t slot) {
     if (tokens <= 0 || tokens > sequence_.Length() || !table_.pool.Holds(slot)) return;
-    const GmRows target = table_.pool.Rows(slot, 0, 0, kHistory, width_, column_);
+    const GmRows target = table_.pool.Rows(slot, 0, 0, kConvStateRows, width_, column_);
     if (tokens <= kTokens) {
-      outbox_.Store(target, X::Get()[tokens * width_], sizeof(bfloat16_t));
+      outQueue_.Store(target, X::Get()[tokens * width_], sizeof(bfloat16_t));
       return;
     }
-    inbox_.Request(Inputs(tokens - kHistory, kHistory));
-    inbox_.Unpack(outbox_.Acquire<float>(), sizeof(float), kHistory * target.bytes / sizeof(float));
-    outbox_.Send(target);
+    inQueue_.Request(Inputs(tokens - kConvStateRows, kConvStateRows));
+    inQueue_.Unpack(outQueue_.Acquire<float>(), sizeof(float), kConvStateRows * target.bytes / sizeof(float));
+    outQueue_.Send(target);
   }
 
   const CausalConv1dTiling& tiling_;
@@ -119,8 +119,8 @@ class Kernel {
   SlotTable table_;
   Sequences sequence_;
   Bytes weight_;
-  Inbox<In> inbox_;
-  Outbox<Out> outbox_;
+  InQueue<In> inQueue_;
+  OutQueue<Out> outQueue_;
   uint32_t column_ = 0;
   uint32_t width_ = 0;
 };

@@ -5,8 +5,8 @@
 namespace k3 {
 namespace {
 
-// A window's packs: eight chunks of 96 heads. The rest of L2 is for the trays, and the inputs that stream
-// through.
+// A window's packs: eight chunks of 96 heads. The rest of L2 is for the staging buffers, and the inputs that
+// stream through.
 constexpr int64_t kWindowBytes = 68 << 20;
 constexpr uint32_t kBatchSchedule = 1;
 

@@ -43,7 +43,7 @@ class Kernel {
         if (step > 0) products.Fold(Pair(step - 1));
       }
       SyncAll<false>();
-      products.Scan(Lanes(window_, kda_, core_), window_.width);
+      products.Scan(ChunkScans(window_, kda_, core_), window_.width);
     }
   }
 
@@ -63,21 +63,21 @@ class Kernel {
           cursor.Skip(item / kda_.heads - chunk);
           chunk = item / kda_.heads;
           ranges[step % 2] = cursor.Tokens(item % kda_.heads);
-          operands.Run(ranges[step % 2], item, workspace_.Tray(side, step));
+          operands.Run(ranges[step % 2], item, workspace_.Staging(side, step));
         }
         if (HasStep(step)) SignalCube(kOperandsReady);
         if (step == 0) continue;
         Await(kScoresReady);
         if (window_.Has(Item(side, step - 1)))
-          solve.Run(ranges[(step - 1) % 2], workspace_.Tray(side, step - 1));
+          solve.Run(ranges[(step - 1) % 2], workspace_.Staging(side, step - 1));
         SignalCube(kSolved);
       }
       // The states load while the cube ends the preparation.
       StateStage state(ports, table_, workspace_, window_, side);
-      Lanes lanes(window_, kda_, core_);
-      for (uint32_t i = 0; i < kLanes; ++i) state.Begin(lanes[i]);
+      ChunkScans scans(window_, kda_, core_);
+      for (uint32_t i = 0; i < kMaxScans; ++i) state.Begin(scans[i]);
       SyncAll<false>();
-      while (Lane* lane = lanes.Turn()) state.Step(*lane);
+      while (ChunkScan* scan = scans.Turn()) state.Step(*scan);
     }
   }
 
@@ -100,7 +100,7 @@ class Kernel {
     const TokenTensor out(at_.out, kda_.out);
     for (int32_t head = GetBlockIdx(); head < kda_.heads; head += 2 * GetBlockNum()) {
       for (Sequences sequence(at_.offsets, kda_.packing); !sequence.Done(); sequence.Next()) {
-        sequence.ZeroUnused(ports.outbox, out, table_.IsPadding(sequence.Index()), head, kda_.valueDim);
+        sequence.ZeroUnused(ports.outQueue, out, table_.IsPadding(sequence.Index()), head, kda_.valueDim);
       }
     }
   }

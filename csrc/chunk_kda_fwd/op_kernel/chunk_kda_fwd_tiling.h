@@ -15,7 +15,7 @@ constexpr uint32_t kMinWidth = 32;
 constexpr uint32_t kMaxWidth = 128;
 // Each cube core scans up to this many units in turn, which hide each other's round trips to the vector
 // cores.
-constexpr uint32_t kLanes = 3;
+constexpr uint32_t kMaxScans = 3;
 
 constexpr uint32_t kWideRow = kKeyDim * 2;   // bytes in a bfloat16 row of K channels
 constexpr uint32_t kNarrowRow = kChunk * 2;  // and of a chunk's tokens
@@ -28,23 +28,24 @@ constexpr uint32_t kPackP = kPackZ + 2 * kChunk * kWideRow;       // bfloat16 [6
 constexpr uint32_t kPackDecay = kPackP + kChunk * kNarrowRow;     // float32 [K], over the whole chunk
 constexpr uint32_t kPackValues = kPackDecay + kKeyDim * 4;        // bfloat16 [64, V]
 
-// Each vector core has two trays, on which it trades a chunk's matrices with its cube core.
-constexpr uint32_t kLeftRows = 2 * kChunk;                              // per block, 16 queries then 16 keys
-constexpr uint32_t kRightRows = kBlock * kBlocks * (kBlocks + 1) / 2;   // per block, the keys up to its end
-constexpr uint32_t kTrayOperands = 0;                                   // bfloat16 [left + right, K]
-constexpr uint32_t kTrayScores = (kLeftRows + kRightRows) * kWideRow;   // float32 [left, 64]
-constexpr uint32_t kTraySolved = kTrayScores + kLeftRows * kChunk * 4;  // high and low parts of [W^T; Aqk]
-constexpr uint32_t kTrayAkk = kTraySolved + 4 * kChunk * kNarrowRow;    // and of Akk
-constexpr uint32_t kTrayBytes = kTrayAkk + 2 * kChunk * kNarrowRow;
+// Each vector core has two staging buffers, in which it exchanges a chunk's matrices with its cube core.
+constexpr uint32_t kLeftRows = 2 * kChunk;                             // per block, 16 queries then 16 keys
+constexpr uint32_t kRightRows = kBlock * kBlocks * (kBlocks + 1) / 2;  // per block, the keys up to its end
+constexpr uint32_t kStagingOperands = 0;                               // bfloat16 [left + right, K]
+constexpr uint32_t kStagingScores = (kLeftRows + kRightRows) * kWideRow;  // float32 [left, 64]
+constexpr uint32_t kStagingSolved =
+    kStagingScores + kLeftRows * kChunk * 4;  // high and low parts of [W^T; Aqk]
+constexpr uint32_t kStagingAkk = kStagingSolved + 4 * kChunk * kNarrowRow;  // and of Akk
+constexpr uint32_t kStagingBytes = kStagingAkk + 2 * kChunk * kNarrowRow;
 
 // What a cube core shares with its two vector cores.
-constexpr uint32_t kLaneState = 0;                     // bfloat16 [width, K]
-constexpr uint32_t kLaneDelta = kMaxWidth * kWideRow;  // float32 [width, K]
-constexpr uint32_t kLaneBytes = kLaneDelta + kMaxWidth * kKeyDim * 4;
+constexpr uint32_t kScanState = 0;                     // bfloat16 [width, K]
+constexpr uint32_t kScanDelta = kMaxWidth * kWideRow;  // float32 [width, K]
+constexpr uint32_t kScanBytes = kScanDelta + kMaxWidth * kKeyDim * 4;
 constexpr uint32_t kCoreMinusIdentity = 0;  // bfloat16 [64, 64]
-constexpr uint32_t kCoreTrays = kChunk * kNarrowRow;
-constexpr uint32_t kCoreLanes = kCoreTrays + 4 * kTrayBytes;
-constexpr uint32_t kCoreBytes = kCoreLanes + kLanes * kLaneBytes;
+constexpr uint32_t kCoreStaging = kChunk * kNarrowRow;
+constexpr uint32_t kCoreScans = kCoreStaging + 4 * kStagingBytes;
+constexpr uint32_t kCoreBytes = kCoreScans + kMaxScans * kScanBytes;
 
 }  // namespace chunk
 

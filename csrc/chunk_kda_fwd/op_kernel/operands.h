@@ -21,7 +21,7 @@ class OperandStage {
         kda_(kda),
         bounded_(kda.gate.form == kGateBounded) {}
 
-  __aicore__ inline void Run(const TokenRange& range, int64_t item, const Bytes& tray) {
+  __aicore__ inline void Run(const TokenRange& range, int64_t item, const Bytes& staging) {
     const Floats q = TileQ::Get(), k = TileK::Get(), decay = TileD::Get();
     const Bytes pack = workspace_.Pack(item);
     // A short chunk is completed with tokens that change nothing.
@@ -30,29 +30,29 @@ class OperandStage {
     FillTail(k, range, 0.0f);
     inputs_.gate.CopyConstants(ports_.constants.Acquire<uint8_t>(), range.head);
     ports_.constants.Publish();
-    ports_.inbox.Load(decay, inputs_.gate.input.Rows(range, kKeyDim), inputs_.gate.input.ElementBytes());
-    ports_.inbox.Request(inputs_.KeyRows(inputs_.q, range));
-    ports_.inbox.Request(inputs_.KeyRows(inputs_.k, range));
+    ports_.inQueue.Load(decay, inputs_.gate.input.Rows(range, kKeyDim), inputs_.gate.input.ElementBytes());
+    ports_.inQueue.Request(inputs_.KeyRows(inputs_.q, range));
+    ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
     inputs_.gate.ToDecay(decay, range.count, ports_.constants.Receive<uint8_t>(), Scratch::Get());
     ports_.constants.Release();
     TakeScaled(q, range, kda_.scale);
     TakeScaled(k, range, 1.0f);
-    if (!bounded_) ScoreDiagonal(tray);
+    if (!bounded_) ScoreDiagonal(staging);
     Accumulate(pack);
 
-    StoreLeft(q, tray, pack[kPackQueries]);
+    StoreLeft(q, staging, pack[kPackQueries]);
     if (bounded_) {
-      StoreLeft(k, tray[kBlock * kWideRow], pack[kPackKeys]);
+      StoreLeft(k, staging[kBlock * kWideRow], pack[kPackKeys]);
       Div(k, k, decay, kTileFloats);
       Barrier();
     } else {
       FillTail(q, range, 0.0f);
-      ports_.inbox.Request(inputs_.KeyRows(inputs_.k, range));
+      ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
       TakeScaled(q, range, 1.0f);
-      StoreLeft(q, tray[kBlock * kWideRow], pack[kPackKeys]);
+      StoreLeft(q, staging[kBlock * kWideRow], pack[kPackKeys]);
     }
     CopyValues(range, item);
-    StoreRight(tray);
+    StoreRight(staging);
     ports_.StoreSplit(pack[kPackZ], k, kTileFloats, decay);
   }
 
@@ -72,7 +72,7 @@ class OperandStage {
   }
 
   __aicore__ inline void TakeScaled(const Floats& x, const TokenRange& range, float scale) {
-    ports_.inbox.Unpack(x, sizeof(bfloat16_t), range.count * kKeyDim);
+    ports_.inQueue.Unpack(x, sizeof(bfloat16_t), range.count * kKeyDim);
     inputs_.Scale(x, range.count, scale, Scratch::Get());
   }
 
@@ -101,36 +101,37 @@ class OperandStage {
     }
     for (uint32_t block = 0; block < kBlocks; ++block) {
       Barrier();
-      const Floats next = block + 1 < kBlocks ? Before(block + 1) : ports_.outbox.Acquire<float>();
+      const Floats next = block + 1 < kBlocks ? Before(block + 1) : ports_.outQueue.Acquire<float>();
       Mul(next, Before(block), Across(block), kKeyDim);
     }
-    ports_.outbox.Send(Dense(pack[kPackDecay], kRowBytes));
+    ports_.outQueue.Send(Dense(pack[kPackDecay], kRowBytes));
   }
 
-  // x D goes to the tray, and x decayed from the start of the chunk to the pack. Overwrites the query tile.
+  // x D goes to the staging buffer, and x decayed from the start of the chunk to the pack. Overwrites the
+  // query tile.
   __aicore__ inline void StoreLeft(const Floats& x, const Bytes& left, const Bytes& packed) {
     const Floats y = TileQ::Get();
     Mul(y, x, TileD::Get(), kTileFloats);
     Barrier();
-    ports_.outbox.Store({left, kBlocks, kBlock * kWideRow, 2 * kBlock * kWideRow}, y, sizeof(bfloat16_t));
+    ports_.outQueue.Store({left, kBlocks, kBlock * kWideRow, 2 * kBlock * kWideRow}, y, sizeof(bfloat16_t));
     Barrier();
     Muls(y, y, 1.0f / Lift(), kBlockSpan);
     for (uint32_t block = 1; block < kBlocks; ++block) {
       MulByRow(y[block * kBlockSpan], y[block * kBlockSpan], Before(block), kBlock);
     }
     Barrier();
-    ports_.outbox.Store(Matrix(packed, kChunk, kWideRow), y, sizeof(bfloat16_t));
+    ports_.outQueue.Store(Matrix(packed, kChunk, kWideRow), y, sizeof(bfloat16_t));
     Barrier();
   }
 
   // Carries the keys from block to block, and leaves them decayed to the end of the chunk.
-  __aicore__ inline void StoreRight(const Bytes& tray) {
+  __aicore__ inline void StoreRight(const Bytes& staging) {
     const Floats k = TileK::Get();
     for (uint32_t block = 0; block < kBlocks; ++block) {
       const uint32_t rows = CubeReach(block, kda_.gate);
       if (rows == 0) continue;
-      ports_.outbox.Store(Matrix(tray[RightStart(block, kda_.gate) * kWideRow], rows, kWideRow), k,
-                          sizeof(bfloat16_t));
+      ports_.outQueue.Store(Matrix(staging[RightStart(block, kda_.gate) * kWideRow], rows, kWideRow), k,
+                            sizeof(bfloat16_t));
       Barrier();
       MulByRow(k, k, Across(block), rows);
       Barrier();
@@ -138,10 +139,10 @@ class OperandStage {
   }
 
   // Decays each block's keys one token at a time, which never divides. They end at the end of their block.
-  __aicore__ inline void ScoreDiagonal(const Bytes& tray) {
+  __aicore__ inline void ScoreDiagonal(const Bytes& staging) {
     for (uint32_t block = 0; block < kBlocks; ++block) {
       const Floats keys = TileK::Get()[block * kBlockSpan];
-      const Floats scores = ports_.outbox.Acquire<float>();
+      const Floats scores = ports_.outQueue.Acquire<float>();
       Duplicate(scores, 0.0f, 2 * kBlock * kBlock);
       for (uint32_t i = 0; i < kBlock; ++i) {
         const uint32_t at = block * kBlockSpan + i * kKeyDim;
@@ -154,8 +155,8 @@ class OperandStage {
         Dots(scores[i * kBlock], keys, TileQ::Get()[at], 0, i + 1, Scratch::Get());
       }
       const uint32_t corner = (2 * kBlock * kChunk + kBlock) * block * sizeof(float);
-      ports_.outbox.Send(
-          {tray[kTrayScores + corner], 2 * kBlock, kBlock * sizeof(float), kChunk * sizeof(float)});
+      ports_.outQueue.Send(
+          {staging[kStagingScores + corner], 2 * kBlock, kBlock * sizeof(float), kChunk * sizeof(float)});
     }
   }
 
@@ -163,12 +164,12 @@ class OperandStage {
   __aicore__ inline void CopyValues(const TokenRange& range, int64_t item) {
     constexpr uint32_t kWords = kMaxWidth * sizeof(bfloat16_t) / sizeof(float);
     for (int32_t first = 0; first < kda_.valueDim; first += kMaxWidth) {
-      const Floats values = ports_.outbox.Acquire<float>();
-      ports_.inbox.Request(inputs_.v.Rows(range, kMaxWidth, first));
-      ports_.inbox.Unpack(values, sizeof(float), range.count * kWords);
+      const Floats values = ports_.outQueue.Acquire<float>();
+      ports_.inQueue.Request(inputs_.v.Rows(range, kMaxWidth, first));
+      ports_.inQueue.Unpack(values, sizeof(float), range.count * kWords);
       if (range.count < kChunk)
         Duplicate(values[range.count * kWords], 0.0f, (kChunk - range.count) * kWords);
-      ports_.outbox.Send(workspace_.PackValues(item, first, kMaxWidth));
+      ports_.outQueue.Send(workspace_.PackValues(item, first, kMaxWidth));
     }
   }
 

@@ -48,7 +48,7 @@ class Products {
     Await(kOperandsReady);
     const Slot slot = loaded_.Acquire<bfloat16_t>();
     for (uint32_t side = 0; side < pair.count; ++side) {
-      const GmRows rows = Matrix(workspace_.Tray(side, pair.step)[kTrayOperands], kLeftRows, kWideRow);
+      const GmRows rows = Matrix(workspace_.Staging(side, pair.step)[kStagingOperands], kLeftRows, kWideRow);
       LoadMatrices(slot[side * kItemElements], rows, kBlocks);
       for (uint32_t block = 0; block < kBlocks; ++block) {
         const uint32_t first = RightStart(block, kda_.gate), keys = CubeReach(block, kda_.gate);
@@ -63,8 +63,8 @@ class Products {
         if (keys == 0) continue;
         cube_.Multiply(Wide(operands, row, 2 * kBlock),
                        Wide(operands, RightStart(block, kda_.gate), keys).T());
-        cube_.Store<float>(
-            Matrix(workspace_.Tray(side, pair.step)[kTrayScores + row * kScoreRow], 2 * kBlock, kScoreRow));
+        cube_.Store<float>(Matrix(workspace_.Staging(side, pair.step)[kStagingScores + row * kScoreRow],
+                                  2 * kBlock, kScoreRow));
         cube_.Finish();
       }
     }
@@ -78,7 +78,7 @@ class Products {
     const Slot slot = loaded_.Acquire<bfloat16_t>(), keys = slot[6 * kSquareFloats];
     for (uint32_t side = 0; side < pair.count; ++side) {
       LoadMatrices(slot[side * kItemElements],
-                   Matrix(workspace_.Tray(side, pair.step)[kTraySolved], 6 * kChunk, kNarrowRow), 6);
+                   Matrix(workspace_.Staging(side, pair.step)[kStagingSolved], 6 * kChunk, kNarrowRow), 6);
     }
     loaded_.HandOver();
     for (uint32_t side = 0; side < pair.count; ++side) {
@@ -107,22 +107,22 @@ class Products {
   }
 
   // Each pack loads while the last is in use.
-  __aicore__ inline void Scan(Lanes lanes, uint32_t width) {
-    Lane* next = lanes.Turn();
+  __aicore__ inline void Scan(ChunkScans scans, uint32_t width) {
+    ChunkScan* next = scans.Turn();
     if (next) RequestPack(*next, width);
     for (uint32_t step = 0; next; ++step) {
-      const Lane lane = *next;
+      const ChunkScan scan = *next;
       next->Next();
-      next = lanes.Turn();
+      next = scans.Turn();
       const Slot pack = loaded_.Receive<bfloat16_t>();
       cube_.Multiply(MinusIdentityOf(kChunk), L1Matrix::Nz(pack[kLoadedValues], kChunk, width));
 
-      Await(kStateReady + lane.index);
+      Await(kStateReady + scan.index);
       const L1Matrix state = Wide(states_.Acquire<bfloat16_t>(), 0, width);
-      LoadMatrices(state.data, workspace_.State(lane.index, width));
+      LoadMatrices(state.data, workspace_.State(scan.index, width));
       states_.HandOver();
       if (next) RequestPack(*next, width);
-      ScanChunk(lane, pack, state, step);
+      ScanChunk(scan, pack, state, step);
     }
     for (uint32_t slot = 0; slot < Deltas::kSlots; ++slot) Await<PIPE_FIX>(kDeltaTaken);
   }
@@ -162,18 +162,19 @@ class Products {
     kept_.Recycle();
   }
 
-  __aicore__ inline void RequestPack(const Lane& lane, uint32_t width) {
-    const Bytes pack = workspace_.Pack(lane.Item());
+  __aicore__ inline void RequestPack(const ChunkScan& scan, uint32_t width) {
+    const Bytes pack = workspace_.Pack(scan.Item());
     const Slot slot = loaded_.Acquire<bfloat16_t>();
     LoadMatrices(slot, Matrix(pack[kPackKeys], 4 * kChunk, kWideRow), 4);
     LoadMatrices(slot[kLoadedP], Matrix(pack[kPackP], kChunk, kNarrowRow));
-    LoadMatrices(slot[kLoadedValues], workspace_.PackValues(lane.Item(), lane.FirstChannel(), width));
+    LoadMatrices(slot[kLoadedValues], workspace_.PackValues(scan.Item(), scan.FirstChannel(), width));
     loaded_.Publish();
   }
 
   // With -V in the sum:  R = K S^T - V;  O = Q S^T + P R;  delta = R^T Z. The cube takes Q S^T while R
   // travels.
-  __aicore__ inline void ScanChunk(const Lane& lane, const Slot& pack, const L1Matrix& state, uint32_t step) {
+  __aicore__ inline void ScanChunk(const ChunkScan& scan, const Slot& pack, const L1Matrix& state,
+                                   uint32_t step) {
     cube_.MultiplyAdd(Wide(pack, 0), state.T());
     const L1Matrix r = L1Matrix::Nz(kept_.Acquire<bfloat16_t>(), kChunk, state.rows);
     cube_.Keep(r);
@@ -183,7 +184,7 @@ class Products {
     states_.Recycle();
     kept_.HandOver();
     cube_.MultiplyAdd(L1Matrix::Nz(pack[kLoadedP], kChunk, kChunk), r);
-    cube_.Store<bfloat16_t>(out_.Rows(lane.Tokens(), state.rows, lane.FirstChannel()));
+    cube_.Store<bfloat16_t>(out_.Rows(scan.Tokens(), state.rows, scan.FirstChannel()));
     cube_.Finish();
 
     cube_.Multiply(r.T(), Wide(pack, 2 * kChunk));
@@ -194,10 +195,10 @@ class Products {
       Await<PIPE_FIX>(kDeltaTaken);
       cube_.Share(Deltas::Get(step % 2));
     } else {
-      cube_.Store<float>(workspace_.Delta(lane.index, state.rows));
+      cube_.Store<float>(workspace_.Delta(scan.index, state.rows));
     }
     cube_.Finish();
-    SignalVectors(kDeltaReady + lane.index);
+    SignalVectors(kDeltaReady + scan.index);
   }
 
   __aicore__ inline void Multiply(const Split& a, const Split& b) {
@@ -225,8 +226,8 @@ class Products {
   TokenTensor out_;
   const KdaArguments& kda_;
   Cube cube_;
-  L1Inbox<Loaded> loaded_;
-  L1Inbox<States, Loaded::kSlots> states_;
+  L1Queue<Loaded> loaded_;
+  L1Queue<States, Loaded::kSlots> states_;
   Channel<Kept, HardEvent::FIX_MTE1, HardEvent::MTE1_FIX, 0> kept_;
 };
 

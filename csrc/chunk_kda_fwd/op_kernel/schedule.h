@@ -65,7 +65,7 @@ class Window {
   int64_t index = 0;
   int64_t chunks;
   uint32_t width;  // value channels in a unit of the scan
-  uint32_t lanes;
+  uint32_t scans;
 
  private:
   __aicore__ inline void Measure() {
@@ -82,31 +82,31 @@ class Window {
     width = kMaxWidth;
     while (width > kMinWidth && channels / width < longest * GetBlockNum()) width /= 2;
     // Four units for each core go two by two, and not three and then one.
-    lanes = DivideUp(channels / width, longest * GetBlockNum()) == 4 ? 2 : kLanes;
+    scans = DivideUp(channels / width, longest * GetBlockNum()) == 4 ? 2 : kMaxScans;
   }
 
   const ChunkKdaFwdTiling& tiling_;
 };
 
-// A unit is some value channels of one head, over one sequence's chunks in the window. A lane steps through
+// A unit is some value channels of one head, over one sequence's chunks in the window. A scan steps through
 // its share of the units, chunk by chunk.
-class Lane {
+class ChunkScan {
  public:
-  __aicore__ inline Lane(const Window& window, const KdaArguments& kda, int64_t core, uint32_t laneIndex)
-      : index(laneIndex),
+  __aicore__ inline ChunkScan(const Window& window, const KdaArguments& kda, int64_t core, uint32_t scanIndex)
+      : index(scanIndex),
         window_(window),
         cursor_(window.start),
         heads_(kda.heads),
         parts_(kda.valueDim / window.width),
-        unit_(laneIndex * GetBlockNum() + core),
-        firstChunk_(laneIndex < window.lanes ? 0 : window.chunks) {
+        unit_(scanIndex * GetBlockNum() + core),
+        firstChunk_(scanIndex < window.scans ? 0 : window.chunks) {
     FindUnit();
   }
 
   __aicore__ inline void Next() {
     if (++step_ < Run()) return;
     step_ = 0;
-    unit_ += window_.lanes * GetBlockNum();
+    unit_ += window_.scans * GetBlockNum();
     FindUnit();
   }
 
@@ -146,26 +146,26 @@ class Lane {
   int64_t step_ = 0;
 };
 
-// A core's lanes, which take turns.
-class Lanes {
+// A core's scans, which take turns.
+class ChunkScans {
  public:
-  __aicore__ inline Lanes(const Window& window, const KdaArguments& kda, int64_t core)
-      : lanes_{{window, kda, core, 0}, {window, kda, core, 1}, {window, kda, core, 2}} {}
+  __aicore__ inline ChunkScans(const Window& window, const KdaArguments& kda, int64_t core)
+      : scans_{{window, kda, core, 0}, {window, kda, core, 1}, {window, kda, core, 2}} {}
 
-  __aicore__ inline const Lane& operator[](uint32_t i) const { return lanes_[i]; }
+  __aicore__ inline const ChunkScan& operator[](uint32_t i) const { return scans_[i]; }
 
   // Null once all are done.
-  __aicore__ inline Lane* Turn() {
-    for (uint32_t i = 0; i < kLanes; ++i) {
-      turn_ = (turn_ + 1) % kLanes;
-      if (lanes_[turn_].Active()) return &lanes_[turn_];
+  __aicore__ inline ChunkScan* Turn() {
+    for (uint32_t i = 0; i < kMaxScans; ++i) {
+      turn_ = (turn_ + 1) % kMaxScans;
+      if (scans_[turn_].Active()) return &scans_[turn_];
     }
     return nullptr;
   }
 
  private:
-  Lane lanes_[kLanes];
-  uint32_t turn_ = kLanes - 1;
+  ChunkScan scans_[kMaxScans];
+  uint32_t turn_ = kMaxScans - 1;
 };
 
 }  // namespace chunk

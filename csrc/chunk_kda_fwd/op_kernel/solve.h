@@ -19,39 +19,39 @@ class SolveStage {
                                uint32_t side)
       : ports_(ports), inputs_(inputs) {
     for (int64_t step = 0; step < 2; ++step) {
-      ports_.outbox.StoreZeros(
-          Matrix(workspace.Tray(side, step)[kTrayScores], kLeftRows, kChunk * sizeof(float)));
+      ports_.outQueue.StoreZeros(
+          Matrix(workspace.Staging(side, step)[kStagingScores], kLeftRows, kChunk * sizeof(float)));
     }
     constexpr uint32_t kHalf = kChunk / 2;
     Duplicate(Factors::Get(), -1.0f, kChunk);
     MakeDiagonal(TileQ::Get(), Factors::Get());
-    ports_.outbox.Store(workspace.MinusIdentity().Slice(side * kHalf, kHalf),
-                        TileQ::Get()[side * kHalf * kChunk], sizeof(bfloat16_t));
+    ports_.outQueue.Store(workspace.MinusIdentity().Slice(side * kHalf, kHalf),
+                          TileQ::Get()[side * kHalf * kChunk], sizeof(bfloat16_t));
     SignalCube(kIdentityReady);
     Barrier();
   }
 
-  __aicore__ inline void Run(const TokenRange& range, const Bytes& tray) {
+  __aicore__ inline void Run(const TokenRange& range, const Bytes& staging) {
     const Floats y = TileQ::Get(), aqk = y[kSquareFloats], minusBeta = Factors::Get();
-    ports_.inbox.Request(inputs_.beta.Rows(range, 1));
-    inputs_.ActivateBeta(minusBeta, kChunk, ports_.inbox.Receive<uint8_t>(), range.count, Scratch::Get());
-    ports_.inbox.Release();
+    ports_.inQueue.Request(inputs_.beta.Rows(range, 1));
+    inputs_.ActivateBeta(minusBeta, kChunk, ports_.inQueue.Receive<uint8_t>(), range.count, Scratch::Get());
+    ports_.inQueue.Release();
     Muls(minusBeta, minusBeta, -1.0f, kChunk);
     MakeDiagonal(y, minusBeta);
 
-    ports_.inbox.Request(Scores(tray, kBlock));
-    ports_.inbox.Request(Scores(tray, 0));
-    const Floats akk = ports_.inbox.Receive<float>();
+    ports_.inQueue.Request(Scores(staging, kBlock));
+    ports_.inQueue.Request(Scores(staging, 0));
+    const Floats akk = ports_.inQueue.Receive<float>();
     Weigh(akk, minusBeta);
     Substitute(y);
-    ports_.StoreSplit(tray[kTrayAkk], akk, kSquareFloats, TileK::Get());
-    ports_.inbox.Release();
+    ports_.StoreSplit(staging[kStagingAkk], akk, kSquareFloats, TileK::Get());
+    ports_.inQueue.Release();
 
-    ports_.inbox.Unpack(aqk, sizeof(float), kSquareFloats);
+    ports_.inQueue.Unpack(aqk, sizeof(float), kSquareFloats);
     Barrier();
     ZeroAboveDiagonal(aqk);
     Barrier();
-    ports_.StoreSplit(tray[kTraySolved], y, kTileFloats, TileD::Get());
+    ports_.StoreSplit(staging[kStagingSolved], y, kTileFloats, TileD::Get());
   }
 
  private:
@@ -92,9 +92,9 @@ class SolveStage {
   }
 
   // The queries' scores start at row 0 of each block, and the keys' at row 16.
-  __aicore__ static inline GmRows Scores(const Bytes& tray, uint32_t row) {
+  __aicore__ static inline GmRows Scores(const Bytes& staging, uint32_t row) {
     constexpr uint32_t kBytes = kBlock * kChunk * sizeof(float);
-    return {tray[kTrayScores + row * kChunk * sizeof(float)], kBlocks, kBytes, 2 * kBytes};
+    return {staging[kStagingScores + row * kChunk * sizeof(float)], kBlocks, kBytes, 2 * kBytes};
   }
 
   __aicore__ static inline void MakeDiagonal(const Floats& square, const Floats& values) {

@@ -1,5 +1,5 @@
 // Vector stage 3, its half of the scan: S = S * decay + delta in float32, and a bfloat16 copy for the cube.
-// Each vector core keeps half of the rows of each lane's state.
+// Each vector core keeps half of the rows of each scan's state.
 #pragma once
 
 #include "schedule.h"
@@ -21,87 +21,87 @@ class StateStage {
     for (uint32_t slot = 0; slot < Deltas::kSlots; ++slot) SignalCube<PIPE_V>(kDeltaTaken);
   }
 
-  // Starts the lane's next unit, if it has one.
-  __aicore__ inline void Begin(const Lane& lane) {
-    if (!lane.Active()) return;
-    if (!lane.StartsSequence()) {
-      ports_.inbox.Load(State(lane), Carried(lane, window_.index), sizeof(float));
-    } else if (table_.Resumes(lane.Sequence())) {
-      ports_.inbox.Load(State(lane), Pooled(lane), table_.pool.ElementBytes());
+  // Starts the scan's next unit, if it has one.
+  __aicore__ inline void Begin(const ChunkScan& scan) {
+    if (!scan.Active()) return;
+    if (!scan.StartsSequence()) {
+      ports_.inQueue.Load(State(scan), Carried(scan, window_.index), sizeof(float));
+    } else if (table_.Resumes(scan.Sequence())) {
+      ports_.inQueue.Load(State(scan), Pooled(scan), table_.pool.ElementBytes());
     } else {
-      Duplicate(State(lane), 0.0f, rows_ * kKeyDim);
+      Duplicate(State(scan), 0.0f, rows_ * kKeyDim);
     }
     Barrier();
-    Publish(lane);
+    Publish(scan);
   }
 
-  __aicore__ inline void Step(Lane& lane) {
-    const Floats state = State(lane);
-    ports_.inbox.Request(Dense(workspace_.Pack(lane.Item())[kPackDecay], kRowBytes));
-    MulByRow(state, state, ports_.inbox.Receive<float>(), rows_);
-    ports_.inbox.Release();
+  __aicore__ inline void Step(ChunkScan& scan) {
+    const Floats state = State(scan);
+    ports_.inQueue.Request(Dense(workspace_.Pack(scan.Item())[kPackDecay], kRowBytes));
+    MulByRow(state, state, ports_.inQueue.Receive<float>(), rows_);
+    ports_.inQueue.Release();
     Barrier();
 
-    AddDelta(lane);
+    AddDelta(scan);
     Barrier();
 
-    const int64_t checkpoint = table_.CheckpointSlot(lane.Sequence());
-    if (table_.pool.Holds(checkpoint) && table_.Checkpoint(lane.Sequence()) == lane.Progress()) {
-      ports_.outbox.Store(Pooled(lane, checkpoint), state, table_.pool.ElementBytes());
+    const int64_t checkpoint = table_.CheckpointSlot(scan.Sequence());
+    if (table_.pool.Holds(checkpoint) && table_.Checkpoint(scan.Sequence()) == scan.Progress()) {
+      ports_.outQueue.Store(Pooled(scan, checkpoint), state, table_.pool.ElementBytes());
     }
-    if (!lane.AtLastChunk()) {
-      Publish(lane);
-      lane.Next();
+    if (!scan.AtLastChunk()) {
+      Publish(scan);
+      scan.Next();
       return;
     }
-    if (lane.EndsSequence()) {
-      ports_.outbox.Store(Pooled(lane), state, table_.pool.ElementBytes());
+    if (scan.EndsSequence()) {
+      ports_.outQueue.Store(Pooled(scan), state, table_.pool.ElementBytes());
     } else {
-      ports_.outbox.Store(Carried(lane, window_.index + 1), state, sizeof(float));
+      ports_.outQueue.Store(Carried(scan, window_.index + 1), state, sizeof(float));
     }
     Barrier();
-    lane.Next();
-    Begin(lane);
+    scan.Next();
+    Begin(scan);
   }
 
  private:
-  static_assert(kLanes == 3 && kMaxWidth / 2 <= kChunk, "each lane's half state takes one tile");
+  static_assert(kMaxScans == 3 && kMaxWidth / 2 <= kChunk, "each scan's half state takes one tile");
 
-  __aicore__ static inline Floats State(const Lane& lane) {
-    return lane.index == 0 ? TileQ::Get() : lane.index == 1 ? TileK::Get() : TileD::Get();
+  __aicore__ static inline Floats State(const ChunkScan& scan) {
+    return scan.index == 0 ? TileQ::Get() : scan.index == 1 ? TileK::Get() : TileD::Get();
   }
 
-  __aicore__ inline void AddDelta(const Lane& lane) {
-    const Floats state = State(lane);
+  __aicore__ inline void AddDelta(const ChunkScan& scan) {
+    const Floats state = State(scan);
     if constexpr (kCubeWritesUb) {
-      Await<PIPE_V>(kDeltaReady + lane.index);
+      Await<PIPE_V>(kDeltaReady + scan.index);
       Add(state, state, Deltas::Get(deltas_++ % 2), rows_ * kKeyDim);
       SignalCube<PIPE_V>(kDeltaTaken);
     } else {
-      Await(kDeltaReady + lane.index);
+      Await(kDeltaReady + scan.index);
       const uint32_t step = Lesser(rows_, In::kBytes / kRowBytes);
       for (uint32_t row = 0; row < rows_; row += step) {
-        ports_.inbox.Request(workspace_.Delta(lane.index, window_.width).Slice(first_ + row, step));
-        Add(state[row * kKeyDim], state[row * kKeyDim], ports_.inbox.Receive<float>(), step * kKeyDim);
-        ports_.inbox.Release();
+        ports_.inQueue.Request(workspace_.Delta(scan.index, window_.width).Slice(first_ + row, step));
+        Add(state[row * kKeyDim], state[row * kKeyDim], ports_.inQueue.Receive<float>(), step * kKeyDim);
+        ports_.inQueue.Release();
       }
     }
   }
 
-  __aicore__ inline GmRows Pooled(const Lane& lane, int64_t slot) const {
-    return table_.pool.Rows(slot, lane.Head(), lane.FirstChannel() + first_, rows_);
+  __aicore__ inline GmRows Pooled(const ChunkScan& scan, int64_t slot) const {
+    return table_.pool.Rows(slot, scan.Head(), scan.FirstChannel() + first_, rows_);
   }
-  __aicore__ inline GmRows Pooled(const Lane& lane) const {
-    return Pooled(lane, table_.Slot(lane.Sequence()));
+  __aicore__ inline GmRows Pooled(const ChunkScan& scan) const {
+    return Pooled(scan, table_.Slot(scan.Sequence()));
   }
-  __aicore__ inline GmRows Carried(const Lane& lane, int64_t window) const {
-    return workspace_.Carry(window, lane.Head(), lane.FirstChannel() + first_, rows_);
+  __aicore__ inline GmRows Carried(const ChunkScan& scan, int64_t window) const {
+    return workspace_.Carry(window, scan.Head(), scan.FirstChannel() + first_, rows_);
   }
 
-  __aicore__ inline void Publish(const Lane& lane) {
-    const GmRows half = workspace_.State(lane.index, window_.width).Slice(first_, rows_);
-    ports_.outbox.Store(half, State(lane), sizeof(bfloat16_t));
-    SignalCube(kStateReady + lane.index);
+  __aicore__ inline void Publish(const ChunkScan& scan) {
+    const GmRows half = workspace_.State(scan.index, window_.width).Slice(first_, rows_);
+    ports_.outQueue.Store(half, State(scan), sizeof(bfloat16_t));
+    SignalCube(kStateReady + scan.index);
     Barrier();
   }
 

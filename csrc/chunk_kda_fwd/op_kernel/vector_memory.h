@@ -22,23 +22,23 @@ using Constants = InUb<Scratch::kEnd, Gate::kConstantBytes>;
 using Deltas = InUb<Constants::kEnd, kMaxWidth / 2 * kRowBytes, kCubeWritesUb ? 2 : 0>;
 
 struct VectorPorts {
-  Inbox<In> inbox;
-  Inbox<Constants, In::kSlots> constants;
-  Outbox<Out> outbox;
+  InQueue<In> inQueue;
+  InQueue<Constants, In::kSlots> constants;
+  OutQueue<Out> outQueue;
 
   // Stores `count` floats as two runs of bfloat16, whose sum has 16 good bits. Overwrites `spare`.
   __aicore__ inline void StoreSplit(const Bytes& target, const Floats& x, uint32_t count,
                                     const Floats& spare) {
     const uint32_t bytes = count * sizeof(bfloat16_t);
-    const LocalTensor<bfloat16_t> high = outbox.Acquire<bfloat16_t>();
+    const LocalTensor<bfloat16_t> high = outQueue.Acquire<bfloat16_t>();
     Cast(high, x, RoundMode::CAST_RINT, count);
     Barrier();
     Cast(spare, high, RoundMode::CAST_NONE, count);
-    outbox.Send(Dense(target, bytes));
+    outQueue.Send(Dense(target, bytes));
     Barrier();
     Sub(spare, x, spare, count);
     Barrier();
-    outbox.Store(Dense(target[bytes], bytes), spare, sizeof(bfloat16_t));
+    outQueue.Store(Dense(target[bytes], bytes), spare, sizeof(bfloat16_t));
     Barrier();
   }
 };

@@ -12,9 +12,9 @@ constexpr uint16_t kIdentityReady = 0;
 constexpr uint16_t kOperandsReady = 1;
 constexpr uint16_t kScoresReady = 2;
 constexpr uint16_t kSolved = 3;
-constexpr uint16_t kStateReady = 4;  // one per lane
-constexpr uint16_t kDeltaReady = kStateReady + kLanes;
-constexpr uint16_t kDeltaTaken = kDeltaReady + kLanes;
+constexpr uint16_t kStateReady = 4;  // one per scan
+constexpr uint16_t kDeltaReady = kStateReady + kMaxScans;
+constexpr uint16_t kDeltaTaken = kDeltaReady + kMaxScans;
 static_assert(kDeltaTaken < 11, "SyncAll has the flags from 11 on");
 
 __aicore__ inline GmRows Matrix(const Bytes& data, uint32_t rows, uint32_t rowBytes) {
@@ -29,8 +29,8 @@ class Workspace {
   __aicore__ inline GmRows MinusIdentity() const {
     return Matrix(mine_[kCoreMinusIdentity], kChunk, kNarrowRow);
   }
-  __aicore__ inline Bytes Tray(uint32_t side, int64_t step) const {
-    return mine_[kCoreTrays + (side * 2 + step % 2) * kTrayBytes];
+  __aicore__ inline Bytes Staging(uint32_t side, int64_t step) const {
+    return mine_[kCoreStaging + (side * 2 + step % 2) * kStagingBytes];
   }
   __aicore__ inline Bytes Pack(int64_t item) const {
     return data_[tiling_.packsOffset + item * tiling_.packBytes];
@@ -38,11 +38,11 @@ class Workspace {
   __aicore__ inline GmRows PackValues(int64_t item, uint32_t first, uint32_t width) const {
     return {Pack(item)[kPackValues + first * 2], kChunk, width * 2, tiling_.kda.valueDim * 2};
   }
-  __aicore__ inline GmRows State(uint32_t lane, uint32_t rows) const {
-    return Matrix(mine_[kCoreLanes + lane * kLaneBytes + kLaneState], rows, kWideRow);
+  __aicore__ inline GmRows State(uint32_t scan, uint32_t rows) const {
+    return Matrix(mine_[kCoreScans + scan * kScanBytes + kScanState], rows, kWideRow);
   }
-  __aicore__ inline GmRows Delta(uint32_t lane, uint32_t rows) const {
-    return Matrix(mine_[kCoreLanes + lane * kLaneBytes + kLaneDelta], rows, kKeyDim * sizeof(float));
+  __aicore__ inline GmRows Delta(uint32_t scan, uint32_t rows) const {
+    return Matrix(mine_[kCoreScans + scan * kScanBytes + kScanDelta], rows, kKeyDim * sizeof(float));
   }
   // The state of the sequence that enters `window` from the one before. Another may leave it meanwhile.
   __aicore__ inline GmRows Carry(int64_t window, int32_t head, uint32_t firstRow, uint32_t rows) const {
@@ -61,7 +61,7 @@ __aicore__ inline uint32_t CubeReach(uint32_t block, const GateArguments& gate) 
   return kBlock * (gate.form == kGateBounded ? block + 1 : block);
 }
 
-// The first row of those keys among a tray's operands.
+// The first row of those keys among a staging buffer's operands.
 __aicore__ inline uint32_t RightStart(uint32_t block, const GateArguments& gate) {
   return kLeftRows + block * CubeReach(0, gate) + kBlock * block * (block - 1) / 2;
 }

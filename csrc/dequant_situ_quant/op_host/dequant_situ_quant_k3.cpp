@@ -53,19 +53,19 @@ ge::graphStatus Tile(gert::TilingContext* context) {
 namespace ops {
 
 // SiTU, quantised to int8 with a float32 scale for each row. All tensors are dense. An int32 `x` has both
-// scales, and a bfloat16 one has neither, nor a bias. `group_index` counts each group's rows. Without it there
-// is one group.
+// scales, and a bfloat16 one has neither, nor a bias. `group_index` counts each group's rows. Without it
+// there is one group.
 class DequantSituQuantK3 : public OpDef {
  public:
   explicit DequantSituQuantK3(const char* name) : OpDef(name) {
     const k3::Types fp32(2, ge::DT_FLOAT), int64(2, ge::DT_INT64), int8(2, ge::DT_INT8);
-    k3::Declare(Input("x"), {ge::DT_INT32, ge::DT_BF16});  // [rows, 2 * width]
-    k3::Declare(Input("weight_scale"), fp32, OPTIONAL);  // [groups, 2 * width]
+    k3::Declare(Input("x"), {ge::DT_INT32, ge::DT_BF16});    // [rows, 2 * width]
+    k3::Declare(Input("weight_scale"), fp32, OPTIONAL);      // [groups, 2 * width]
     k3::Declare(Input("activation_scale"), fp32, OPTIONAL);  // [rows]
-    k3::Declare(Input("bias"), fp32, OPTIONAL);  // [groups, 2 * width]
-    k3::Declare(Input("group_index"), int64, OPTIONAL);  // [groups]
-    k3::Declare(Output("y"), int8);  // [rows, width]
-    k3::Declare(Output("scale"), fp32);  // [rows]
+    k3::Declare(Input("bias"), fp32, OPTIONAL);              // [groups, 2 * width]
+    k3::Declare(Input("group_index"), int64, OPTIONAL);      // [groups]
+    k3::Declare(Output("y"), int8);                          // [rows, width]
+    k3::Declare(Output("scale"), fp32);                      // [rows]
     Attr("beta").AttrType(REQUIRED).Float();
     Attr("linear_beta").AttrType(REQUIRED).Float();
     Attr("activate_left").AttrType(REQUIRED).Bool();

@@ -78,7 +78,7 @@ class Kernel {
   Tiles tiles_;
   Steps<T> steps_;
   Groups groups_;
-  Outbox<typename Steps<T>::ScalesOut, Tiles::kNextOutEvent> scalesOut_;
+  OutQueue<typename Steps<T>::ScalesOut, Tiles::kNextOutEvent> scalesOut_;
 };
 
 }  // namespace dequant_situ

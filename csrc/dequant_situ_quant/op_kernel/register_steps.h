@@ -29,7 +29,7 @@ class Steps {
   using ScalesIn = InUb<Weights::kEnd, kVectorBytes, kDequantizes ? 2 : 0>;
   using Maxima = InUb<ScalesIn::kEnd, kVectorBytes>;
   using Multipliers = InUb<Maxima::kEnd, kVectorBytes>;
-  using WeightsInbox = Inbox<Weights, Tiles::kNextInEvent>;
+  using WeightsQueue = InQueue<Weights, Tiles::kNextInEvent>;
 
  public:
   using ScalesOut = InUb<Multipliers::kEnd, kVectorBytes, 2>;
@@ -113,8 +113,8 @@ class Steps {
   const Addresses& at_;
   const DequantSituQuantTiling& tiling_;
   Tiles& tiles_;
-  WeightsInbox weightsIn_;
-  Inbox<ScalesIn, WeightsInbox::kNextEvent> scalesIn_;
+  WeightsQueue weightsIn_;
+  InQueue<ScalesIn, WeightsQueue::kNextEvent> scalesIn_;
   // The part of the weights that the UB holds, and where. Its row is the group.
   SituTile held_{-1, 0, 0, 0};
   Floats weights_;

@@ -14,7 +14,7 @@ enum Input : size_t {
   kNormWeight,
   kALog,
   kDtBias,
-  kHistories,
+  kConvState,
   kState,
   kOffsets,
   kSlots,
@@ -36,7 +36,7 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, 3);
   if (sizes == nullptr) return ge::GRAPH_FAILED;
   *context->GetOutputShape(0) = gert::Shape({sizes[0], sizes[1], kKeyDim});
-  *context->GetOutputShape(1) = *context->GetInputShape(kHistories);
+  *context->GetOutputShape(1) = *context->GetInputShape(kConvState);
   *context->GetOutputShape(2) = *context->GetInputShape(kState);
   *context->GetOutputShape(3) = *context->GetInputShape(kRecords);
   return ge::GRAPH_SUCCESS;
@@ -72,13 +72,14 @@ bool ReadPools(KdaDecodeTiling& t, const gert::TilingContext& context) {
   K3_REQUIRE(slots == sequences * t.slotColumns, "slots: got %ld, expected %ld", slots,
              sequences * t.slotColumns);
   if (!ReadPool(t.kda.pool, "state", context, kState, kStatePool, heads, kKeyDim, kKeyDim) ||
-      !ReadPool(t.histories, "conv_state", context, kHistories, kConvPool, 1, kHistory - 1 + t.steps,
+      !ReadPool(t.convState, "conv_state", context, kConvState, kConvPool, 1, kConvStateRows - 1 + t.steps,
                 3 * heads * kKeyDim) ||
       (t.replay &&
        !ReadPool(t.records, "records", context, kRecords, kRecordPool, heads, 3, t.steps * kKeyDim))) {
     return false;
   }
-  K3_REQUIRE(t.histories.slots == t.kda.pool.slots, "conv_state and state must have the same number of slots");
+  K3_REQUIRE(t.convState.slots == t.kda.pool.slots,
+             "conv_state and state must have the same number of slots");
   return ReadPerSequence(t.hasAccepted, "accepted", context, kAccepted, t.kda.packing);
 }
 
@@ -127,30 +128,30 @@ class KdaDecodeK3 : public OpDef {
   explicit KdaDecodeK3(const char* name) : OpDef(name) {
     const k3::Types bf16(2, ge::DT_BF16), fp32(2, ge::DT_FLOAT), int32(2, ge::DT_INT32);
     const k3::Types states = {ge::DT_FLOAT, ge::DT_BF16};
-    k3::Declare(Input("qkv"), bf16);  // [T, 3 H 128]
-    k3::Declare(Input("gate"), bf16);  // [T, H 128]
-    k3::Declare(Input("beta"), bf16);  // [T, H]
-    k3::Declare(Input("output_gate"), bf16);  // [T, H 128]
-    k3::Declare(Input("conv_weight"), fp32);  // [4, 3 H 128]
-    k3::Declare(Input("norm_weight"), fp32);  // [128]
-    k3::Declare(Input("a_log"), fp32);  // [H]
-    k3::Declare(Input("dt_bias"), fp32);  // [H 128]
-    k3::Declare(Input("conv_state"), bf16);  // [slots, steps + 2, 3 H 128]
-    k3::Declare(Input("state"), states);  // [slots, H, V, K]
-    k3::Declare(Input("cu_seqlens"), int32);  // [N + 1]
-    k3::Declare(Input("slots"), int32);  // [N, steps]
-    k3::Declare(Input("records"), fp32);  // [slots, H, 3, steps 128]
+    k3::Declare(Input("qkv"), bf16);                  // [T, 3 H 128]
+    k3::Declare(Input("gate"), bf16);                 // [T, H 128]
+    k3::Declare(Input("beta"), bf16);                 // [T, H]
+    k3::Declare(Input("output_gate"), bf16);          // [T, H 128]
+    k3::Declare(Input("conv_weight"), fp32);          // [4, 3 H 128]
+    k3::Declare(Input("norm_weight"), fp32);          // [128]
+    k3::Declare(Input("a_log"), fp32);                // [H]
+    k3::Declare(Input("dt_bias"), fp32);              // [H 128]
+    k3::Declare(Input("conv_state"), bf16);           // [slots, steps + 2, 3 H 128]
+    k3::Declare(Input("state"), states);              // [slots, H, V, K]
+    k3::Declare(Input("cu_seqlens"), int32);          // [N + 1]
+    k3::Declare(Input("slots"), int32);               // [N, steps]
+    k3::Declare(Input("records"), fp32);              // [slots, H, 3, steps 128]
     k3::Declare(Input("accepted"), int32, OPTIONAL);  // [N]
-    k3::Declare(Output("out"), bf16);  // [T, H, 128]
+    k3::Declare(Output("out"), bf16);                 // [T, H, 128]
     k3::Declare(Output("conv_state"), bf16);
     k3::Declare(Output("state"), states);
     k3::Declare(Output("records"), fp32);
-    Attr("sizes").AttrType(REQUIRED).ListInt();  // T, H and steps
+    Attr("sizes").AttrType(REQUIRED).ListInt();    // T, H and steps
     Attr("strides").AttrType(REQUIRED).ListInt();  // by token, of qkv, gate, beta and output_gate
     Attr("conv_pool").AttrType(REQUIRED).ListInt();
     Attr("state_pool").AttrType(REQUIRED).ListInt();
     Attr("record_pool").AttrType(OPTIONAL).ListInt({0});  // by default no slots, and no strides
-    Attr("gate_form").AttrType(REQUIRED).Int();  // 0 given, 1 bounded, 2 softplus
+    Attr("gate_form").AttrType(REQUIRED).Int();           // 0 given, 1 bounded, 2 softplus
     Attr("lower_bound").AttrType(REQUIRED).Float();
     Attr("epsilon").AttrType(REQUIRED).Float();
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);

@@ -1,19 +1,19 @@
 // KdaDecode: a KDA layer's decode step from its packed projection to its gated norm, in one launch.
 //
 // A task is one head of one sequence of up to eight tokens. The tokens do not update the state S [V, K] one
-// by one. Each key and query, decayed from the first token, is a probe that reads the old state, and then
+// by one. With k and q decayed from the first token, all of them meet the old state at once:
 //
-//   u[j] = beta[j] (v[j] - reading of key j);   reading of each later probe += its score against key j * u[j]
+//   u[j] = beta[j] (v[j] - k[j] S^T - sum over i < j of Akk[j, i] u[i])
+//   o[j] = q[j] S^T + sum over i <= j of Aqk[j, i] u[i]
 //
-// leaves the outputs in the queries' readings. With a slot per token, S then takes each token's decay and
-// u k^T, and is stored. In replay form it is not: the tokens' (k, u, decay) are stored as records, and the
-// next step folds the accepted ones into S before it reads it.
+// With a slot for each token, S then takes each token's decay and u k^T, and is stored. In replay form it is
+// not: the tokens' (k, u, decay) are stored as records, and the next step applies the accepted ones to S
+// before it uses S.
 //
 // The next task's tokens and state load while this one computes.
 //
-// UB, in KiB: states in 2 x 16, out 2 x 16, half a state 32, old and new records 2 x 12, probes 8, readings
-// 8,
-//             output gates 4, scratch 19, tokens in 20.
+// UB, in KiB: states in 2 x 16, out 2 x 16, half a state 32, old and new records 2 x 12, [k; q] 8,
+//             [k; q] S^T 8, output gates 4, scratch 19, tokens in 20.
 #include "tokens.h"
 
 namespace k3 {
@@ -26,46 +26,54 @@ class Kernel {
         pool_(at.kda.state, tiling.kda.pool),
         records_(at.records, tiling.records),
         tasks_(at.kda, at.accepted, tiling),
-        tokens_(at, tiling, outbox_) {}
+        tokens_(at, tiling, outQueue_) {}
 
   __aicore__ inline void Run() {
-    Task next = tasks_.Next(outbox_);
+    Task next = tasks_.Next(outQueue_);
     if (!next.exists) return;
-    tokens_.Request(next);
-    RequestHalf(next, 0);
+    tokens_.Prefetch(next);
+    PrefetchState(next, 0);
     while (next.exists) {
       const Task task = next;
-      const uint32_t folded = tiling_.replay ? task.accepted : 0;
-      if (folded > 0) oldRecords_.Request(RecordRows(task, folded));
-      tokens_.Activate(task);
-      next = tasks_.Next(outbox_);
-      if (next.exists) tokens_.Request(next);
-      const RecordView old{folded > 0 ? oldRecords_.Receive<float>() : OldRecords::Get(), folded};
-      const RecordView fresh{Records::Get(), task.tokens.count};
-      DecayToEnd(old);
+      const uint32_t replayed = tiling_.replay ? task.accepted : 0;
+      if (replayed > 0) oldRecords_.Request(RecordRows(task, replayed));
 
+      // 1. q, k, v = SiLU(conv(qkv)), with q and k normalised;  decay = exp(gate);  Akk and Aqk
+      tokens_.Prepare(task);
+      next = tasks_.Next(outQueue_);
+      if (next.exists) tokens_.Prefetch(next);
+      const RecordView accepted{replayed > 0 ? oldRecords_.Receive<float>() : OldRecords::Get(), replayed};
+      const RecordView tokens{Records::Get(), task.tokens.count};
+      DecayToEnd(accepted);
+
+      // The rows of S do not depend on each other, so half of them pass at a time.
       for (uint32_t row = 0; row < kKeyDim; row += kHalfRows) {
-        TakeHalf();
+        LoadState();
         if (row == 0) {
-          RequestHalf(task, kHalfRows);
+          PrefetchState(task, kHalfRows);
         } else if (next.exists) {
-          RequestHalf(next, 0);
+          PrefetchState(next, 0);
         }
-        if (folded > 0) {
-          Advance(old, 0, folded, row);
-          SaveHalf(task.source, task, row);
+        // 2. Replay: S = S * decay + sum of u k^T over the accepted tokens
+        if (replayed > 0) {
+          UpdateState(accepted, 0, replayed, row);
+          StoreState(task.source, task, row);
         }
-        Verify(fresh, row);
-        for (uint32_t t = 0; t < fresh.count && !tiling_.replay; ++t) {
-          Advance(fresh, t, 1, row);
-          SaveHalf(tasks_.Slot(task.sequence, t), task, row);
+        // 3. u = beta (v - k S^T - Akk u);  o = q S^T + Aqk u
+        DeltaRule(tokens, row);
+        // 4. With a slot for each token: S = S * decay[t] + u[t] k[t]^T, stored in that token's slot
+        for (uint32_t t = 0; t < tokens.count && !tiling_.replay; ++t) {
+          UpdateState(tokens, t, 1, row);
+          StoreState(tasks_.Slot(task.sequence, t), task, row);
           Barrier();
         }
       }
-      if (folded > 0) oldRecords_.Release();
-      if (fresh.count == 0) continue;
-      if (tiling_.replay) outbox_.Store(RecordRows(task, fresh.count), fresh.data, sizeof(float));
-      tokens_.Finish(task);
+      if (replayed > 0) oldRecords_.Release();
+      if (tokens.count == 0) continue;
+      // 5. Replay: store (k, u, decay) for the next step
+      if (tiling_.replay) outQueue_.Store(RecordRows(task, tokens.count), tokens.data, sizeof(float));
+      // 6. out = RMSNorm(o) * weight * sigmoid(output gate)
+      tokens_.GatedRmsNorm(task);
     }
   }
 
@@ -74,25 +82,25 @@ class Kernel {
     return records_.Rows(task.records, task.tokens.head, 0, 3, count * kKeyDim);
   }
 
-  __aicore__ inline void RequestHalf(const Task& task, uint32_t first) {
+  __aicore__ inline void PrefetchState(const Task& task, uint32_t first) {
     for (uint32_t row = first; row < first + kHalfRows; row += kTileRows) {
       statesIn_.Request(pool_.Rows(task.source, task.tokens.head, row, kTileRows));
     }
   }
 
-  __aicore__ inline void TakeHalf() {
+  __aicore__ inline void LoadState() {
     for (uint32_t row = 0; row < kHalfRows; row += kTileRows) {
       statesIn_.Unpack(State::Get()[row * kKeyDim], pool_.ElementBytes(), kTileRows * kKeyDim);
     }
     Barrier();
   }
 
-  // Two tiles go round the outbox once, so a later store to the same slot cannot overtake these.
-  __aicore__ inline void SaveHalf(int64_t slot, const Task& task, uint32_t first) {
+  // Two tiles go round the output queue once, so a later store to the same slot cannot overtake these.
+  __aicore__ inline void StoreState(int64_t slot, const Task& task, uint32_t first) {
     if (!pool_.Holds(slot)) return;
     for (uint32_t row = 0; row < kHalfRows; row += kTileRows) {
-      outbox_.Store(pool_.Rows(slot, task.tokens.head, first + row, kTileRows), State::Get()[row * kKeyDim],
-                    pool_.ElementBytes());
+      outQueue_.Store(pool_.Rows(slot, task.tokens.head, first + row, kTileRows), State::Get()[row * kKeyDim],
+                      pool_.ElementBytes());
     }
   }
 
@@ -106,8 +114,8 @@ class Kernel {
   }
 
   // S = S * decay[first] + the sum of u k^T over `count` tokens.
-  __aicore__ static inline void Advance(const RecordView& records, uint32_t first, uint32_t count,
-                                        uint32_t row) {
+  __aicore__ static inline void UpdateState(const RecordView& records, uint32_t first, uint32_t count,
+                                            uint32_t row) {
     constexpr uint32_t kColumn = kHalfRows * kBlockFloats;
     static_assert(kTokens * kColumn * sizeof(float) <= Scratch::kBytes);
     MulByRow(State::Get(), State::Get(), records.Decay(first), kHalfRows);
@@ -120,16 +128,16 @@ class Kernel {
     Barrier();
   }
 
-  // Turns this half of each v into u, and leaves this half of each output in its query's reading.
-  __aicore__ static inline void Verify(const RecordView& records, uint32_t row) {
-    const Floats readings = Readings::Get()[row];
-    for (uint32_t probe = 0; probe < 2 * records.count; ++probe) {
-      Dots(readings[probe * kKeyDim], State::Get(), Probes::Get()[probe * kKeyDim], 0, kHalfRows,
-           Scratch::Get());
+  // Turns this half of each v into u, and this half of each q S^T into o.
+  __aicore__ static inline void DeltaRule(const RecordView& records, uint32_t row) {
+    const Floats products = KqS::Get()[row];
+    for (uint32_t i = 0; i < 2 * records.count; ++i) {
+      Dots(products[i * kKeyDim], State::Get(), Kq::Get()[i * kKeyDim], 0, kHalfRows, Scratch::Get());
     }
     Barrier();
     for (uint32_t j = 0; j < records.count; ++j) {
-      const Floats u = records.Update(j)[row], later = readings[2 * j * kKeyDim];
+      // u[j] is complete once the earlier tokens have added to its row, and then adds to the later rows.
+      const Floats u = records.Update(j)[row], later = products[2 * j * kKeyDim];
       const uint32_t rows = 2 * (records.count - j);
       ToColumn(Scratch::Get(), Scores::Get()[j * 2 * kTokens], rows);
       Sub(u, u, later, kHalfRows);
@@ -143,9 +151,9 @@ class Kernel {
 
   const KdaDecodeTiling& tiling_;
   const StatePool pool_, records_;
-  Outbox<Out> outbox_;
-  Inbox<StatesIn> statesIn_;
-  Inbox<OldRecords, StatesIn::kSlots + TokensIn::kSlots> oldRecords_;
+  OutQueue<Out> outQueue_;
+  InQueue<StatesIn> statesIn_;
+  InQueue<OldRecords, StatesIn::kSlots + TokensIn::kSlots> oldRecords_;
   Tasks tasks_;
   TokenStage tokens_;
 };
@@ -155,8 +163,8 @@ class Kernel {
 
 extern "C" __global__ __aicore__ void kda_decode_k3(
     GM_ADDR qkv, GM_ADDR gate, GM_ADDR beta, GM_ADDR outputGate, GM_ADDR convWeight, GM_ADDR normWeight,
-    GM_ADDR aLog, GM_ADDR dtBias, GM_ADDR histories, GM_ADDR state, GM_ADDR offsets, GM_ADDR slots,
-    GM_ADDR records, GM_ADDR accepted, GM_ADDR out, GM_ADDR historiesOut, GM_ADDR stateOut,
+    GM_ADDR aLog, GM_ADDR dtBias, GM_ADDR convState, GM_ADDR state, GM_ADDR offsets, GM_ADDR slots,
+    GM_ADDR records, GM_ADDR accepted, GM_ADDR out, GM_ADDR convStateOut, GM_ADDR stateOut,
     GM_ADDR recordsOut, GM_ADDR workspace, GM_ADDR tilingData) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   REGISTER_TILING_DEFAULT(k3::KdaDecodeTiling);
@@ -166,7 +174,7 @@ extern "C" __global__ __aicore__ void kda_decode_k3(
                                  outputGate,
                                  convWeight,
                                  normWeight,
-                                 historiesOut,
+                                 convStateOut,
                                  recordsOut,
                                  accepted};
   k3::decode::Kernel kernel(at, tiling);

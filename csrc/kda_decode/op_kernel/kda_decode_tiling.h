@@ -11,7 +11,7 @@ struct KdaDecodeTiling {
   // Its q, k and v are the three parts of the packed projection.
   KdaArguments kda;
   TokenLayout outputGate;
-  PoolArguments histories;
+  PoolArguments convState;
   // The rows of a head are the keys, the updates u and the decays, `steps` tokens of each.
   PoolArguments records;
   int32_t steps;  // the most tokens in a sequence

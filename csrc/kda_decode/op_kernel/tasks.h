@@ -12,13 +12,13 @@ struct Task {
   bool exists;
   TokenRange tokens;
   int64_t sequence;
-  int64_t home;     // the slot of the history
+  int64_t home;     // the slot of the conv state
   int64_t records;  // the slot of the records
   int64_t source;   // the slot of the state to start from
   uint32_t accepted;
 
-  // The history holds the last step's tokens, of which those after the accepted ones do not count.
-  __aicore__ inline uint32_t HistoryRow() const { return accepted > 0 ? accepted - 1 : 0; }
+  // The conv state holds the last step's tokens, of which those after the accepted ones do not count.
+  __aicore__ inline uint32_t ConvStateRow() const { return accepted > 0 ? accepted - 1 : 0; }
 };
 
 class Tasks {
@@ -40,8 +40,8 @@ class Tasks {
   }
 
   // Passes over padding, whose output it zeroes.
-  template <typename Outbox>
-  __aicore__ inline Task Next(Outbox& outbox) {
+  template <typename OutQueue>
+  __aicore__ inline Task Next(OutQueue& outQueue) {
     while (next_ < end_) {
       const int64_t index = next_ / tiling_.kda.heads;
       const int32_t head = next_++ % tiling_.kda.heads;
@@ -52,12 +52,12 @@ class Tasks {
       Task task{false, sequence_.Tokens(head, 0, tiling_.steps), index, Slot(index, 0), 0,
                 -1,    static_cast<uint32_t>(accepted)};
       if (accepted >= least && accepted <= tiling_.steps && sequence_.Length() <= tiling_.steps) {
-        task.source = Slot(index, task.HistoryRow());
+        task.source = Slot(index, task.ConvStateRow());
       }
       if (tiling_.replay) task.records = slots_.GetValue((index + 1) * tiling_.slotColumns - 1);
       const bool noRecords = tiling_.replay && (task.records < 0 || task.records >= tiling_.records.slots);
       const bool padding = !pool_.Holds(task.home) || !pool_.Holds(task.source) || noRecords;
-      sequence_.ZeroUnused(outbox, out_, padding, head, kKeyDim);
+      sequence_.ZeroUnused(outQueue, out_, padding, head, kKeyDim);
       // Without tokens, the replay form still has records to fold in.
       task.exists = !padding && (task.tokens.count > 0 || (tiling_.replay && accepted > 0));
       if (task.exists) return task;

@@ -13,25 +13,25 @@ struct Addresses {
   GM_ADDR outputGate;
   GM_ADDR convWeight;
   GM_ADDR normWeight;
-  GM_ADDR histories;
+  GM_ADDR convState;
   GM_ADDR records;
   GM_ADDR accepted;
 };
 
 class TokenStage {
  public:
-  __aicore__ inline TokenStage(const Addresses& at, const KdaDecodeTiling& tiling, Outbox<Out>& outbox)
+  __aicore__ inline TokenStage(const Addresses& at, const KdaDecodeTiling& tiling, OutQueue<Out>& outQueue)
       : tiling_(tiling),
-        outbox_(outbox),
+        outQueue_(outQueue),
         inputs_(at.kda, tiling.kda),
         outputGate_(at.outputGate, tiling.outputGate),
         out_(at.kda.out, tiling.kda.out),
-        histories_(at.histories, tiling.histories),
+        convState_(at.convState, tiling.convState),
         convWeight_(Global(at.convWeight)),
         normWeight_(Global(at.normWeight)) {}
 
-  __aicore__ inline void Request(const Task& task) {
-    const Raw raw = inbox_.Acquire<uint8_t>();
+  __aicore__ inline void Prefetch(const Task& task) {
+    const Raw raw = inQueue_.Acquire<uint8_t>();
     const TokenRange& range = task.tokens;
     const int64_t tapStride = int64_t{kParts} * tiling_.kda.heads * kRowBytes;
     for (uint32_t part = 0; part < kParts; ++part) {
@@ -39,9 +39,9 @@ class TokenStage {
       const Raw inputs = raw[kRawInputs + part * kRawPartBytes];
       CopyIn(raw[kRawTaps + part * kTaps * kRowBytes],
              {convWeight_[column * sizeof(float)], kTaps, kRowBytes, tapStride});
-      CopyIn(inputs, histories_.Rows(task.home, 0, task.HistoryRow(), kHistory, kKeyDim, column));
+      CopyIn(inputs, convState_.Rows(task.home, 0, task.ConvStateRow(), kConvStateRows, kKeyDim, column));
       if (range.count == 0) continue;
-      CopyIn(inputs[kHistory * kNarrowRow],
+      CopyIn(inputs[kConvStateRows * kNarrowRow],
              inputs_.q.Rows(range, kKeyDim, Column(task, part) - Column(task, 0)));
     }
     if (range.count > 0) {
@@ -51,19 +51,19 @@ class TokenStage {
       CopyIn(raw[kRawBetas], inputs_.beta.Rows(range, 1));
       inputs_.gate.CopyConstants(raw[kRawConstants], range.head);
     }
-    inbox_.Publish();
+    inQueue_.Publish();
   }
 
-  // Leaves the records with v in place of u, the probes decayed from the first token, and their scores.
-  __aicore__ inline void Activate(const Task& task) {
-    const Raw raw = inbox_.Receive<uint8_t>();
+  // Leaves the records with v in place of u, k and q decayed from the first token, and Akk and Aqk.
+  __aicore__ inline void Prepare(const Task& task) {
+    const Raw raw = inQueue_.Receive<uint8_t>();
     const uint32_t count = task.tokens.count, size = count * kKeyDim;
-    SaveHistory(task, raw);
+    SaveConvState(task, raw);
     if (count == 0) {
-      inbox_.Release();
+      inQueue_.Release();
       return;
     }
-    // The state is not here yet, so its buffer holds the probes, the values and the output gates in a row,
+    // The state is not here yet, so its buffer holds k and q, the values and the output gates in a row,
     // and one sigmoid serves the SiLU of the first two and the gating of the norm's weight.
     const RecordView records{Records::Get(), count};
     const Floats x = State::Get(), numerators = x[4 * kTokens * kKeyDim], scratch = Scratch::Get();
@@ -71,8 +71,8 @@ class TokenStage {
     ToFloats(x[3 * size], raw[kRawOutputGate], sizeof(bfloat16_t), size);
     ToFloats(records.Decay(), raw[kRawGate], sizeof(bfloat16_t), size);
     inputs_.gate.ToDecay(records.Decay(), count, raw[kRawConstants], scratch);
-    inputs_.ActivateBeta(Readings::Get(), kTokens, raw[kRawBetas], count, scratch);
-    ToColumn(Betas::Get(), Readings::Get(), count);
+    inputs_.ActivateBeta(KqS::Get(), kTokens, raw[kRawBetas], count, scratch);
+    ToColumn(Betas::Get(), KqS::Get(), count);
     // Scores are broadcast eight at a time.
     Duplicate(Scores::Get(), 0.0f, count * 2 * kTokens);
     DataCopy(numerators, x, 3 * size);
@@ -80,30 +80,30 @@ class TokenStage {
     MulBySigmoid(x, numerators, 4 * size, scratch);
     Barrier();
     MulByRow(OutputGates::Get(), x[3 * size], raw[kRawNormWeight].ReinterpretCast<float>(), count);
-    inbox_.Release();
+    inQueue_.Release();
 
     DataCopy(records.Update(), x[2 * size], size);
     Normalise(x, 2 * count, 1.0f, kL2Epsilon, scratch);
     Barrier();
-    DataCopy(Probes::Get(), x, 2 * size);
+    DataCopy(Kq::Get(), x, 2 * size);
     TakeAlternateRows(records.Key(), x, count);
     Barrier();
-    ScoreProbes(records);
+    ComputeScores(records);
   }
 
   // RMSNorm(o) * weight * sigmoid(gate). The queries went unscaled, which only the epsilon can tell.
-  __aicore__ inline void Finish(const Task& task) {
+  __aicore__ inline void GatedRmsNorm(const Task& task) {
     constexpr float kRootOfDim = 11.313708498984761f;
     const uint32_t count = task.tokens.count;
-    const Floats o = Probes::Get();
-    TakeAlternateRows(o, Readings::Get()[kKeyDim], count);
+    const Floats o = Kq::Get();
+    TakeAlternateRows(o, KqS::Get()[kKeyDim], count);
     Barrier();
     Normalise(o, count, kRootOfDim, tiling_.normEpsilon * static_cast<float>(int32_t{kKeyDim * kKeyDim}),
               Scratch::Get());
     Barrier();
     Mul(o, o, OutputGates::Get(), count * kKeyDim);
     Barrier();
-    outbox_.Store(out_.Rows(task.tokens, kKeyDim), o, sizeof(bfloat16_t));
+    outQueue_.Store(out_.Rows(task.tokens, kKeyDim), o, sizeof(bfloat16_t));
   }
 
  private:
@@ -112,50 +112,51 @@ class TokenStage {
   }
 
   // The first token is always accepted, so the oldest input can go. The next step picks three of the rest.
-  __aicore__ inline void SaveHistory(const Task& task, const Raw& raw) {
+  __aicore__ inline void SaveConvState(const Task& task, const Raw& raw) {
     const uint32_t dropped = Lesser<uint32_t>(task.tokens.count, 1);
-    const uint32_t rows = kHistory + task.tokens.count - dropped;
-    const Raw kept = outbox_.Acquire<uint8_t>();
+    const uint32_t rows = kConvStateRows + task.tokens.count - dropped;
+    const Raw kept = outQueue_.Acquire<uint8_t>();
     DataCopy(kept, raw[kRawInputs + dropped * kNarrowRow],
              DataCopyParams(kParts, rows * kNarrowRow / kBlockBytes,
                             (kRawPartBytes - rows * kNarrowRow) / kBlockBytes, 0));
-    outbox_.HandOver();
+    outQueue_.HandOver();
     for (uint32_t part = 0; part < kParts; ++part) {
-      CopyOut(histories_.Rows(task.home, 0, 0, rows, kKeyDim, Column(task, part)),
+      CopyOut(convState_.Rows(task.home, 0, 0, rows, kKeyDim, Column(task, part)),
               kept[part * rows * kNarrowRow]);
     }
-    outbox_.Recycle();
+    outQueue_.Recycle();
   }
 
   // Writes each token's key and query, and after them all the values.
   __aicore__ static inline void ConvolveParts(const Floats& y, const Raw& raw, uint32_t count) {
     for (uint32_t part = 0; part < kParts; ++part) {
-      const Floats x = Scratch::Get()[part * (kHistory + kTokens) * kKeyDim];
+      const Floats x = Scratch::Get()[part * (kConvStateRows + kTokens) * kKeyDim];
       const Floats taps = raw[kRawTaps + part * kTaps * kRowBytes].ReinterpretCast<float>();
-      ToFloats(x, raw[kRawInputs + part * kRawPartBytes], sizeof(bfloat16_t), (kHistory + count) * kKeyDim);
+      ToFloats(x, raw[kRawInputs + part * kRawPartBytes], sizeof(bfloat16_t),
+               (kConvStateRows + count) * kKeyDim);
       const uint32_t firstRow = part < 2 ? 1 - part : 2 * count;
       Convolve(y[firstRow * kKeyDim], (part < 2 ? 2 : 1) * kKeyDim, x, taps, count, kKeyDim);
     }
   }
 
-  // From the last token back, the probes from token j on meet key j, and then take on its decay.
-  __aicore__ static inline void ScoreProbes(const RecordView& records) {
+  // From the last token back, each k and q from token j on meets key j, and then takes on its decay.
+  __aicore__ static inline void ComputeScores(const RecordView& records) {
     for (uint32_t j = records.count; j-- > 0;) {
-      const Floats probes = Probes::Get()[2 * j * kKeyDim];
+      const Floats later = Kq::Get()[2 * j * kKeyDim];
       const uint32_t rows = 2 * (records.count - j);
-      Dots(Scores::Get()[j * 2 * kTokens], probes, records.Key(j), 0, rows, Scratch::Get());
-      MulByRow(probes, probes, records.Decay(j), rows);
+      Dots(Scores::Get()[j * 2 * kTokens], later, records.Key(j), 0, rows, Scratch::Get());
+      MulByRow(later, later, records.Decay(j), rows);
       Barrier();
     }
   }
 
   const KdaDecodeTiling& tiling_;
-  Outbox<Out>& outbox_;
+  OutQueue<Out>& outQueue_;
   const KdaInputs inputs_;
   const TokenTensor outputGate_, out_;
-  const StatePool histories_;
+  const StatePool convState_;
   Bytes convWeight_, normWeight_;
-  Inbox<TokensIn, StatesIn::kSlots> inbox_;
+  InQueue<TokensIn, StatesIn::kSlots> inQueue_;
 };
 
 }  // namespace decode

@@ -17,7 +17,7 @@ constexpr uint32_t kNarrowRow = kKeyDim * sizeof(bfloat16_t);
 // All that a task needs of its tokens arrives in one slot. Byte offsets:
 constexpr uint32_t kRawTaps = 0;
 constexpr uint32_t kRawInputs = kRawTaps + kParts * kTaps * kRowBytes;
-constexpr uint32_t kRawPartBytes = (kHistory + kTokens) * kNarrowRow;
+constexpr uint32_t kRawPartBytes = (kConvStateRows + kTokens) * kNarrowRow;
 constexpr uint32_t kRawGate = kRawInputs + kParts * kRawPartBytes;
 constexpr uint32_t kRawOutputGate = kRawGate + kTokens * kNarrowRow;
 constexpr uint32_t kRawNormWeight = kRawOutputGate + kTokens * kNarrowRow;
@@ -30,11 +30,11 @@ using State = InUb<Out::kEnd, kHalfRows * kRowBytes>;
 using OldRecords = InUb<State::kEnd + kBankSkew, 3 * kTokens * kRowBytes>;
 using Records = InUb<OldRecords::kEnd, 3 * kTokens * kRowBytes>;
 // Row 2t is token t's key and row 2t + 1 its query.
-using Probes = InUb<Records::kEnd, 2 * kTokens * kRowBytes>;
-// What each probe reads from the state, which becomes the output in the odd rows.
-using Readings = InUb<Probes::kEnd, 2 * kTokens * kRowBytes>;
-using OutputGates = InUb<Readings::kEnd, kTokens * kRowBytes>;
-// For each token j, a column with the scores of its key against the probes from row 2j on.
+using Kq = InUb<Records::kEnd, 2 * kTokens * kRowBytes>;
+// [k; q] S^T. The odd rows become the outputs.
+using KqS = InUb<Kq::kEnd, 2 * kTokens * kRowBytes>;
+using OutputGates = InUb<KqS::kEnd, kTokens * kRowBytes>;
+// Akk and Aqk: for each token j, a column with the scores of its key against the rows of Kq from 2j on.
 using Scores = InUb<OutputGates::kEnd, kTokens * 2 * kTokens * sizeof(float)>;
 using Scratch = InUb<Scores::kEnd, KdaInputs::kScratchBytes>;
 using Betas = InUb<Scratch::kEnd, kTokens * kBlockBytes>;

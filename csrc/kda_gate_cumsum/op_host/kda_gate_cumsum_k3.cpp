@@ -61,9 +61,9 @@ class KdaGateCumsumK3 : public OpDef {
     k3::Declare(Input("dt_bias"), fp32, OPTIONAL);
     k3::Declare(Input("cu_seqlens"), int32, OPTIONAL);
     k3::Declare(Output("out"), fp32);
-    Attr("sizes").AttrType(REQUIRED).ListInt();  // B, T, HV
+    Attr("sizes").AttrType(REQUIRED).ListInt();    // B, T, HV
     Attr("strides").AttrType(REQUIRED).ListInt();  // by batch, token and head, for x and then for out
-    Attr("gate_form").AttrType(REQUIRED).Int();  // 0 given, 1 bounded, 2 softplus
+    Attr("gate_form").AttrType(REQUIRED).Int();    // 0 given, 1 bounded, 2 softplus
     Attr("lower_bound").AttrType(REQUIRED).Float();
     Attr("chunk_size").AttrType(REQUIRED).Int();
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);

@@ -31,7 +31,7 @@ class Kernel {
     int64_t task = GetBlockIdx();
     for (; !sequence_.Done(); sequence_.Next()) {
       for (int32_t head = GetBlockIdx(); head < heads; head += GetBlockNum()) {
-        sequence_.ZeroUnused(outbox_, out_, false, head, kKeyDim);
+        sequence_.ZeroUnused(outQueue_, out_, false, head, kKeyDim);
       }
       const int64_t tasks = DivideUp<int64_t>(sequence_.Length(), tiling_.chunkSize) * heads;
       for (; task < tasks; task += GetBlockNum()) SumChunk(task / heads * tiling_.chunkSize, task % heads);
@@ -48,7 +48,7 @@ class Kernel {
     for (int64_t token = first; token < end; token += kTokens) {
       const TokenRange range = sequence_.Tokens(head, token, kTokens);
       const uint32_t count = range.count * kKeyDim;
-      inbox_.Load(Tiles::Get(0), gate_.input.Rows(range, kKeyDim), gate_.input.ElementBytes());
+      inQueue_.Load(Tiles::Get(0), gate_.input.Rows(range, kKeyDim), gate_.input.ElementBytes());
       gate_.ToLogDecay(Tiles::Get(0), range.count, constants, Scratch::Get());
       if (token > first) {
         Add(Tiles::Get(0), Tiles::Get(0), Carry::Get(), kKeyDim);
@@ -56,8 +56,8 @@ class Kernel {
       }
       const Floats sums = SumTile(count);
       DataCopy(Carry::Get(), sums[count - kKeyDim], kKeyDim);
-      Muls(outbox_.Acquire<float>(), sums, kLog2E, count);
-      outbox_.Send(out_.Rows(range, kKeyDim));
+      Muls(outQueue_.Acquire<float>(), sums, kLog2E, count);
+      outQueue_.Send(out_.Rows(range, kKeyDim));
       Barrier();
     }
     constants_.Recycle();
@@ -78,9 +78,9 @@ class Kernel {
   const Gate& gate_;
   TokenTensor out_;
   Sequences sequence_;
-  Inbox<In> inbox_;
-  Inbox<Constants, In::kSlots> constants_;
-  Outbox<Out> outbox_;
+  InQueue<In> inQueue_;
+  InQueue<Constants, In::kSlots> constants_;
+  OutQueue<Out> outQueue_;
 };
 
 }  // namespace gate_cumsum

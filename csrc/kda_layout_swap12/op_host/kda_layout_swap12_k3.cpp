@@ -60,7 +60,7 @@ class KdaLayoutSwap12K3 : public OpDef {
  public:
   explicit KdaLayoutSwap12K3(const char* name) : OpDef(name) {
     const k3::Types types = {ge::DT_FLOAT, ge::DT_FLOAT16, ge::DT_BF16};
-    k3::Declare(Input("x"), types);  // [B, M, N, D]
+    k3::Declare(Input("x"), types);     // [B, M, N, D]
     k3::Declare(Output("out"), types);  // [B, N, M, D]
     SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
     AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");

@@ -1,5 +1,5 @@
 // MlaPrologV3's definition, shape inference and tiling.
-#include "cut.h"
+#include "tile_search.h"
 
 namespace k3 {
 namespace prolog {
@@ -191,9 +191,11 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const int64_t cores = std::min<int64_t>(
       platform.GetCoreNumAic(), DivideUp(weights * DivideUp(window, kMaxTileRows), kLeastWeightsPerCore));
   t.window = window;
-  t.down = BestSplitCut(window, t.down.depth, t.qRank + t.kvRank + t.ropeDim, BytesOf(*context, kX), cores);
-  t.up = BestCut(window, t.qRank, t.heads * (t.nopeDim + t.ropeDim), BytesOf(*context, kWeightUq), 1, cores);
-  t.absorb = BestCut(window, t.heads * t.nopeDim, t.kvRank, BytesOf(*context, kWeightUk), t.heads, cores);
+  t.down =
+      BestSplitKTiling(window, t.down.depth, t.qRank + t.kvRank + t.ropeDim, BytesOf(*context, kX), cores);
+  t.up =
+      BestTiling(window, t.qRank, t.heads * (t.nopeDim + t.ropeDim), BytesOf(*context, kWeightUq), 1, cores);
+  t.absorb = BestTiling(window, t.heads * t.nopeDim, t.kvRank, BytesOf(*context, kWeightUk), t.heads, cores);
 
   const int64_t queries = RoundUp(window * t.up.width, kLineBytes);
   t.querySumsOffset = queries * sizeof(uint16_t);
@@ -213,9 +215,9 @@ namespace ops {
 
 // MLA's prolog. docs/source/mla-prolog.md gives the maths and the limits.
 //
-// `x` and the caches are flat storage. The weights are plain tensors that hold FRACTAL_NZ, but `weight_uk` lies
-// by rows. An int8 weight has a scale for each column. A token whose slot is not in the cache is not written.
-// `cache` holds the pages, the page size, and then the page and token strides of each cache.
+// `x` and the caches are flat storage. The weights are plain tensors that hold FRACTAL_NZ, but `weight_uk`
+// lies by rows. An int8 weight has a scale for each column. A token whose slot is not in the cache is not
+// written. `cache` holds the pages, the page size, and then the page and token strides of each cache.
 class MlaPrologV3K3 : public OpDef {
  public:
   explicit MlaPrologV3K3(const char* name) : OpDef(name) {
@@ -223,10 +225,10 @@ class MlaPrologV3K3 : public OpDef {
     const k3::Types bf16(3, ge::DT_BF16), fp32(3, ge::DT_FLOAT), int64(3, ge::DT_INT64);
     const k3::Types down = {ge::DT_BF16, ge::DT_BF16, ge::DT_INT8};
     const k3::Types up = {ge::DT_BF16, ge::DT_INT8, ge::DT_INT8};
-    k3::Declare(Input("x"), down);  // [T, He]
-    k3::Declare(Input("weight_dq"), down);  // [He, Hcq]
-    k3::Declare(Input("weight_uq_qr"), up);  // [Hcq, N (D + Dr)]
-    k3::Declare(Input("weight_uk"), bf16);  // [N, D, Hckv]
+    k3::Declare(Input("x"), down);              // [T, He]
+    k3::Declare(Input("weight_dq"), down);      // [He, Hcq]
+    k3::Declare(Input("weight_uq_qr"), up);     // [Hcq, N (D + Dr)]
+    k3::Declare(Input("weight_uk"), bf16);      // [N, D, Hckv]
     k3::Declare(Input("weight_dkv_kr"), down);  // [He, Hckv + Dr]
     k3::Declare(Input("gamma_cq"), bf16);
     k3::Declare(Input("gamma_ckv"), bf16);
@@ -240,13 +242,13 @@ class MlaPrologV3K3 : public OpDef {
     k3::Declare(Input("uq_qr_scales"), fp32, OPTIONAL);
     k3::Declare(Input("dkv_kr_scales"), fp32, OPTIONAL);
     k3::Declare(Input("smoothing"), fp32, OPTIONAL);
-    k3::Declare(Output("query"), bf16);  // [T, N, Hckv]
-    k3::Declare(Output("query_rope"), bf16);  // [T, N, Dr]
-    k3::Declare(Output("query_norm"), up);  // [T, Hcq]
+    k3::Declare(Output("query"), bf16);              // [T, N, Hckv]
+    k3::Declare(Output("query_rope"), bf16);         // [T, N, Dr]
+    k3::Declare(Output("query_norm"), up);           // [T, Hcq]
     k3::Declare(Output("query_norm_scales"), fp32);  // [T, 1], written if query_norm is int8
     k3::Declare(Output("kv_cache"), bf16);
     k3::Declare(Output("kr_cache"), bf16);
-    Attr("sizes").AttrType(REQUIRED).ListInt();  // T, He, Hcq, Hckv, N, D, Dr
+    Attr("sizes").AttrType(REQUIRED).ListInt();     // T, He, Hcq, Hckv, N, D, Dr
     Attr("token_stride").AttrType(REQUIRED).Int();  // of x
     Attr("cache").AttrType(REQUIRED).ListInt();
     Attr("cache_is_nz").AttrType(REQUIRED).Bool();

@@ -17,9 +17,9 @@ constexpr uint32_t kTokenSlotBytes = 64 * 1024;
 constexpr uint32_t kOperandBytes = 32 * 1024;
 constexpr uint32_t kSumBytes = 128 * 1024;
 
-// A product of tokens with a weight [depth, width], and how it is cut. The weight's rows come in parts, each
-// with sums of its own: the heads of the absorption, or shares of the down projection's depth.
-struct Cut {
+// A product of tokens with a weight [depth, width], and how it is tiled. The weight's rows come in parts,
+// each with sums of its own: the heads of the absorption, or shares of the down projection's depth.
+struct MatmulTiling {
   uint32_t depth;
   uint32_t width;
   uint32_t elementBytes;
@@ -51,9 +51,9 @@ struct MlaPrologV3Tiling {
   prolog::CacheStrides krCache;
   int64_t querySumsOffset;
   int64_t latentSumsOffset;
-  prolog::Cut down;
-  prolog::Cut up;
-  prolog::Cut absorb;
+  prolog::MatmulTiling down;
+  prolog::MatmulTiling up;
+  prolog::MatmulTiling absorb;
   uint32_t window;
   uint32_t qRank;
   uint32_t kvRank;

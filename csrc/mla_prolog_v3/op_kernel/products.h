@@ -23,7 +23,7 @@ struct Weight {
 };
 
 struct Product {
-  const Cut& cut;
+  const MatmulTiling& tiling;
   GmRows tokens;
   uint32_t partStride;  // in a token's row, from one part's first element to the next one's
   Weight weight;
@@ -34,12 +34,12 @@ struct Product {
 class Step {
  public:
   __aicore__ inline explicit Step(const Product& product)
-      : cut_(product.cut), tokens_(product.tokens.count), tile_(GetBlockIdx()) {
+      : tiling_(product.tiling), tokens_(product.tokens.count), tile_(GetBlockIdx()) {
     Place();
   }
 
   __aicore__ inline bool Done() const { return row >= tokens_; }
-  __aicore__ inline uint32_t Depth() const { return Lesser(cut_.stepDepth, partDepth_ - k); }
+  __aicore__ inline uint32_t Depth() const { return Lesser(tiling_.stepDepth, partDepth_ - k); }
   __aicore__ inline uint32_t PaddedRows() const { return DivideUp(rows, kFractalSide) * kFractalSide; }
   // The cube takes no single row, so a lone token is loaded twice.
   __aicore__ inline uint32_t Copies() const { return rows == 1 ? 2 : 1; }
@@ -58,17 +58,17 @@ class Step {
 
  private:
   __aicore__ inline void Place() {
-    const uint32_t across = DivideUp(cut_.width, cut_.tileColumns);
-    column = tile_ % across * cut_.tileColumns;
-    part = tile_ / across % cut_.parts;
-    row = tile_ / across / cut_.parts * cut_.tileRows;
-    columns = Lesser(cut_.tileColumns, cut_.width - column);
-    rows = Lesser(cut_.tileRows, tokens_ - row);
-    partDepth_ = Lesser(cut_.partDepth, cut_.depth - part * cut_.partDepth);
+    const uint32_t across = DivideUp(tiling_.width, tiling_.tileColumns);
+    column = tile_ % across * tiling_.tileColumns;
+    part = tile_ / across % tiling_.parts;
+    row = tile_ / across / tiling_.parts * tiling_.tileRows;
+    columns = Lesser(tiling_.tileColumns, tiling_.width - column);
+    rows = Lesser(tiling_.tileRows, tokens_ - row);
+    partDepth_ = Lesser(tiling_.partDepth, tiling_.depth - part * tiling_.partDepth);
     k = 0;
   }
 
-  const Cut& cut_;
+  const MatmulTiling& tiling_;
   const uint32_t tokens_;
   uint32_t tile_;
   uint32_t partDepth_;
@@ -98,10 +98,10 @@ class Products {
         }
         RequestTokens(product, next);
       }
-      if (IsInt8(product.cut)) {
-        Accumulate<int8_t>(step, product.cut.cubeDepth);
+      if (IsInt8(product.tiling)) {
+        Accumulate<int8_t>(step, product.tiling.cubeDepth);
       } else {
-        Accumulate<bfloat16_t>(step, product.cut.cubeDepth);
+        Accumulate<bfloat16_t>(step, product.tiling.cubeDepth);
       }
       if (step.EndsTile()) Store(product, step);
     }
@@ -109,36 +109,37 @@ class Products {
 
  private:
   __aicore__ inline void RequestWeights(const Product& product, const Step& step) {
-    const Cut& cut = product.cut;
+    const MatmulTiling& tiling = product.tiling;
     const Weight& weight = product.weight;
     const LocalTensor<bfloat16_t> slot = weights_.Acquire<bfloat16_t>();
-    const uint32_t row = step.part * cut.partDepth + step.k;
+    const uint32_t row = step.part * tiling.partDepth + step.k;
     if (weight.packed) {
       const uint32_t end = step.column + step.columns;
-      const uint32_t seam = Lesser(end, Greater(step.column, weight.leftColumns));
-      LoadPacked(slot, weight.left, cut, row, step.Depth(), step.column, seam - step.column);
-      LoadPacked(slot[(seam - step.column) * cut.elementBytes / kBf16 * step.Depth()], weight.right, cut, row,
-                 step.Depth(), seam - weight.leftColumns, end - seam);
+      const uint32_t boundary = Lesser(end, Greater(step.column, weight.leftColumns));
+      LoadPacked(slot, weight.left, tiling, row, step.Depth(), step.column, boundary - step.column);
+      LoadPacked(slot[(boundary - step.column) * tiling.elementBytes / kBf16 * step.Depth()], weight.right,
+                 tiling, row, step.Depth(), boundary - weight.leftColumns, end - boundary);
     } else {
-      const Bytes corner = Global(weight.left)[(uint64_t{row} * cut.width + step.column) * kBf16];
-      LoadMatrices(slot, {corner, step.Depth(), step.columns * kBf16, cut.width * kBf16});
+      const Bytes corner = Global(weight.left)[(uint64_t{row} * tiling.width + step.column) * kBf16];
+      LoadMatrices(slot, {corner, step.Depth(), step.columns * kBf16, tiling.width * kBf16});
     }
     weights_.Publish();
   }
 
   // A column of fractals is one burst, with a block for each of the weight's rows.
   __aicore__ static inline void LoadPacked(const LocalTensor<bfloat16_t>& target, GM_ADDR weight,
-                                           const Cut& cut, uint32_t row, uint32_t rows, uint32_t column,
-                                           uint32_t columns) {
+                                           const MatmulTiling& tiling, uint32_t row, uint32_t rows,
+                                           uint32_t column, uint32_t columns) {
     if (columns == 0) return;
-    const uint32_t perBlock = kBlockBytes / cut.elementBytes;
-    const Bytes corner = Global(weight)[(uint64_t{column} / perBlock * cut.depth + row) * kBlockBytes];
-    DataCopy(target, As<bfloat16_t>(corner), DataCopyParams(columns / perBlock, rows, cut.depth - rows, 0));
+    const uint32_t perBlock = kBlockBytes / tiling.elementBytes;
+    const Bytes corner = Global(weight)[(uint64_t{column} / perBlock * tiling.depth + row) * kBlockBytes];
+    DataCopy(target, As<bfloat16_t>(corner),
+             DataCopyParams(columns / perBlock, rows, tiling.depth - rows, 0));
   }
 
   __aicore__ inline void RequestTokens(const Product& product, const Step& step) {
     const GmRows& source = product.tokens;
-    const uint32_t elementBytes = product.cut.elementBytes;
+    const uint32_t elementBytes = product.tiling.elementBytes;
     const Bytes corner =
         source.data[step.row * source.stride + (step.part * product.partStride + step.k) * elementBytes];
     const uint32_t rows = step.PaddedRows();
@@ -170,11 +171,12 @@ class Products {
   }
 
   __aicore__ inline void Store(const Product& product, const Step& step) {
-    const Cut& cut = product.cut;
-    const uint32_t sumBytes = product.sums.bytes / (cut.parts * cut.width);
-    const int64_t corner = step.row * product.sums.stride + (step.part * cut.width + step.column) * sumBytes;
+    const MatmulTiling& tiling = product.tiling;
+    const uint32_t sumBytes = product.sums.bytes / (tiling.parts * tiling.width);
+    const int64_t corner =
+        step.row * product.sums.stride + (step.part * tiling.width + step.column) * sumBytes;
     const GmRows target{product.sums.data[corner], step.rows, step.columns * sumBytes, product.sums.stride};
-    if (IsInt8(cut)) {
+    if (IsInt8(tiling)) {
       cube_.Store<int32_t, int32_t>(target);
     } else if (sumBytes == kFloat) {
       cube_.Store<float>(target);
@@ -185,8 +187,8 @@ class Products {
   }
 
   WideCube cube_;
-  L1Inbox<WeightSlots> weights_;
-  L1Inbox<TokenSlots, kStepsInL1> tokens_;
+  L1Queue<WeightSlots> weights_;
+  L1Queue<TokenSlots, kStepsInL1> tokens_;
   uint32_t prefetched_ = 0;
 };
 

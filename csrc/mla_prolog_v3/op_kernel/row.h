@@ -24,17 +24,17 @@ static_assert(kMaxRow <= kRepeatFloats * kRepeatFloats, "two reductions must rea
 
 class Row {
  public:
-  Inbox<InSlots> inbox;
-  Outbox<OutSlots> outbox;
+  InQueue<InSlots> inQueue;
+  OutQueue<OutSlots> outQueue;
   const Floats values = Values::Get();
 
   __aicore__ inline void Load(const Floats& target, const GmRows& source, uint32_t elementBytes) {
-    inbox.Load(target, source, elementBytes);
+    inQueue.Load(target, source, elementBytes);
     Barrier();
   }
 
   __aicore__ inline void Store(const GmRows& target) {
-    outbox.Store(target, values, kBf16);
+    outQueue.Store(target, values, kBf16);
     Barrier();
   }
 
@@ -44,20 +44,20 @@ class Row {
     const LocalTensor<Sum> total = values.ReinterpretCast<Sum>();
     for (uint32_t part = 0; part < parts; ++part) {
       if (part == 0) {
-        DataCopy(total, inbox.Receive<Sum>(), count);
+        DataCopy(total, inQueue.Receive<Sum>(), count);
       } else {
-        Add(total, total, inbox.Receive<Sum>(), count);
+        Add(total, total, inQueue.Receive<Sum>(), count);
       }
-      inbox.Release();
+      inQueue.Release();
       Barrier();
     }
   }
 
   // From int32 sums, with a scale for each column in WeightScales, and one for the token.
   __aicore__ inline void Dequantize(const GmRows& tokenScale, uint32_t count) {
-    inbox.Request(tokenScale);
-    Brcb(Factor::Get(), inbox.Receive<float>(), 1, BrcbRepeatParams(1, kRepeatBlocks));
-    inbox.Release();
+    inQueue.Request(tokenScale);
+    Brcb(Factor::Get(), inQueue.Receive<float>(), 1, BrcbRepeatParams(1, kRepeatBlocks));
+    inQueue.Release();
     Cast(values, values.ReinterpretCast<int32_t>(), RoundMode::CAST_RINT, count);
     Barrier();
     Mul(values, values, WeightScales::Get(), count);
@@ -97,8 +97,8 @@ class Row {
     Barrier();
     Maxs(factor, factor, kLeastNormal, kBlockFloats);
     Barrier();
-    DataCopy(outbox.Acquire<float>(), factor, kBlockFloats);
-    outbox.Send(scale);
+    DataCopy(outQueue.Acquire<float>(), factor, kBlockFloats);
+    outQueue.Send(scale);
     ApplyFactor<true>(count);
     Adds(values, values, kRounder, count);
     Barrier();
@@ -106,8 +106,8 @@ class Row {
     Barrier();
     Cast(Scratch::Get<half>(), values, RoundMode::CAST_RINT, count);
     Barrier();
-    Cast(outbox.Acquire<int8_t>(), Scratch::Get<half>(), RoundMode::CAST_RINT, count);
-    outbox.Send(target);
+    Cast(outQueue.Acquire<int8_t>(), Scratch::Get<half>(), RoundMode::CAST_RINT, count);
+    outQueue.Send(target);
   }
 
   // RoPE on `heads` heads from column `first`: pairs (a, b) become halves [a cos - b sin, b cos + a sin].
@@ -118,7 +118,7 @@ class Row {
     uint64_t kept = 0;
     GatherMask(a, x, kEvenElements, true, heads * width, GatherMaskParams(1, 1, kRepeatBlocks, 0), kept);
     GatherMask(b, x, kOddElements, true, heads * width, GatherMaskParams(1, 1, kRepeatBlocks, 0), kept);
-    inbox.Load(cos, cosines, kBf16);
+    inQueue.Load(cos, cosines, kBf16);
     Load(sin, sines, kBf16);
     const BinaryRepeatParams strides(1, 1, 1, width / kBlockFloats, pairs / kBlockFloats, 0);
     Muls(sin, sin, -1.0f, pairs);

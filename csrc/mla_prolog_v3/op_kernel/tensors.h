@@ -35,7 +35,7 @@ struct Addresses {
   GM_ADDR workspace;
 };
 
-__aicore__ inline bool IsInt8(const Cut& cut) { return cut.elementBytes == 1; }
+__aicore__ inline bool IsInt8(const MatmulTiling& tiling) { return tiling.elementBytes == 1; }
 
 // Each function gives one row per token.
 class Window {

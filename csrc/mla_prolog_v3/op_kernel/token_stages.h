@@ -44,13 +44,13 @@ class TokenStages {
       LoadLatent(token, t_.qRank, width);
       row_.Normalize(t_.kvRank, t_.kvEpsilon);
       Rotate(token, t_.kvRank, 1);
-      Cast(row_.outbox.Acquire<bfloat16_t>(), row_.values, RoundMode::CAST_RINT, width);
+      Cast(row_.outQueue.Acquire<bfloat16_t>(), row_.values, RoundMode::CAST_RINT, width);
       Barrier();
-      row_.outbox.Publish();
-      const LocalTensor<uint8_t> key = row_.outbox.Receive<uint8_t>();
+      row_.outQueue.Publish();
+      const LocalTensor<uint8_t> key = row_.outQueue.Receive<uint8_t>();
       CopyOut(InCache(at_.kvCache, t_.kvCache, slot, t_.kvRank), key);
       CopyOut(InCache(at_.krCache, t_.krCache, slot, t_.ropeDim), key[t_.kvRank * kBf16]);
-      row_.outbox.Release();
+      row_.outQueue.Release();
     }
   }
 
@@ -78,7 +78,7 @@ class TokenStages {
   __aicore__ inline void LoadLatent(uint32_t token, uint32_t column, uint32_t width) {
     const Bytes sums = window_.LatentSums().Slice(token, 1).data;
     for (uint32_t part = 0; part < t_.down.parts; ++part) {
-      row_.inbox.Request(Dense(sums[(part * t_.down.width + column) * kFloat], width * kFloat));
+      row_.inQueue.Request(Dense(sums[(part * t_.down.width + column) * kFloat], width * kFloat));
     }
     if (IsInt8(t_.down)) {
       row_.AddUp<int32_t>(t_.down.parts, width);
@@ -116,7 +116,7 @@ class TokenStages {
       for (uint32_t token = core_; token < window_.Count(); token += cores_) {
         const Bytes source = sums.Slice(token, 1).data;
         if (IsInt8(t_.up)) {
-          row_.inbox.Request({source[first * kFloat], heads, width * kFloat, headDim * kFloat});
+          row_.inQueue.Request({source[first * kFloat], heads, width * kFloat, headDim * kFloat});
           row_.AddUp<int32_t>(1, heads * width);
           row_.Dequantize(window_.Of(at_.qLatentScales, kFloat).Slice(token, 1), heads * width);
         } else {

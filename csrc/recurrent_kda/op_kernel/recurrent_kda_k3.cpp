@@ -159,10 +159,10 @@ class Kernel {
   Sequences sequence_;
   GlobalTensor<int32_t> slots_;
   GlobalTensor<int32_t> accepted_;
-  Inbox<StatesIn> statesIn_;
-  Inbox<TokensIn, StatesIn::kSlots> tokensIn_;
-  Outbox<StatesOut> statesOut_;
-  Outbox<TokensOut, StatesOut::kSlots> tokensOut_;
+  InQueue<StatesIn> statesIn_;
+  InQueue<TokensIn, StatesIn::kSlots> tokensIn_;
+  OutQueue<StatesOut> statesOut_;
+  OutQueue<TokensOut, StatesOut::kSlots> tokensOut_;
 };
 
 }  // namespace recurrent

@@ -49,8 +49,8 @@ class SituMxQuantK3 : public OpDef {
   explicit SituMxQuantK3(const char* name) : OpDef(name) {
     const k3::Types bf16(2, ge::DT_BF16), e8m0(2, ge::DT_FLOAT8_E8M0);
     const k3::Types fp8 = {ge::DT_FLOAT8_E4M3FN, ge::DT_FLOAT8_E5M2};
-    k3::Declare(Input("x"), bf16);  // [rows, 2 * width]
-    k3::Declare(Output("y"), fp8);  // [rows, width]
+    k3::Declare(Input("x"), bf16);         // [rows, 2 * width]
+    k3::Declare(Output("y"), fp8);         // [rows, width]
     k3::Declare(Output("mxscale"), e8m0);  // [rows, ceil(width / 64), 2]
     Attr("beta").AttrType(REQUIRED).Float();
     Attr("linear_beta").AttrType(REQUIRED).Float();

@@ -58,7 +58,7 @@ class Kernel {
   const SituMxQuantTiling& tiling_;
   Tiles tiles_;
   Bytes scales_;
-  Outbox<ScalesOut, Tiles::kNextOutEvent> scalesOut_;
+  OutQueue<ScalesOut, Tiles::kNextOutEvent> scalesOut_;
 };
 
 }  // namespace situ_mx

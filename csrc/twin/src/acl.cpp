@@ -5,9 +5,9 @@
 #include <cstdio>
 #include <utility>
 
-#include "twin/executor.h"
 #include "platform.h"
 #include "tiling/platform/platform_ascendc.h"
+#include "twin/executor.h"
 
 namespace {
 

@@ -38,14 +38,14 @@ void FunctionHazards::Execute(const Core& core, const Instruction& instruction) 
   };
   if (access.write) {
     shadow_.Write(access.view.address, access.End(), step, true,
-                  [&](uint64_t address, const History& history) {
-                    check(address, history.writer, kWrite);
-                    for (Ticket reader : history.readers) check(address, reader, kRead);
+                  [&](uint64_t address, const AccessRecord& record) {
+                    check(address, record.writer, kWrite);
+                    for (Ticket reader : record.readers) check(address, reader, kRead);
                   });
   } else {
-    shadow_.Read(access.view.address, access.End(), [&](uint64_t address, uint64_t, History& history) {
-      check(address, history.writer, kWrite);
-      history.readers.push_back(step);
+    shadow_.Read(access.view.address, access.End(), [&](uint64_t address, uint64_t, AccessRecord& record) {
+      check(address, record.writer, kWrite);
+      record.readers.push_back(step);
     });
   }
 }

@@ -100,32 +100,32 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
     return other.write && other.view.space == view.space && other.view.address < access.End() &&
            view.address < other.End();
   });
-  const auto read = [&](uint64_t address, uint64_t bytes, History& history) {
-    if (!done(history.writer)) {
-      ReportPair(core, instruction, access, address, history.writer, true);
-    } else if (!history.defined && !initialised) {
+  const auto read = [&](uint64_t address, uint64_t bytes, AccessRecord& record) {
+    if (!done(record.writer)) {
+      ReportPair(core, instruction, access, address, record.writer, true);
+    } else if (!record.defined && !initialised) {
       if (instruction.move) {
         padding_.emplace_back(address, bytes);
       } else {
-        ReportUndefined(core, instruction.call, view.space, address, history.writer);
+        ReportUndefined(core, instruction.call, view.space, address, record.writer);
       }
     } else if (global) {
-      CheckCoherence(core, instruction, access, address, history.writer, clock);
+      CheckCoherence(core, instruction, access, address, record.writer, clock);
     }
     // Whatever waits for this read has also waited for those that it covers. Its own write waits for none.
     const auto covered = [&](Ticket earlier) {
       return (issued_[earlier].agent == agent && !inPlace && !instruction.function) || done(earlier);
     };
-    std::erase_if(history.readers, covered);
-    history.readers.push_back(ticket);
+    std::erase_if(record.readers, covered);
+    record.readers.push_back(ticket);
   };
-  const auto write = [&](uint64_t address, History& history) {
-    if (!done(history.writer)) {
-      ReportPair(core, instruction, access, address, history.writer, true);
+  const auto write = [&](uint64_t address, AccessRecord& record) {
+    if (!done(record.writer)) {
+      ReportPair(core, instruction, access, address, record.writer, true);
     } else if (global) {
-      CheckCoherence(core, instruction, access, address, history.writer, clock);
+      CheckCoherence(core, instruction, access, address, record.writer, clock);
     }
-    for (Ticket reader : history.readers) {
+    for (Ticket reader : record.readers) {
       if (!done(reader)) ReportPair(core, instruction, access, address, reader, false);
     }
   };
@@ -160,7 +160,7 @@ void Hazards::PassPaddingOn(const Core& core, const Instruction& load) {
   for (auto first = std::ranges::find(to, 1); first != to.end();) {
     const auto last = std::find(first, to.end(), 0);
     memories[static_cast<int>(target.view.space)].Write(addressOf(first), addressOf(last), issued_.size() - 1,
-                                                        false, [](uint64_t, History&) {});
+                                                        false, [](uint64_t, AccessRecord&) {});
     first = std::find(last, to.end(), 1);
   }
 }

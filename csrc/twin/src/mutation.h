@@ -1,5 +1,5 @@
 // Takes synchronisation out of a compiled kernel at run time, to show that the checks notice. A site is one
-// inlined call. vllm_ascend_k3/twin/mutation.py is the other side.
+// inlined call. tests/mutation/mutants.py is the other side.
 #pragma once
 
 #include "twin/units.h"

@@ -6,10 +6,10 @@
 #include "../model/request.h"
 #include "function_hazards.h"
 #include "hazards.h"
-#include "twin/executor.h"
 #include "platform.h"
 #include "register/op_def_registry.h"
 #include "tally.h"
+#include "twin/executor.h"
 
 namespace twin {
 namespace {

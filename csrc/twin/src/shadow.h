@@ -11,7 +11,7 @@ namespace twin {
 // Instructions are numbered from 1, in the order that they were issued.
 using Ticket = uint32_t;
 
-struct History {
+struct AccessRecord {
   Ticket writer = 0;
   // Whether the writer left a value that may be used.
   bool defined = false;
@@ -22,20 +22,20 @@ class Shadow {
  public:
   explicit Shadow(std::pmr::memory_resource* pool) : pieces_(pool) {}
 
-  // Calls `visit(address, bytes, history)` for each piece of the range that has one history.
+  // Calls `visit(address, bytes, record)` for each piece of the range that has one record.
   template <typename Visit>
   void Read(uint64_t begin, uint64_t end, Visit visit) {
-    for (auto piece = Cut(begin); piece->first < end;) {
+    for (auto piece = SplitAt(begin); piece->first < end;) {
       const auto next = EndAt(piece, end);
       visit(piece->first, next->first - piece->first, piece->second);
       piece = next;
     }
   }
 
-  // Calls `visit(address, history)` likewise, and then the range has one history, which starts with `writer`.
+  // Calls `visit(address, record)` likewise, and then the range has one record, which starts with `writer`.
   template <typename Visit>
   void Write(uint64_t begin, uint64_t end, Ticket writer, bool defined, Visit visit) {
-    const auto first = Cut(begin);
+    const auto first = SplitAt(begin);
     auto next = EndAt(first, end);
     visit(begin, first->second);
     for (; next->first < end; next = pieces_.erase(next)) {
@@ -50,8 +50,8 @@ class Shadow {
   // The first byte of the range that has no writer, and how many have none.
   std::pair<uint64_t, uint64_t> Unwritten(uint64_t begin, uint64_t end) {
     uint64_t first = end, bytes = 0;
-    const auto last = Cut(end);
-    for (auto piece = Cut(begin); piece != last; ++piece) {
+    const auto last = SplitAt(end);
+    for (auto piece = SplitAt(begin); piece != last; ++piece) {
       if (piece->second.writer != 0) continue;
       first = std::min(first, piece->first);
       bytes += std::next(piece)->first - piece->first;
@@ -61,15 +61,15 @@ class Shadow {
 
  private:
   // A piece reaches from its key to the next.
-  using Pieces = std::pmr::map<uint64_t, History>;
+  using Pieces = std::pmr::map<uint64_t, AccessRecord>;
 
-  Pieces::iterator Cut(uint64_t address) {
+  Pieces::iterator SplitAt(uint64_t address) {
     if (pieces_.empty()) pieces_ = {{0, {}}, {UINT64_MAX, {}}};
     const auto after = pieces_.upper_bound(address), piece = std::prev(after);
     return piece->first == address ? piece : pieces_.emplace_hint(after, address, piece->second);
   }
 
-  // Cuts `piece` if it passes `end`, and returns the piece after it.
+  // Splits `piece` if it passes `end`, and returns the piece after it.
   Pieces::iterator EndAt(Pieces::iterator piece, uint64_t end) {
     const auto next = std::next(piece);
     return next->first <= end ? next : pieces_.emplace_hint(next, end, piece->second);

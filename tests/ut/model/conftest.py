@@ -10,14 +10,14 @@ from vllm_ascend_k3.bench.model import modelled
 
 
 @pytest.fixture(scope="session")
-def probe():
-    """Models a kernel of probes.cpp, in a dry run that touches none of its memory."""
+def model():
+    """Models a kernel of microbenchmarks.cpp, in a dry run that touches none of its memory."""
     size = 320 << 20
     x, y = torch.empty(size, dtype=torch.uint8), torch.empty(size, dtype=torch.uint8)
 
     @functools.cache
     def kernels(soc):
-        return twin.Kernels(Path(__file__).with_name("probes.cpp"), soc=soc, checks=False)
+        return twin.Kernels(Path(__file__).with_name("microbenchmarks.cpp"), soc=soc, checks=False)
 
     def launch(name, *parameters, soc="a3", blocks=1, **options):
         tiling = struct.pack(f"{len(parameters)}I", *parameters)

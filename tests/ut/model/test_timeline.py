@@ -17,32 +17,32 @@ def cycles(launch):
     return (launch.time_us - launch.launch_us) * launch.megahertz
 
 
-def read(probe, mebibytes, passes=1, blocks=1, **options):
+def read(model, mebibytes, passes=1, blocks=1, **options):
     """Each core reads its own `mebibytes`, in dense pieces of 128 KiB."""
-    return probe("read_to_ub", 8 * mebibytes, 65536, 1, 65536, passes, blocks=blocks, **options)
+    return model("read_to_ub", 8 * mebibytes, 65536, 1, 65536, passes, blocks=blocks, **options)
 
 
 @SOCS
-def test_pipes_overlap_unless_an_event_orders_them(probe, soc):
+def test_pipes_overlap_unless_an_event_orders_them(model, soc):
     exps, load = (
-        cycles(probe("exps_then_load", *sizes, False, soc=soc)) for sizes in [(4, 255, 32), (0, 0, 65536)]
+        cycles(model("exps_then_load", *sizes, False, soc=soc)) for sizes in [(4, 255, 32), (0, 0, 65536)]
     )
-    together, in_turn = (cycles(probe("exps_then_load", 4, 255, 65536, order, soc=soc)) for order in (0, 1))
+    together, in_turn = (cycles(model("exps_then_load", 4, 255, 65536, order, soc=soc)) for order in (0, 1))
     assert together == pytest.approx(max(exps, load), rel=0.03)
     assert in_turn == pytest.approx(exps + load, rel=0.03)
 
 
-def test_a_full_queue_holds_up_the_other_pipes(probe):
+def test_a_full_queue_holds_up_the_other_pipes(model):
     def load_starts(exps):
-        launch = probe("exps_then_load", exps, 255, 32, False, trace=True)
+        launch = model("exps_then_load", exps, 255, 32, False, trace=True)
         (start,) = (piece.start_us for piece in launch.slices if piece.site.call == "DataCopy")
         return sum(piece.start_us < start for piece in launch.slices if piece.site.call == "Exp")
 
     assert (load_starts(32), load_starts(100)) == (1, 100 - 32)
 
 
-def test_a_barrier_waits_for_the_result(probe):
-    free, barred = (probe("adds", *APART, 1, 8, barrier) for barrier in (False, True))
+def test_a_barrier_waits_for_the_result(model):
+    free, barred = (model("adds", *APART, 1, 8, barrier) for barrier in (False, True))
     assert barred.busy_us["vector V"] == free.busy_us["vector V"]
     (waited,) = (site.waited for site in barred.sites if site.call == "PipeBarrier")
     assert waited >= 10 * 1000
@@ -52,24 +52,24 @@ def test_a_barrier_waits_for_the_result(probe):
 @pytest.mark.parametrize(
     ("soc", "stride", "cycles_a_repeat"), [("a3", 16, 8), ("a5", 16, 8), ("a5", 8, 4), ("a5", 17, 2)]
 )
-def test_blocks_in_one_bank_are_read_one_by_one(probe, soc, stride, cycles_a_repeat):
-    dense, strided = (probe("adds", *APART, each, 8, False, soc=soc) for each in (1, stride))
+def test_blocks_in_one_bank_are_read_one_by_one(model, soc, stride, cycles_a_repeat):
+    dense, strided = (model("adds", *APART, each, 8, False, soc=soc) for each in (1, stride))
     (add,) = strided.sites
     assert add.conflicts == 64 * 1000 * (cycles_a_repeat - {"a3": 1, "a5": 2}[soc])
     assert cycles(strided) - cycles(dense) == pytest.approx(add.conflicts)
 
 
 @SOCS
-def test_cores_share_the_memory(probe, soc):
-    one, four, all_cores = (read(probe, 4, blocks=blocks, soc=soc) for blocks in (1, 4, 48))
+def test_cores_share_the_memory(model, soc):
+    one, four, all_cores = (read(model, 4, blocks=blocks, soc=soc) for blocks in (1, 4, 48))
     assert cycles(four) == pytest.approx(cycles(one), rel=0.01)
     assert all_cores.memory_bytes == 48 * 4 * MIB
     assert cycles(all_cores) / all_cores.megahertz == pytest.approx(48 * 4 * MIB / peaks(soc)[1], rel=0.01)
     assert max(all_cores.busy_us, key=all_cores.busy_us.get) == "memory"
 
 
-def test_more_blocks_than_cores_take_turns(probe):
-    full, twice, more = (probe("adds", *APART, 1, 8, False, blocks=blocks) for blocks in (48, 96, 97))
+def test_more_blocks_than_cores_take_turns(model):
+    full, twice, more = (model("adds", *APART, 1, 8, False, blocks=blocks) for blocks in (48, 96, 97))
     assert twice.cores == full.cores == {"cube": 0, "vector": 48}
     assert (cycles(twice), cycles(more)) == pytest.approx((2 * cycles(full), 3 * cycles(full)))
 
@@ -77,45 +77,45 @@ def test_more_blocks_than_cores_take_turns(probe):
 @pytest.mark.parametrize(
     ("soc", "mebibytes", "fetches"), [("a3", 3, 1), ("a3", 5, 2), ("a5", 2, 1), ("a5", 3, 2)]
 )
-def test_a_second_pass_stays_in_l2_if_it_fits(probe, soc, mebibytes, fetches):
-    once, twice = (read(probe, mebibytes, passes, blocks=48, soc=soc) for passes in (1, 2))
+def test_a_second_pass_stays_in_l2_if_it_fits(model, soc, mebibytes, fetches):
+    once, twice = (read(model, mebibytes, passes, blocks=48, soc=soc) for passes in (1, 2))
     assert twice.memory_bytes == fetches * once.memory_bytes
     assert twice.l2_bytes == 2 * once.l2_bytes
     assert (cycles(twice) < 1.7 * cycles(once)) == (fetches == 1)
 
 
-def test_outputs_reach_memory_and_a_workspace_does_only_if_it_overflows(probe):
-    assert probe("write_then_read", 8, False).memory_bytes == MIB
-    assert probe("write_then_read", 8, True).memory_bytes == 0
+def test_outputs_reach_memory_and_a_workspace_does_only_if_it_overflows(model):
+    assert model("write_then_read", 8, False).memory_bytes == MIB
+    assert model("write_then_read", 8, True).memory_bytes == 0
     # All of it is written out, and all read back.
-    assert probe("write_then_read", 8 * 256, True).memory_bytes == 2 * 256 * MIB
+    assert model("write_then_read", 8 * 256, True).memory_bytes == 2 * 256 * MIB
 
 
-def test_short_rows_and_small_copies_cost_more(probe):
+def test_short_rows_and_small_copies_cost_more(model):
     tiles = [(64, 1024), (64, 64), (64, 16), (1, 16)]
-    times = [cycles(probe("read_to_ub", 64, 4096, *tile, 1)) for tile in tiles]
+    times = [cycles(model("read_to_ub", 64, 4096, *tile, 1)) for tile in tiles]
     assert all(later > 2 * earlier for earlier, later in pairwise(times))
 
 
-def test_the_scalar_unit_waits_for_each_new_line(probe):
-    dense, scattered = (probe("scalar_loads", 32, stride) for stride in (1, 64))
+def test_the_scalar_unit_waits_for_each_new_line(model):
+    dense, scattered = (model("scalar_loads", 32, stride) for stride in (1, 64))
     assert (dense.memory_bytes, scattered.memory_bytes) == (128, 32 * 128)
     assert cycles(scattered) > 15 * cycles(dense)
 
 
 @SOCS
-def test_cores_that_take_turns_pay_for_each_flag(probe, soc):
-    apart, in_turns = (probe("cube_and_vectors", 100, turns, False, soc=soc) for turns in (False, True))
+def test_cores_that_take_turns_pay_for_each_flag(model, soc):
+    apart, in_turns = (model("cube_and_vectors", 100, turns, False, soc=soc) for turns in (False, True))
     cube, vector = (apart.busy_us[pipe] * apart.megahertz for pipe in ("cube M", "vector V"))
     assert cycles(apart) == pytest.approx(max(cube, vector), rel=0.02)
     assert cycles(in_turns) > cube + vector + 2 * 100 * 400
-    doubled = probe("cube_and_vectors", 100, True, False, soc=soc, guesses_doubled=True)
+    doubled = model("cube_and_vectors", 100, True, False, soc=soc, guesses_doubled=True)
     assert cycles(doubled) - cycles(in_turns) == pytest.approx(2 * 100 * 400)
 
 
 @pytest.mark.parametrize(("soc", "slowdown"), [("a3", 4), ("a5", 16)])
-def test_float32_slows_the_cube(probe, soc, slowdown):
-    half, single = (probe("cube_and_vectors", 1, False, wide, soc=soc).busy_us["cube M"] for wide in (0, 1))
+def test_float32_slows_the_cube(model, soc, slowdown):
+    half, single = (model("cube_and_vectors", 1, False, wide, soc=soc).busy_us["cube M"] for wide in (0, 1))
     megahertz = {"a3": 1800, "a5": 1650}[soc]
     assert (single - half) * megahertz == pytest.approx((slowdown - 1) * 4 * 4 * 4)
 
@@ -125,14 +125,14 @@ def test_float32_slows_the_cube(probe, soc, slowdown):
     [(0, 0, 0, 1), (4, 0, 0, 8), (0, 4, 0, 4), (0, 0, 4, 4 * 13 / 7)],
     ids=["a load beside a store", "two special units", "integers at half rate", "seven in flight"],
 )
-def test_a_loop_of_registers_runs_at_the_rate_of_its_busiest_unit(probe, exps, casts, maxima, each):
-    launch = probe("independent", exps, casts, maxima, soc="a5")
+def test_a_loop_of_registers_runs_at_the_rate_of_its_busiest_unit(model, exps, casts, maxima, each):
+    launch = model("independent", exps, casts, maxima, soc="a5")
     assert 0 < launch.busy_us["vector V"] * launch.megahertz - 256 * each < 80
 
 
 @pytest.mark.parametrize(("soc", "v2", "loads"), [("a3", False, 1), ("a5", False, 16), ("a5", True, 1)])
-def test_a5_transposes_into_l0b_one_fractal_at_a_time_unless_given_its_own_parameters(probe, soc, v2, loads):
-    (site,) = probe("transposed_load", v2, soc=soc).sites
+def test_a5_transposes_into_l0b_one_fractal_at_a_time_unless_given_its_own_parameters(model, soc, v2, loads):
+    (site,) = model("transposed_load", v2, soc=soc).sites
     assert (site.executions, site.busy) == (loads, 11 * loads + 16 * 512 / {"a3": 128, "a5": 256}[soc])
 
 

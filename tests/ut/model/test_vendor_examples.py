@@ -19,8 +19,8 @@ import pytest
         (0, 0x10100, 0x10100, (0, 8), 2389),
     ],
 )
-def test_the_eight_scenarios_of_bank_conflict_ub(probe, a, b, target, strides, ticks):
-    launch = probe("adds", a, b, target, *strides, False)
+def test_the_eight_scenarios_of_bank_conflict_ub(model, a, b, target, strides, ticks):
+    launch = model("adds", a, b, target, *strides, False)
     # The device's counter ticks at 50 MHz.
     assert launch.time_us - launch.launch_us == pytest.approx(ticks / 50, rel=0.12)
     assert (sum(site.conflicts for site in launch.sites) > 0) == (ticks > 2400)
@@ -37,13 +37,13 @@ def test_the_eight_scenarios_of_bank_conflict_ub(probe, a, b, target, strides, t
         ("read_to_l1", 24, (64, 256), 214.5),
     ],
 )
-def test_the_tiles_of_data_copy(probe, kernel, cores, tile, measured_us):
-    launch = probe(kernel, 12288 // cores, 12288, *tile, 1, blocks=cores)
+def test_the_tiles_of_data_copy(model, kernel, cores, tile, measured_us):
+    launch = model(kernel, 12288 // cores, 12288, *tile, 1, blocks=cores)
     assert launch.time_us - launch.launch_us == pytest.approx(measured_us, rel=0.13)
 
 
 @pytest.mark.parametrize(("loop_of_bell", "measured_us"), [(0, 66.277), (1, 125.203), (2, 97.184)])
-def test_the_vector_functions_of_gelu(probe, loop_of_bell, measured_us):
+def test_the_vector_functions_of_gelu(model, loop_of_bell, measured_us):
     """The same instructions take longer in one loop than in two."""
-    launch = probe("gelu", loop_of_bell, soc="a5")
+    launch = model("gelu", loop_of_bell, soc="a5")
     assert launch.busy_us["vector V"] == pytest.approx(measured_us, rel=0.1)

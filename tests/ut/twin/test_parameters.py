@@ -27,7 +27,7 @@ def rows():
 
 @functools.cache
 def kernels(soc):
-    # These refusals must hold without the hazard checks, and a row then needs no data and no events.
+    # These checks must hold without the hazard checks, and a row then needs no data and no events.
     return twin.Kernels(PATH, soc=soc, checks=False)
 
 
