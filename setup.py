@@ -14,7 +14,7 @@ from setuptools.command.build_py import build_py
 from setuptools.command.sdist import sdist
 
 ROOT = Path(__file__).resolve().parent
-LAUNCHER = "vllm_ascend_k3.ops.backends.ascendc._launcher"
+LAUNCHER = "vllm_ascend_k3.twin._launcher"
 COMMIT_FILE = Path("vllm_ascend_k3", "_commit.txt")
 # build_aclnn.sh ends with this status on a machine without CANN 9, or with another chip.
 NOT_APPLICABLE = 3
@@ -101,7 +101,7 @@ class CMakeBuild(build_ext):
 
     def run(self) -> None:
         target = Path(self.get_ext_fullpath(LAUNCHER)).resolve().parent
-        package = target.parents[2]
+        package = target.parent
         target.mkdir(parents=True, exist_ok=True)
         if not self.inplace:
             # setuptools packs whatever an earlier build left in its folder.

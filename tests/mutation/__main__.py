@@ -6,12 +6,10 @@ import os
 import sys
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
-from tests.mutation.cases import CASES, SOCS
-from vllm_ascend_k3.twin.mutation import mutate
+from tests.mutation.mutants import mutate
+from tests.mutation.operators import CSRC, OPERATORS, cases_of, socs_of
 
-ROOT = Path(__file__).parents[2]
 logger = logging.getLogger("mutation")
 
 
@@ -25,27 +23,27 @@ def show(title, mutants):
     for mutant in mutants:
         places = [place.rpartition("csrc/")[2] for place in mutant.source]
         file, line = places[-1].rsplit(":", 1)
-        text = (ROOT / "csrc" / file).read_text().splitlines()[int(line) - 1].strip()
+        text = (CSRC / file).read_text().splitlines()[int(line) - 1].strip()
         logger.info("  %s  %s", " < ".join(places), text)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make mutation ARGS=", description=__doc__)
-    parser.add_argument("operators", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("operators", nargs="*", help=f"of {', '.join(OPERATORS)} (default: all)")
     chosen = parser.parse_args().operators
-    if unknown := set(chosen) - set(CASES):
-        parser.error(f"no cases for {', '.join(unknown)}")
+    if unknown := set(chosen) - set(OPERATORS):
+        parser.error(f"csrc has no operator {', '.join(unknown)}")
     logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stdout)
     os.environ.update(VLLM_ASCEND_K3_BACKEND="ascendc", VLLM_ASCEND_K3_TWIN_CHECKS="1")
 
     # Every operator's quickest case comes before any second one, since they share code.
-    calls = sorted((i, name, make) for name in chosen or CASES for i, make in enumerate(CASES[name]))
+    calls = sorted((i, name, make) for name in chosen or OPERATORS for i, make in enumerate(cases_of(name)))
     made = {f"{name} {i}": make() for i, name, make in calls}
     mutants = mutate(
         {
             f"{name} on {soc}": partial(on, soc, call)
             for name, call in made.items()
-            for soc in SOCS.get(name.split()[0], ("a3", "a5"))
+            for soc in socs_of(name.split()[0])
         }
     )
 

@@ -1,7 +1,6 @@
 """Small calls that between them reach every synchronisation call, and give each a reason to be there.
 
-To add an operator, write a function that makes its inputs and returns the call, and list it in `CASES`,
-the quick ones first.
+A new operator needs no entry here: its test file, tests/ut/ops/test_<operator>.py, lists `MUTATION_CASES`.
 """
 
 from functools import partial
@@ -141,5 +140,3 @@ CASES = {
         partial(prolog, 130, (2048, 512, 512, 4, 128, 64)),
     ],
 }
-# For an operator that one chip lacks.
-SOCS = {"situ_mx_quant": ("a5",)}

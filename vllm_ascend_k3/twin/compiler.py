@@ -13,10 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vllm_ascend_k3.envs import cache_folder
-from vllm_ascend_k3.ops.backends.ascendc.twin import FOLDER, NOT_BUILT
-
-RUNTIME = FOLDER / "libascend_twin.so"
-HEADERS = FOLDER / "include"
+from vllm_ascend_k3.twin.installation import HEADERS, NOT_BUILT, RUNTIME
 
 # Those of CMakeLists.txt. A report leaves out the lines that lie under twin/include.
 _FLAGS = (

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vllm_ascend_k3.ops.backends.ascendc.twin import with_source_lines
-from vllm_ascend_k3.twin.compiler import RUNTIME
+from vllm_ascend_k3.twin.installation import RUNTIME
+from vllm_ascend_k3.twin.reports import with_source_lines
 
 Attribute = bool | int | float | str | Sequence[int]
 
@@ -46,9 +46,6 @@ _SIGNATURES = {
     "twinTile": (c_char_p, c_void_p, c_void_p, c_char_p, c_int),
     "twinPlan": (None, c_void_p, c_uint32, c_uint64, c_char_p, c_size_t, c_uint64, c_bool),
     "twinLaunch": (c_int, c_void_p, c_void_p, c_char_p, c_bool),
-    "twinRecordSites": (None,),
-    "twinRecordedSites": (c_char_p,),
-    "twinMutate": (None, c_void_p, c_size_t, c_bool),
 }
 
 

@@ -29,7 +29,9 @@ def checkout(tmp_path, monkeypatch):
         shutil.copy(ROOT / name, folder)
     write(folder / "CMakeLists.txt", 'message(FATAL_ERROR "this compiler is too old for the twin")')
     write(folder / "vllm_ascend_k3/__init__.py", "")
-    write(folder / "vllm_ascend_k3/ops/backends/ascendc/__init__.py", "")
+    write(folder / "vllm_ascend_k3/twin/__init__.py", "")
+    shutil.copytree(ROOT / "csrc/launcher", folder / "csrc/launcher")
+    shutil.copytree(ROOT / "csrc/twin/include/aclnn", tmp_path / "cann/include/aclnn")
     write(tmp_path / "cann/compiler/version.info", "Version=9.1.0\n")
     shutil.copytree(Path(__file__).with_name("cann"), tmp_path / "cann/lib64/cmake")
     for name in ("SOC_VERSION", "MAX_JOBS", "PYTHON", "CMAKE_PREFIX_PATH"):
@@ -45,7 +47,6 @@ def checkout(tmp_path, monkeypatch):
 def add_operator(checkout, name, *, units=BOTH, kernel="", host=""):
     folder = checkout / "csrc" / name
     write(folder / f"op_kernel/{name}_k3.cpp", kernel)
-    write(folder / f"op_host/aclnn_{name}_k3.cpp", "")
     write(
         folder / f"op_host/{name}_k3.cpp",
         f"#define OP_ADD(type)\nOP_ADD({name.title()}K3)  // {units}\n{host}",
@@ -109,7 +110,7 @@ def test_the_wheel_has_the_operators_though_the_twin_fails_and_nothing_of_an_ear
     ending = "\n".join(output.splitlines()[-3:])
     assert "Built every operator for A3" in ending and "The CPU twin did not build" in ending
 
-    write(next(checkout.glob("build/lib*")) / "vllm_ascend_k3/ops/backends/ascendc/libascend_twin.so", "")
+    write(next(checkout.glob("build/lib*")) / "vllm_ascend_k3/twin/libascend_twin.so", "")
     monkeypatch.setenv("VLLM_ASCEND_K3_BUILD_NPU", "0")
     status, output, wheel = build_package(checkout, "wheel")
     assert status == 0, output

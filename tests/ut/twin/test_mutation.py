@@ -1,7 +1,8 @@
 import torch
 
+from tests.mutation.mutants import mutate
+from tests.mutation.operators import OPERATORS, cases_of, socs_of
 from vllm_ascend_k3 import twin
-from vllm_ascend_k3.twin.mutation import mutate
 
 SOURCE = """#include "kernel_operator.h"
 using namespace AscendC;
@@ -45,3 +46,8 @@ def test_each_line_is_a_mutant_and_only_the_needless_ones_pass(tmp_path):
         (14, True): True,
         (15, False): ("1 cores", "unfinished"),
     }
+
+
+def test_each_operator_in_csrc_has_cases_and_a_chip():
+    assert all(cases_of(operator) and socs_of(operator) for operator in OPERATORS)
+    assert (socs_of("kda_decode"), socs_of("situ_mx_quant")) == (["a3", "a5"], ["a5"])

@@ -4,7 +4,8 @@ import importlib.metadata
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_ascend_k3.twin.compiler import HEADERS, CompileError, cached
+from vllm_ascend_k3.twin.compiler import CompileError, cached
+from vllm_ascend_k3.twin.installation import HEADERS
 
 LIBCLANG = "libclang-ng"
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from clang import cindex
 from clang.cindex import Cursor, CursorKind, Diagnostic, SourceLocation, Type, TypeKind
 
-from vllm_ascend_k3.twin.compiler import HEADERS, cached, system_folders
+from vllm_ascend_k3.twin.compiler import cached, system_folders
 from vllm_ascend_k3.twin.device_cpp import LIBCLANG
+from vllm_ascend_k3.twin.installation import HEADERS
 
 ADDRESS_SPACES = {1: "__gm__", 2: "__ubuf__"}
 FUNCTIONS = {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops.backends.ascendc import npu, twin
+from vllm_ascend_k3.twin.reports import with_source_lines
 
 _ACL_DTYPES = {
     torch.float32: 0,
@@ -45,7 +46,7 @@ def _describe(argument: object) -> object:
 
 @functools.cache
 def _bind_twin(soc: str, operator_type: str) -> Callable[..., None]:
-    from vllm_ascend_k3.ops.backends.ascendc import _launcher
+    from vllm_ascend_k3.twin import _launcher
 
     return _launcher.bind(str(twin.library_path(soc)), operator_type)
 
@@ -60,4 +61,4 @@ def call(operator_type: str, device: torch.device, *arguments: object) -> None:
         # Torch's subclasses, such as that for a full device, must reach the caller as they are.
         if type(error) is not RuntimeError:
             raise
-        raise RuntimeError(twin.with_source_lines(str(error))) from None
+        raise RuntimeError(with_source_lines(str(error))) from None

@@ -6,6 +6,7 @@ if the pair were gone. This needs binutils' objdump and addr2line.
 """
 
 import ctypes
+import functools
 import logging
 import re
 import subprocess
@@ -14,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_ascend_k3.twin.runtime import library
+from vllm_ascend_k3.twin.installation import RUNTIME
 
 # The functions of units.h that a kernel calls, as objdump names them.
 _CALL = re.compile(r"^ *([0-9a-f]+):\s+(?:call|bl)\s.*<twin::(\w+)\(", re.MULTILINE)
@@ -23,6 +24,15 @@ _SYNCHRONISING = {*_WAITS, "SetEvent", "SetCrossCore", "Barrier", "SyncAllCores"
 _WORKING = re.compile(r"Copy|Elementwise|Convert|Broadcast|Reduce|Load|Store|Multiply|Drain")
 
 logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """For the functions of csrc/twin/src/mutation.cpp."""
+    twin = ctypes.CDLL(str(RUNTIME))
+    twin.twinRecordedSites.restype = ctypes.c_char_p
+    twin.twinMutate.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
+    return twin
 
 
 class _Frame(NamedTuple):
