@@ -21,7 +21,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 from triton_launches import CHOSEN, cases_of, launch
 
-from vllm_ascend_k3.ops.backends.triton import settings
+from vllm_ascend_k3.ops.triton import settings
 
 
 class Chip(NamedTuple):

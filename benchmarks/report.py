@@ -10,7 +10,7 @@ from matplotlib import pyplot
 from vllm_ascend_k3.bench import model, peer
 from vllm_ascend_k3.bench.cases import CASES, Case, Tensors
 from vllm_ascend_k3.bench.operators import Row, Subject, time_case
-from vllm_ascend_k3.ops.backends.ascendc.twin import SOCS
+from vllm_ascend_k3.ops.ascendc.twin import SOCS
 
 PAGE = Path(__file__).parents[1] / "docs" / "source" / "performance.md"
 START, END = "<!-- generated -->\n", "<!-- end -->"

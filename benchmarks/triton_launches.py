@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from vllm_ascend_k3.bench.cases import CASES, Case, Tensors
-from vllm_ascend_k3.ops import dispatch
-from vllm_ascend_k3.ops.backends import triton as backend
-from vllm_ascend_k3.ops.backends.triton import settings
+from vllm_ascend_k3.ops import dispatch, policy
+from vllm_ascend_k3.ops.triton import settings
 
 # Between them, these launch every kernel in each form that serving uses.
 CHOSEN = {
@@ -32,9 +31,13 @@ def cases_of(names: Mapping[str, Collection[str]]) -> Iterator[Case]:
 def launch(case: Case, tuning: settings.Settings) -> None:
     """From here on, this process sends every operator to Triton with `tuning`."""
     settings.INTERPRETER = tuning  # The tensors lie on the CPU.
-    dispatch.launch = lambda operator, device, needs, *operands: getattr(backend, operator)(*operands)
+    dispatch.launch = _on_triton
     work = case.work(Tensors("cpu", filled=False))
     work.function(**work.arguments | _serving_options(case.op, work.arguments))
+
+
+def _on_triton(operator: str, device: object, spec: object, *operands: object) -> None:
+    getattr(policy.backend_module(operator, "triton"), operator)(*operands)
 
 
 def _serving_options(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:

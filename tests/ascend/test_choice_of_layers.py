@@ -10,7 +10,7 @@ import torch
 
 from tests.ascend.engine import AS_RELEASED, forked, loaded_worker, our_log
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
-from vllm_ascend_k3.ops.backends.ascendc import twin
+from vllm_ascend_k3.ops.ascendc import twin
 
 pytestmark = [pytest.mark.usefixtures("worker_imports"), pytest.mark.chips("a3")]
 

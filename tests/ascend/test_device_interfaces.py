@@ -10,7 +10,7 @@ import torch
 
 from tests.ascend.environment import REAL_TORCH_NPU, ROOT, SITE
 from tests.ascend.npu import libraries
-from vllm_ascend_k3.ops.backends.ascendc import aclnn
+from vllm_ascend_k3.ops.ascendc import aclnn
 
 pytestmark = pytest.mark.chips("a3")  # None of this depends on the chip.
 HEADERS = REAL_TORCH_NPU / "include"

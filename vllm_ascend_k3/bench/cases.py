@@ -213,7 +213,7 @@ def _situ_mx_quant(width: int, tokens: int, new: Tensors) -> Work:
 
 CASES = [
     *(Case("chunk_kda_fwd", f"h{h}_t8192", partial(_chunk_kda_fwd, h, 8192)) for h in (6, 12, 96)),
-    *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths), ()) for name, h, lengths in _BATCHES),
+    *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths), False) for name, h, lengths in _BATCHES),
     *(
         Case("recurrent_kda", f"b{b}_h{h}_t{t}", partial(_recurrent_kda, b, h, t))
         for t in (1, 8)
@@ -221,7 +221,7 @@ CASES = [
         for b in (1, 8, 32, 128)
     ),
     *(Case("kda_decode", f"b{b}_h6_t1", partial(_kda_decode, b, 6, 1, False)) for b in (1, 32, 128)),
-    *(Case("kda_decode", f"b{b}_h12_t1", partial(_kda_decode, b, 12, 1, False), ()) for b in (1, 32, 128)),
+    *(Case("kda_decode", f"b{b}_h12_t1", partial(_kda_decode, b, 12, 1, False), False) for b in (1, 32, 128)),
     Case("kda_decode", "b32_h6_t8", partial(_kda_decode, 32, 6, 8, False)),
     Case("kda_decode", "b32_h6_t8_replay", partial(_kda_decode, 32, 6, 8, True)),
     *(Case("causal_conv1d", f"h{h}_t8192", partial(_causal_conv1d, h, 8192)) for h in (6, 12)),
@@ -239,6 +239,6 @@ CASES = [
     ),
     Case("dequant_situ_quant", "w3072_t8192_g16", partial(_dequant_situ_quant, 3072, 8192, 16)),
     Case("dequant_situ_quant", "w384_t8192_g1", partial(_dequant_situ_quant, 384, 8192, 1)),
-    *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t), ("a5",)) for t in (128, 8192)),
+    *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t)) for t in (128, 8192)),
     *triton_cases.CASES,
 ]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_ascend_k3.ops.backends.ascendc import twin
+from vllm_ascend_k3.ops.ascendc import twin
 
 TRACE_SLICES = 200_000
 

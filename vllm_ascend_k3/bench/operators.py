@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ import torch
 
 from vllm_ascend_k3.bench import measure, model
 from vllm_ascend_k3.bench.cases import Case, Tensors, Work
-from vllm_ascend_k3.ops.backends.ascendc import twin
-from vllm_ascend_k3.ops.dispatch import BACKEND_VARIABLE
+from vllm_ascend_k3.ops.ascendc import twin
+from vllm_ascend_k3.ops.policy import BACKEND_VARIABLE, backends_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Subject:
             return False
         if self.peer is not None:
             return case.op in self.peer
-        return hasattr(importlib.import_module(f"vllm_ascend_k3.ops.backends.{self.backend}"), case.op)
+        return self.backend in backends_of(case.op)
 
 
 @dataclass(frozen=True)

@@ -17,28 +17,19 @@ from vllm_ascend_k3.bench.operators import Subject, time_case
 from vllm_ascend_k3.bench.verdict import LAYER_OPERATORS
 from vllm_ascend_k3.bench.work import Case, Tensors
 from vllm_ascend_k3.ops import policy
-from vllm_ascend_k3.ops.backends.ascendc import twin
+from vllm_ascend_k3.ops.ascendc import twin
 from vllm_ascend_k3.platforms.ascend import support
 
 # Of `bench ops`: what a rank meets most at TP16. An operator's first case decides between its backends.
-_CHOSEN = {
-    "chunk_kda_fwd": ["h6_t8192"],
+# One that is not named here gets its first case of `bench ops`.
+_CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in CASES} | {
     "kda_decode": ["b32_h6_t1", "b32_h6_t8", "b32_h6_t8_replay"],
-    "causal_conv1d": ["h6_t8192"],
     "recurrent_kda": ["b32_h6_t1"],
-    "kda_gate_cumsum": ["h6_t8192"],
-    "kda_layout_swap12": ["h6_t8192"],
     "mla_prolog_v3": ["t32_h6", "t32_h6_int8"],
     "dequant_situ_quant": ["w3072_t128", "w384_t8192_g1"],
-    "situ_mx_quant": ["w3072_t128"],
-    "rms_norm": ["h12_t8192_gated"],
     "attn_residual": ["e4_t8192"],
-    "situ_and_mul": ["w3072_t8192"],
-    "state_copy": ["b1_h12"],
     "moe_route": ["t32"],
     "moe_group": ["t32"],
-    "moe_combine": ["t32"],
-    "mla_decode": ["b32_h12_even"],
 }
 # The definition runs on the CPU, so a long prompt is checked at three chunks and a ragged tail.
 _CHECKED_SIZES = {8192: 200}

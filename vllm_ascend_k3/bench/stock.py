@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from vllm_ascend_k3.ops.fractal_nz import as_matrix
+from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 
 Run = Callable[[], object]
 LOWER_BOUND = -5.0

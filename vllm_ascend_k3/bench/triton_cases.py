@@ -110,4 +110,4 @@ _WORKS = {
         for name, lengths in _CONTEXTS.items()
     },
 }
-CASES = [Case(op, name, work, socs=()) for op, works in _WORKS.items() for name, work in works.items()]
+CASES = [Case(op, name, work) for op, works in _WORKS.items() for name, work in works.items()]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_ascend_k3.ops import ascendc
+
 
 @dataclass(frozen=True)
 class Tensors:
@@ -40,8 +42,13 @@ class Case:
     op: str
     name: str
     work: Callable[[Tensors], Work]
-    # The chips whose twin runs it.
-    socs: tuple[str, ...] = ("a3", "a5")
+    # False for a case that is only measured on a device.
+    modelled: bool = True
+
+    @property
+    def socs(self) -> tuple[str, ...]:
+        """The chips whose twin runs it."""
+        return ascendc.socs_of(self.op) if self.modelled else ()
 
 
 def size_of(*values: object) -> int:

@@ -126,7 +126,7 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 def _subjects(args: argparse.Namespace) -> list[Subject]:
     from vllm_ascend_k3.bench import measure
     from vllm_ascend_k3.bench.operators import Subject
-    from vllm_ascend_k3.ops.backends.ascendc import twin
+    from vllm_ascend_k3.ops.ascendc import twin
 
     device = measure.accelerator()
     subjects = []

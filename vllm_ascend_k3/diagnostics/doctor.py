@@ -195,22 +195,21 @@ def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
 
 def _operators(on_ascend: bool) -> list[Finding]:
     from vllm_ascend_k3.bench.measure import accelerator
-    from vllm_ascend_k3.ops import dispatch, policy
-    from vllm_ascend_k3.ops.operands import SituNeeds
+    from vllm_ascend_k3.ops import ascendc, dispatch, policy
+    from vllm_ascend_k3.ops.ascendc import npu
 
     device = accelerator() or "cpu"
-    ascendc = policy.backend_module("ascendc")
     findings = []
     if device in ascendc.DEVICES:
-        reason = ascendc.refusal(device, None)
+        reason = ascendc.unavailable_reason(device) or ""
         fix = _REINSTALL if device == "npu" else "run `pip install .` in the checkout again"
         findings.append(Finding("operator package", reason or ascendc.describe(device), reason and fix))
     for operator in policy.operators():
         # K3's widths fit every kernel, so only the chip can be in the way.
-        choice = dispatch.choose(operator, device, SituNeeds(4, 25, True) if "_mx_" in operator else None)
+        choice = dispatch.choose(operator, device, None)
         found = choice.backend + (choice.fallback and f" ({choice.fallback})")
         # Dispatch learns of that only at the first launch.
-        is_unbuilt = (choice.backend, device) == ("ascendc", "npu") and ascendc.npu.not_built_reason(operator)
+        is_unbuilt = (choice.backend, device) == ("ascendc", "npu") and npu.not_built_reason(operator)
         findings.append(Finding(operator, "not built" if is_unbuilt else found))
     return findings
 

@@ -10,7 +10,8 @@ from vllm.models.kimi_k3.amd.mla import KimiK3MultiHeadLatentAttentionWrapper
 
 from vllm_ascend_k3.layers.mla_prolog import INNER_NORM_EPS, MlaProlog
 from vllm_ascend_k3.layers.packed_linear import matrices, release
-from vllm_ascend_k3.ops.mla_operands import PrologWidths
+from vllm_ascend_k3.ops.mla.ascendc import mla_prolog_v3_unsupported_reason
+from vllm_ascend_k3.ops.mla.operands import PrologWidths
 from vllm_ascend_k3.quantization.integer import Int8Channels
 from vllm_ascend_k3.quantization.matrix import Matrix, Rounded
 from vllm_ascend_k3.quantization.scheme import PLAIN, Activations
@@ -75,4 +76,5 @@ class LatentAttention(KimiK3MultiHeadLatentAttentionWrapper):
             return f"its projections are {', '.join(scheme.name for scheme in schemes)}"
         heads = self.num_heads, self.qk_nope_head_dim, self.qk_rope_head_dim
         widths = PrologWidths(self.hidden_size, self.q_lora_rank, self.kv_lora_rank, *heads)
-        return widths.refusal(_PROLOG_MODES.index(schemes))
+        # Only the widths decide, since the torch backend serves another dtype.
+        return mla_prolog_v3_unsupported_reason(torch.bfloat16, widths, _PROLOG_MODES.index(schemes)) or ""

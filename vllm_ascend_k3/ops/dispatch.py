@@ -9,16 +9,12 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from vllm_ascend_k3.ops import policy
-from vllm_ascend_k3.ops.backends import NotLaunchedError, TooLargeError
-from vllm_ascend_k3.ops.operands import KdaNeeds
-from vllm_ascend_k3.ops.policy import BACKEND_VARIABLE, BACKENDS, backend_module
-
-__all__ = ["BACKENDS", "BACKEND_VARIABLE", "choose", "choose_kda_backend", "launch", "launch_counts"]
+from vllm_ascend_k3.ops import ascendc, policy, triton
+from vllm_ascend_k3.ops.errors import NotLaunchedError, TooLargeError
 
 LOG_VARIABLE = "VLLM_ASCEND_K3_LOG_DISPATCH"
 
@@ -29,10 +25,15 @@ if os.environ.get(LOG_VARIABLE) == "1":
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
 
+# A call's dtypes and sizes, as the keywords of its operator's `<name>_unsupported_reason` in each backend.
+Spec = Mapping[str, Any]
+
+# The torch backend runs anywhere, and takes everything.
+_KERNEL_BACKENDS = {"ascendc": ascendc, "triton": triton}
 _launches: Counter[tuple[str, str]] = Counter()
 _fallbacks: Counter[tuple[str, str]] = Counter()
-# By operator, backend, device and needs: why a call did not get as far as its launch.
-_not_launched: dict[tuple[str, str, str, object], str] = {}
+# By operator, backend, device and spec: why a call did not get as far as its launch.
+_not_launched: dict[tuple[str, str, str, frozenset], str] = {}
 
 
 class Choice(NamedTuple):
@@ -49,55 +50,59 @@ class NoBackendError(ValueError):
         self.reasons, self.tried = reasons or {}, tried
 
 
-def choose(operator: str, device: str, needs: object, refused: Mapping[str, str] | None = None) -> Choice:
-    """`needs` holds what a backend may refuse, such as dtypes and widths. Raises ValueError if all refuse.
+def unsupported_reason(operator: str, backend: str, device: str, spec: Spec | None) -> str | None:
+    """Why `backend` cannot serve such a call. Without a `spec`, only the machine is looked at."""
+    if (shared := _KERNEL_BACKENDS.get(backend)) is None:
+        return None
+    if device not in shared.DEVICES:
+        return f"it runs on {' and '.join(shared.DEVICES)}, and the tensors are on {device}"
+    if (reason := shared.unavailable_reason(device, operator)) or spec is None:
+        return reason
+    limits = vars(policy.backend_module(operator, backend)).get(f"{operator}_unsupported_reason")
+    return limits(**spec) if limits else None
 
-    `refused` has the backends that this very call has tried, with their reasons.
-    """
+
+def choose(operator: str, device: str, spec: Spec | None, failed: Mapping[str, str] | None = None) -> Choice:
+    """Raises ValueError if no backend can serve. `failed` has those that this call has tried, and why."""
     ranking = policy.ranking(operator, device)
-    refusals: list[str] = []
+    messages: list[str] = []
     reasons, tried = {}, []
     for backend in ranking.backends:
-        module = backend_module(backend)
-        if device not in (module.DEVICES or (device,)):
-            refusal = f"it runs on {' and '.join(module.DEVICES)}, and the tensors are on {device}"
-        else:
-            refusal = module.refusal(device, needs)
-        if not refusal and (_not_launched or refused):
-            refusal = _not_launched.get((operator, backend, device, needs)) or (refused or {}).get(
-                backend, ""
-            )
+        reason = unsupported_reason(operator, backend, device, spec)
+        if not reason and (_not_launched or failed):
+            reason = _not_launched.get(_key(operator, backend, device, spec)) or (failed or {}).get(backend)
             tried.append(backend)
-        if not refusal:
-            return Choice(backend, ranking.reason, "; ".join(refusals))
-        reasons[backend] = refusal
-        refusals.append(f"{ranking.reason if ranking.named else backend} cannot serve this: {refusal}")
+        if not reason:
+            return Choice(backend, ranking.reason, "; ".join(messages))
+        reasons[backend] = reason
+        messages.append(f"{ranking.reason if ranking.named else backend} cannot serve this: {reason}")
     settings = "" if ranking.named else f" ({ranking.reason})"
-    raise NoBackendError(f"{operator}: {'; '.join(refusals)}{settings}", reasons, tried)
+    raise NoBackendError(f"{operator}: {'; '.join(messages)}{settings}", reasons, tried)
 
 
-def choose_kda_backend(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[str, str]:
-    """The backend that KDA will use for such inputs, and a description of it for the log.
-
-    Raises ValueError if the environment names a backend that cannot serve them.
-    """
-    backend, _, fallback = choose("chunk_kda_fwd", device.type, KdaNeeds(dtype, head_dim, head_dim))
-    description = backend_module(backend).describe(device.type)
-    return backend, f"{description} ({fallback})" if fallback else description
+def _key(operator: str, backend: str, device: str, spec: Spec | None) -> tuple[str, str, str, frozenset]:
+    return operator, backend, device, frozenset((spec or {}).items())
 
 
-def launch(operator: str, device: torch.device, needs: object, *operands: object) -> None:
+def describe(choice: Choice, device: str) -> str:
+    """For the log."""
+    shared = _KERNEL_BACKENDS.get(choice.backend)
+    description = shared.describe(device) if shared else f"plain PyTorch on the {device}"
+    return f"{description} ({choice.fallback})" if choice.fallback else description
+
+
+def launch(operator: str, device: torch.device, spec: Spec | None, *operands: object) -> None:
     kind = device.type
-    refused: dict[str, str] = {}
+    failed: dict[str, str] = {}
     while True:
-        choice = choose(operator, kind, needs, refused)
+        choice = choose(operator, kind, spec, failed)
         _log_once(operator, kind, choice)
         try:
-            getattr(backend_module(choice.backend), operator)(*operands)
+            getattr(policy.backend_module(operator, choice.backend), operator)(*operands)
         except TooLargeError as error:
-            refused[choice.backend] = str(error)
+            failed[choice.backend] = str(error)
         except NotLaunchedError as error:
-            _not_launched[operator, choice.backend, kind, needs] = str(error)
+            _not_launched[_key(operator, choice.backend, kind, spec)] = str(error)
         else:
             _launches[operator, choice.backend] += 1
             if choice.fallback:

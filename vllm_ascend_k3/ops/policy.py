@@ -6,6 +6,7 @@ Each variable is a list of entries, separated by commas. An entry is `backend` o
 import functools
 import importlib
 import os
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ VARIABLES = (BACKEND_VARIABLE, PRIORITY_VARIABLE, ALLOW_VARIABLE, DENY_VARIABLE)
 
 # Triton's interpreter is too slow to run unasked.
 _DEFAULT_ORDER = {"cpu": ("ascendc", "torch"), "npu": BACKENDS, "cuda": ("triton", "torch")}
+# By operator: its family's package, and its backends. `library.operator` fills this in.
+_OPERATORS: dict[str, tuple[str, list[str]]] = {}
 
 
 class Ranking(NamedTuple):
@@ -26,18 +29,23 @@ class Ranking(NamedTuple):
     reason: str
 
 
-@functools.cache
-def backend_module(backend: str) -> ModuleType:
-    return importlib.import_module(f"vllm_ascend_k3.ops.backends.{backend}")
+def register(operator: str, family: str, backends: Sequence[str]) -> None:
+    _OPERATORS[operator] = family, [backend for backend in BACKENDS if backend in (*backends, "torch")]
 
 
 def operators() -> list[str]:
-    """The names that the backends and the variables give the operators. The torch backend has them all."""
-    return sorted(backend_module("torch").__all__)
+    """The names that the backends and the variables give the operators."""
+    return sorted(_OPERATORS)
 
 
 def backends_of(operator: str) -> list[str]:
-    return [backend for backend in BACKENDS if hasattr(backend_module(backend), operator)]
+    return _OPERATORS[operator][1]
+
+
+@functools.cache
+def backend_module(operator: str, backend: str) -> ModuleType:
+    """Where its launch and its limits stand. The import of a Triton module fails without Triton."""
+    return importlib.import_module(f"{_OPERATORS[operator][0]}.{backend}")
 
 
 def ranking(operator: str, device: str) -> Ranking:

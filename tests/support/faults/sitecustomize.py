@@ -35,7 +35,7 @@ def hang(operator, launch, *operands):
 def unbuilt(operator, launch, *operands):
     """The tensors lie on the CPU, so the call goes to the twin. This binds it as on an NPU."""
     from vllm_ascend_k3 import npu_package
-    from vllm_ascend_k3.ops.backends.ascendc import npu
+    from vllm_ascend_k3.ops.ascendc import npu
 
     failures = {chip: {operator: "kernel.cpp:1:1: error: planted"} for chip in ("a3", "a5")}
     with tempfile.TemporaryDirectory() as folder, patch.object(npu_package, "FOLDER", Path(folder)):
@@ -47,7 +47,7 @@ def plant():
     from vllm_ascend_k3.ops import policy
 
     for operator, fault in FAULTS.items():
-        backend = policy.backend_module(policy.ranking(operator, "cpu").backends[0])
+        backend = policy.backend_module(operator, policy.ranking(operator, "cpu").backends[0])
         setattr(backend, operator, partial(globals()[fault], operator, getattr(backend, operator)))
 
 

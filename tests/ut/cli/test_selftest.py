@@ -9,7 +9,7 @@ from vllm_ascend_k3 import cli
 from vllm_ascend_k3.bench import selftest
 from vllm_ascend_k3.bench.verdict import TOLERANCE, Row, advise
 from vllm_ascend_k3.ops import policy
-from vllm_ascend_k3.ops.backends import ascendc
+from vllm_ascend_k3.ops.kda import ascendc
 
 
 def test_every_operator_has_a_case(in_this_process, monkeypatch):
@@ -32,7 +32,7 @@ def test_selftest_checks_models_and_reports(tmp_path, capsys):
 )
 def test_a_kernel_that_spoils_one_state_fails(in_this_process, tmp_path, capsys, monkeypatch, fault):
     def spoiled(tokens, pool, *others):
-        policy.backend_module("torch").recurrent_kda(tokens, pool, *others)
+        policy.backend_module("recurrent_kda", "torch").recurrent_kda(tokens, pool, *others)
         fault(pool.states)
 
     monkeypatch.setattr(ascendc, "recurrent_kda", spoiled)

@@ -17,9 +17,9 @@ import torch
 import vllm_ascend_k3
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.ops import dispatch
-from vllm_ascend_k3.ops.backends import NotLaunchedError
-from vllm_ascend_k3.ops.backends.ascendc import aclnn, npu, twin
+from vllm_ascend_k3.ops import dispatch, policy
+from vllm_ascend_k3.ops.ascendc import aclnn, npu, twin
+from vllm_ascend_k3.ops.errors import NotLaunchedError
 
 VARIABLE = npu_package.PATH_VARIABLE
 
@@ -43,17 +43,17 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setattr(npu, "chip", lambda: "Ascend910_9382")
     monkeypatch.setattr(importlib.metadata, "version", {"torch_npu": "2.13.0"}.get)
     monkeypatch.setenv(VARIABLE, "/theirs")
-    monkeypatch.delenv(dispatch.BACKEND_VARIABLE, raising=False)
+    monkeypatch.delenv(policy.BACKEND_VARIABLE, raising=False)
     monkeypatch.setattr(dispatch, "_not_launched", {})
-    npu.refusal.cache_clear()
+    npu.unavailable_reason.cache_clear()
     yield folder
-    for cached in (npu.refusal, npu.not_built_reason, npu.bind):
+    for cached in (npu.unavailable_reason, npu.not_built_reason, npu.bind):
         cached.cache_clear()
 
 
 def choice():
-    # Torch knows no device of this type until torch_npu is imported.
-    return dispatch.choose_kda_backend(SimpleNamespace(type="npu"), torch.bfloat16, 128)
+    chosen = dispatch.choose("chunk_kda_fwd", "npu", dict(dtype=torch.bfloat16, k_dim=128, v_dim=128))
+    return chosen.backend, dispatch.describe(chosen, "npu")
 
 
 def test_importing_adds_the_package_to_the_search_path_once_and_loads_no_torch(installed):
@@ -85,7 +85,7 @@ def test_a_fitting_package_is_chosen(installed):
 )
 def test_another_chip(installed, monkeypatch, chip, reason):
     monkeypatch.setattr(npu, "chip", lambda: chip)
-    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, "ascendc")
+    monkeypatch.setenv(policy.BACKEND_VARIABLE, "ascendc")
     with pytest.raises(ValueError, match=reason):
         choice()
 
@@ -94,14 +94,14 @@ def test_another_chip(installed, monkeypatch, chip, reason):
 def test_a_launcher_for_another_torch_npu_or_none(installed, built_for):
     record = npu_package.FOLDER / "torch_npu.version"
     record.write_text(built_for) if built_for else record.unlink()
-    assert "launcher is not built for torch_npu 2.13.0" in npu.refusal()
+    assert "launcher is not built for torch_npu 2.13.0" in npu.unavailable_reason()
 
 
 def test_an_import_after_the_device_has_started(installed, monkeypatch):
     started = SimpleNamespace(npu=SimpleNamespace(is_initialized=lambda: True))
     monkeypatch.setitem(sys.modules, "torch_npu", started)
     npu_package.announce()
-    assert "import vllm_ascend_k3 before" in npu.refusal()
+    assert "import vllm_ascend_k3 before" in npu.unavailable_reason()
 
 
 def test_a_call_goes_through_the_packages_launcher_and_library(installed, monkeypatch):
@@ -134,7 +134,7 @@ def test_an_operator_that_did_not_compile_is_named_and_another_backend_runs(inst
     record_failures(a3={"kda_layout_swap12": "swap.cpp:3: error: no such call\n  the line"})
     assert swap_on_the_npu(monkeypatch) != "ascendc"
     assert "kda_layout_swap12 is not built" in caplog.text and "error: no such call" in caplog.text
-    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, "ascendc")
+    monkeypatch.setenv(policy.BACKEND_VARIABLE, "ascendc")
     with pytest.raises(ValueError, match="kda_layout_swap12 is not built"):
         swap_on_the_npu(monkeypatch)
 
@@ -168,12 +168,12 @@ def test_a_library_that_does_not_load_leaves_the_call_to_another_backend(install
 def test_a_chip_for_which_nothing_compiled(installed, monkeypatch):
     monkeypatch.setattr(npu, "chip", lambda: "Ascend950DT_9582")
     record_failures(a5={"chunk_kda_fwd": "error"})
-    assert "none of its operators compiled" in npu.refusal()
+    assert "none of its operators compiled" in npu.unavailable_reason()
 
 
 def test_a_damaged_record_leaves_the_package_unused(installed):
     (npu_package.FOLDER / "build.json").write_text("{")
-    assert "build.json cannot be read" in npu.refusal()
+    assert "build.json cannot be read" in npu.unavailable_reason()
 
 
 def test_an_npu_needs_no_twin(installed, monkeypatch, tmp_path):
@@ -185,7 +185,7 @@ def test_an_npu_needs_no_twin(installed, monkeypatch, tmp_path):
 def test_what_needs_an_absent_twin_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setattr(twin, "FOLDER", tmp_path)
     monkeypatch.setattr(twin, "is_built", lambda soc: False)
-    monkeypatch.setenv(dispatch.BACKEND_VARIABLE, "ascendc")
+    monkeypatch.setenv(policy.BACKEND_VARIABLE, "ascendc")
     with pytest.raises(ValueError, match="the twin is not built: run `pip install -v"):
         dispatch.choose("kda_layout_swap12", "cpu", None)
     with pytest.raises(CommandError, match="the twin is not built"):

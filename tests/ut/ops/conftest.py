@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.ut.ops import triton_backend
-from vllm_ascend_k3.ops.backends.triton import settings
+from vllm_ascend_k3.ops.triton import settings
 
 # An NPU's tile sizes, in the interpreter.
 NPU_TILES = pytest.param(

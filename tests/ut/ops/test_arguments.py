@@ -8,6 +8,7 @@ import torch
 
 from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
+from vllm_ascend_k3.ops import dispatch
 
 CASE = Case.random(4, 2)
 Q = CASE.q
@@ -146,7 +147,7 @@ def test_other_arguments(call, message):
 def test_a_setting_that_cannot_hold(monkeypatch, variable, value, dtype, message):
     monkeypatch.setenv(f"VLLM_ASCEND_K3_{variable}", value)
     with pytest.raises(ValueError, match=re.escape(message)):
-        ops.choose_kda_backend(torch.device("cpu"), dtype, K)
+        dispatch.choose("chunk_kda_fwd", "cpu", dict(dtype=dtype, k_dim=K, v_dim=K))
     with pytest.raises(ValueError, match=re.escape(message)):
         Case.random(4, 2, dtype=dtype).chunked()
 

@@ -8,7 +8,7 @@ import torch
 from tests.ut.ops import triton_backend
 from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.backends.ascendc import twin
+from vllm_ascend_k3.ops.ascendc import twin
 
 
 @pytest.mark.parametrize("layout", ["BSND", "BNSD", "TND", "NTD"])

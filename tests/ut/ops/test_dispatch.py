@@ -12,7 +12,8 @@ import torch
 from tests.ut.ops.kda_case import Case, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import dispatch, policy
-from vllm_ascend_k3.ops.backends import NotLaunchedError, ascendc
+from vllm_ascend_k3.ops.errors import NotLaunchedError
+from vllm_ascend_k3.ops.kda import ascendc
 
 ALL = "ascendc triton torch"
 

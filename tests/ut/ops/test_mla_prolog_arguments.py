@@ -5,7 +5,7 @@ import torch
 
 from tests.ut.ops.prolog_case import PAGE, inputs, packed, run_and_compare
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.mla_operands import PrologWidths
+from vllm_ascend_k3.ops.mla import ascendc
 
 
 def bf16(*shape):
@@ -119,8 +119,8 @@ def test_other_widths_go_to_torch_unless_ascendc_is_named(monkeypatch, widths, m
 @pytest.mark.parametrize("twin_backend", ["ascendc-a3"], indirect=True)
 def test_the_tiling_refuses_those_widths_too(twin_backend, monkeypatch, widths, mode, reason):
     """As a caller of the aclnn function would meet it."""
-    monkeypatch.setattr(PrologWidths, "refusal", lambda *_: "")
-    monkeypatch.setattr("vllm_ascend_k3.ops.backends.ascendc.mla_prolog.pack_nz", torch.clone)
+    monkeypatch.setattr(ascendc, "mla_prolog_v3_unsupported_reason", lambda **_: None)
+    monkeypatch.setattr(ascendc, "pack_nz", torch.clone)
     with pytest.raises(RuntimeError, match="sizes: expected"):
         ops.npu_mla_prolog_v3(**inputs(2, widths, mode=mode))
 

@@ -1,9 +1,11 @@
 """The MLA prolog against its float64 definition."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.ut.ops.prolog_case import K3, PAGE, SMALL, by_slot, inputs, packed, run_and_compare
 from vllm_ascend_k3 import ops
@@ -173,3 +175,13 @@ def test_packing_puts_each_element_where_fractal_nz_has_it(dtype, columns):
     k, n = torch.meshgrid(torch.arange(48), torch.arange(64), indexing="ij")
     assert nz.is_contiguous()
     assert torch.equal(nz[n // columns, k // 16, k % 16, n % columns], weight)
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [(0, "bfloat16"), (2, "int8")])
+def test_a_weight_that_the_first_release_packed(backend, mode, dtype):
+    """The file has a matrix of each dtype, and what `pack_nz` of commit 1977995 made of it."""
+    stored = load_file(Path(__file__).parents[2] / "support/packed_nz_v1.safetensors")
+    plain, nz = stored[f"{dtype}.plain"], stored[f"{dtype}.packed"]
+    assert torch.equal(ops.pack_nz(plain), nz)
+    a = inputs(3, (32, 32, 48, 1, 16, 16), mode=mode, weight_dkv_kr=plain)
+    run_and_compare(a, prepare=lambda a: a | dict(weight_dkv_kr=nz))

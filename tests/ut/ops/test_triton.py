@@ -17,8 +17,9 @@ from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
 from tests.ut.ops.test_kda_decode import Layer, Request
 from tests.ut.ops.triton_backend import ON_GPU
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.backends import NotLaunchedError
-from vllm_ascend_k3.ops.backends.triton import launch, settings
+from vllm_ascend_k3.ops import dispatch
+from vllm_ascend_k3.ops.errors import NotLaunchedError
+from vllm_ascend_k3.ops.triton import launch, settings
 
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 both = pytest.mark.parametrize("operator", ["chunk", "recurrent"])
@@ -35,19 +36,21 @@ def to_gpu(case):
 
 @pytest.mark.parametrize(("device", "want"), [("cuda", "triton"), ("cpu", "torch")])
 def test_it_comes_before_torch_except_on_the_cpu(monkeypatch, device, want):
-    monkeypatch.setattr("vllm_ascend_k3.ops.backends.ascendc.twin.is_built", lambda soc: False)
-    assert ops.choose_kda_backend(torch.device(device), torch.bfloat16, K)[0] == want
+    monkeypatch.setattr("vllm_ascend_k3.ops.ascendc.twin.is_built", lambda soc: False)
+    assert (
+        dispatch.choose("chunk_kda_fwd", device, dict(dtype=torch.bfloat16, k_dim=K, v_dim=K)).backend == want
+    )
 
 
 def test_other_dtypes_go_to_torch():
-    backend, description = ops.choose_kda_backend(torch.device("cuda"), torch.float16, K)
-    assert backend == "torch"
-    assert "triton cannot serve this: q, k and v are torch.float16" in description
+    choice = dispatch.choose("chunk_kda_fwd", "cuda", dict(dtype=torch.float16, k_dim=K, v_dim=K))
+    assert choice.backend == "torch"
+    assert "triton cannot serve this: q, k and v are torch.float16" in choice.fallback
 
 
 def test_an_operator_that_it_lacks_passes_it_over_in_silence(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "triton")
-    monkeypatch.setattr("vllm_ascend_k3.ops.backends.ascendc.twin.is_built", lambda soc: False)
+    monkeypatch.setattr("vllm_ascend_k3.ops.ascendc.twin.is_built", lambda soc: False)
     x = torch.randn(1, 3, 2, K, device="cuda" if ON_GPU else "cpu")
     with caplog.at_level(logging.WARNING):
         assert torch.equal(ops.npu_kda_layout_swap12(x), x.transpose(1, 2))
@@ -55,8 +58,7 @@ def test_an_operator_that_it_lacks_passes_it_over_in_silence(monkeypatch, caplog
 
 
 def test_the_cpu_without_the_interpreter_is_refused():
-    program = "import torch, vllm_ascend_k3.ops as ops"
-    program += "; ops.choose_kda_backend(torch.device('cpu'), torch.bfloat16, 128)"
+    program = "from vllm_ascend_k3.ops import dispatch; dispatch.choose('chunk_kda_fwd', 'cpu', None)"
     settings = os.environ | {"VLLM_ASCEND_K3_BACKEND": "triton", "TRITON_INTERPRET": "0"}
     result = subprocess.run([sys.executable, "-c", program], env=settings, capture_output=True, text=True)
     assert "start the process with TRITON_INTERPRET=1" in result.stderr
@@ -72,7 +74,7 @@ def test_a_kernel_that_does_not_compile_leaves_the_call_to_torch(monkeypatch, ca
 
     monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", "triton,torch")
     monkeypatch.setattr("vllm_ascend_k3.ops.dispatch._not_launched", {})
-    monkeypatch.setattr("vllm_ascend_k3.ops.backends.triton.kda.scan", TooLarge())
+    monkeypatch.setattr("vllm_ascend_k3.ops.kda.triton.recurrences.scan", TooLarge())
     case = Case.random(70, 1)
     before = case.states(1)
     pool = before.clone()

@@ -77,7 +77,7 @@ def launch_on_gpu(monkeypatch):
     """Gives each launch GPU copies of its operands, with their offsets, strides and surroundings."""
     launch = dispatch.launch
 
-    def mirrored(operator, device, needs, *operands):
+    def mirrored(operator, device, spec, *operands):
         copies = {}
 
         def mirror(x):
@@ -91,7 +91,7 @@ def launch_on_gpu(monkeypatch):
             _, copy = copies.setdefault(storage.data_ptr(), (storage, storage.cuda()))
             return x.new_empty(0, device="cuda").set_(copy, x.storage_offset(), x.shape, x.stride())
 
-        launch(operator, torch.device("cuda"), needs, *map(mirror, operands))
+        launch(operator, torch.device("cuda"), spec, *map(mirror, operands))
         for storage, copy in copies.values():
             storage.copy_(copy)
 

@@ -17,8 +17,8 @@ from vllm_ascend_k3 import build_info, envs
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.ops import dispatch, policy
-from vllm_ascend_k3.ops.backends import NotLaunchedError
-from vllm_ascend_k3.ops.backends.triton import settings
+from vllm_ascend_k3.ops.errors import NotLaunchedError
+from vllm_ascend_k3.ops.triton import settings
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.platforms.ascend.trial import device, ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
@@ -50,7 +50,7 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
         strict.setattr(device, "TOLERANCE", device.TOLERANCE / 2)
         assert device.verdict_on(operator, PLAN[operator], "cpu") == Verdict("passed", backend)
 
-    module = policy.backend_module(backend)
+    module = policy.backend_module(operator, backend)
     launch = getattr(module, operator)
 
     def spoiled(*operands):
@@ -64,7 +64,7 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
 
 
 def test_a_write_between_two_slots_is_seen(monkeypatch):
-    module = policy.backend_module(kernel_of("causal_conv1d", monkeypatch))
+    module = policy.backend_module("causal_conv1d", kernel_of("causal_conv1d", monkeypatch))
     launch = module.causal_conv1d
 
     def stray(*operands):
@@ -85,7 +85,7 @@ def test_a_triton_kernel_with_too_many_programs_is_unavailable(monkeypatch):
 
 
 def test_one_call_that_does_not_compile_is_enough(monkeypatch):
-    module = policy.backend_module(kernel_of("state_copy", monkeypatch))
+    module = policy.backend_module("state_copy", kernel_of("state_copy", monkeypatch))
     launch = module.state_copy
 
     def second_fails(*operands):

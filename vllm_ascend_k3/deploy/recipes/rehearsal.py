@@ -17,7 +17,7 @@ from vllm_ascend_k3.deploy.recipes.schema import Recipe
 from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
 from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
-from vllm_ascend_k3.ops.backends.ascendc import twin
+from vllm_ascend_k3.ops.ascendc import twin
 
 KNOWN = 'The "if" statement is used for', " conditional exe"
 # Of the mean distance between log probabilities, in bfloat16.

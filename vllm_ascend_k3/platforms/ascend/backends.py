@@ -46,22 +46,22 @@ def failed_trial(operators: Iterable[str]) -> str:
 
 
 def refusal(
-    config: VllmConfig, device: str, needs: Mapping[str, object], *, breaks_graphs: bool = True
+    config: VllmConfig, device: str, specs: Mapping[str, dispatch.Spec | None], *, breaks_graphs: bool = True
 ) -> str:
-    """Why not, or "". `needs` has an entry for each operator of a layer.
+    """Why not, or "". `specs` has the dtypes and sizes of each operator of a layer.
 
     `breaks_graphs` says that their torch backend would read values back inside the model's forward pass.
 
     vllm-ascend's kernel is a better second choice than our next backend. Raises ValueError, and so before any
     weight is read, if a setting names a backend that cannot serve.
     """
-    for operator, its_needs in needs.items():
+    for operator, spec in specs.items():
         ranking = policy.ranking(operator, device)
         if reason := failed_trial([operator]) or _unsupported(operator):
             if ranking.named:
                 raise ValueError(f"{ranking.reason} cannot be met: {reason}")
             return reason
-        choice = dispatch.choose(operator, device, its_needs)
+        choice = dispatch.choose(operator, device, spec)
         if choice.fallback:
             return choice.fallback
         if choice.backend == "torch":

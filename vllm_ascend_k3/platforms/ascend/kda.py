@@ -12,7 +12,6 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE, KdaCore
-from vllm_ascend_k3.ops.operands import ConvNeeds, DecodeNeeds, KdaNeeds, RowNeeds
 from vllm_ascend_k3.platforms.ascend import backends, kda_step, seams
 
 
@@ -64,7 +63,7 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.O
     dtype, device = config.model_config.dtype, layer.A_log.device.type
     if layer.pcp_size > 1:
         return backends.stock("prefill context parallelism is on")
-    chunk = KdaNeeds(dtype, layer.head_dim, layer.head_dim)
+    chunk = {"dtype": dtype, "k_dim": layer.head_dim, "v_dim": layer.head_dim}
     # A kernel that goes wrong on this device casts doubt on those that share its code.
     if reason := backends.refusal(config, device, {"chunk_kda_fwd": chunk}) or backends.failed_trial(
         ("causal_conv1d", "kda_decode", "rms_norm")
@@ -72,12 +71,12 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.O
         return backends.stock(reason)
 
     dtypes, channels = (dtype, layer.get_state_dtype()[0]), 3 * layer.local_projection_size
-    conv = ConvNeeds(dtypes, layer.conv_size, channels, channels_last=True)
-    needs = {"causal_conv1d": conv, "kda_decode": DecodeNeeds(conv, layer.head_dim, layer.num_spec + 1)}
+    conv = {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
+    decode = {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **conv}
     if reason := (
         _decode_refusal(layer)
-        or backends.refusal(config, device, needs)
-        or backends.refusal(config, device, {"rms_norm": RowNeeds(layer.head_dim)}, breaks_graphs=False)
+        or backends.refusal(config, device, {"causal_conv1d": conv, "kda_decode": decode})
+        or backends.refusal(config, device, {"rms_norm": {"width": layer.head_dim}}, breaks_graphs=False)
     ):
         seams.recast(layer, ChunkDeltaAttention)
         return backends.Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")

@@ -17,7 +17,7 @@ from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8Dynamic
 from vllm_ascend.utils import ACL_FORMAT_FRACTAL_ND, is_internal_npu_format
 
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
-from vllm_ascend_k3.ops.mla_operands import PrologNeeds, PrologWidths
+from vllm_ascend_k3.ops.mla.operands import PrologWidths
 from vllm_ascend_k3.platforms.ascend import backends, seams
 
 
@@ -135,5 +135,5 @@ def _layer_refusal(impl: Any, config: VllmConfig) -> str:
         return "its projections are neither plain, nor dynamic int8 beside a plain gate"
     heads = impl.num_heads, impl.qk_nope_head_dim, impl.qk_rope_head_dim
     widths = PrologWidths(down.input_size, impl.q_lora_rank, impl.kv_lora_rank, *heads)
-    needs = PrologNeeds(impl.dtype, widths, 2 if int8 else 0)
-    return backends.refusal(config, down.weight.device.type, {"mla_prolog_v3": needs})
+    spec = {"dtype": impl.dtype, "widths": widths, "weight_quant_mode": 2 if int8 else 0}
+    return backends.refusal(config, down.weight.device.type, {"mla_prolog_v3": spec})

@@ -15,7 +15,6 @@ from vllm_ascend.attention.mla_v1 import AscendMLABackend
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.operands import AttentionNeeds
 from vllm_ascend_k3.platforms.ascend import backends, mla, seams
 
 
@@ -56,8 +55,8 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outco
         "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
     }
     [page] = AscendMLABackend.get_supported_kernel_block_sizes()
-    needs = AttentionNeeds(impl.dtype, (impl.kv_lora_rank, impl.qk_rope_head_dim), page)
-    if reason := backends.first(reasons) or backends.refusal(config, device.type, {"mla_decode": needs}):
+    spec = {"dtype": impl.dtype, "widths": (impl.kv_lora_rank, impl.qk_rope_head_dim), "page_size": page}
+    if reason := backends.first(reasons) or backends.refusal(config, device.type, {"mla_decode": spec}):
         return backends.stock(reason)
     seams.extend(impl, MlaImpl)
     return backends.OURS

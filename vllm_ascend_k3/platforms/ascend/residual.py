@@ -7,7 +7,6 @@ from vllm.config import VllmConfig
 from vllm_ascend.utils import enable_custom_op
 
 from vllm_ascend_k3.layers.attn_residual import attn_res
-from vllm_ascend_k3.ops.operands import RowNeeds
 from vllm_ascend_k3.platforms.ascend import backends, seams
 
 
@@ -43,8 +42,8 @@ def attn_res_fwd_with_expert_add(
 
 def install(model: Any, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
-    device, needs = next(model.parameters()).device.type, RowNeeds(model.config.hidden_size)
-    if reason := backends.refusal(config, device, {"attn_residual": needs}, breaks_graphs=False):
+    device, spec = next(model.parameters()).device.type, {"width": model.config.hidden_size}
+    if reason := backends.refusal(config, device, {"attn_residual": spec}, breaks_graphs=False):
         return backends.stock(reason)
     enable_custom_op()
     for function in (attn_res_fwd, attn_res_fwd_with_expert_add):

@@ -8,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.operands import RowNeeds
 from vllm_ascend_k3.platforms.ascend import backends, seams
 
 
@@ -27,8 +26,8 @@ def install(experts: Any, config: VllmConfig) -> backends.Outcome:
         "the experts are chosen by group": router.num_expert_group not in (None, 1),
         "its router also maps experts to their replicas": router.eplb_state is not None,
     }
-    needs = {"moe_route": RowNeeds(router.global_num_experts)}
-    if reason := backends.first(reasons) or backends.refusal(config, device, needs, breaks_graphs=False):
+    specs = {"moe_route": {"width": router.global_num_experts}}
+    if reason := backends.first(reasons) or backends.refusal(config, device, specs, breaks_graphs=False):
         return backends.stock(reason)
     seams.replace_routing(router, partial(_route, router))
     return backends.OURS

@@ -8,7 +8,6 @@ from vllm_ascend.quantization.methods.w4a8.w4a8 import AscendW4A8DynamicFusedMoE
 from vllm_ascend.quantization.methods.w4a8.w4a8_mxfp4 import AscendW4A8MXFPDynamicFusedMoEMethod
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.operands import SituNeeds
 from vllm_ascend_k3.platforms.ascend import backends, seams
 
 # `group_list_type`: each expert's rows, not their running sum.
@@ -48,10 +47,11 @@ def install(experts: Any, config: VllmConfig) -> backends.Outcome:
     if type(scheme) not in _OURS or model.hidden_act != "situ":
         return backends.stock("the experts are not SiTU in W4A8 or MXFP4")
     subclass, operator = _OURS[type(scheme)]
-    needs = SituNeeds(
-        model.activation_situ_beta or 1.0, model.activation_situ_linear_beta or 0.0, subclass is Mxfp8Experts
-    )
-    if reason := backends.refusal(config, next(experts.parameters()).device.type, {operator: needs}):
+    spec = {
+        "beta": model.activation_situ_beta or 1.0,
+        "linear_beta": model.activation_situ_linear_beta or 0.0,
+    }
+    if reason := backends.refusal(config, next(experts.parameters()).device.type, {operator: spec}):
         return backends.stock(reason)
     seams.recast(scheme, subclass)
     return backends.OURS

@@ -120,13 +120,14 @@ def _use_equivalents(vllm_config: "VllmConfig") -> None:
 
 def kda_backend(vllm_config: "VllmConfig") -> tuple[str, str]:
     """The name and description of KDA's backend; raises if the chosen one cannot serve."""
-    from vllm_ascend_k3 import ops
-    from vllm_ascend_k3.ops.operands import ConvNeeds, DecodeNeeds
+    from vllm_ascend_k3.ops import dispatch
 
     model = vllm_config.model_config
     kda = model.hf_text_config.linear_attn_config
-    head_dim = kda["head_dim"]
+    dtype, head_dim = model.dtype, kda["head_dim"]
     if drafts := vllm_config.num_speculative_tokens:
-        conv = ConvNeeds((model.dtype,) * 2, kda["short_conv_kernel_size"], 3 * head_dim, channels_last=True)
-        ops.dispatch.choose("kda_decode", "cpu", DecodeNeeds(conv, head_dim, drafts + 1))
-    return ops.choose_kda_backend(torch.device("cpu"), model.dtype, head_dim)
+        conv = {"dtypes": (dtype, dtype), "taps": kda["short_conv_kernel_size"], "channels_last": True}
+        decode = {"head_dim": head_dim, "steps": drafts + 1, "channels": 3 * head_dim, **conv}
+        dispatch.choose("kda_decode", "cpu", decode)
+    choice = dispatch.choose("chunk_kda_fwd", "cpu", {"dtype": dtype, "k_dim": head_dim, "v_dim": head_dim})
+    return choice.backend, dispatch.describe(choice, "cpu")

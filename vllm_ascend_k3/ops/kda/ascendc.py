@@ -1,0 +1,171 @@
+"""The KDA operators: the limits of their AscendC kernels, and their launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_k3.ops.ascendc import aclnn
+from vllm_ascend_k3.ops.ascendc.aclnn import Flat
+from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, StatePool, Tokens
+
+_INT32 = torch.iinfo(torch.int32)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """`x`, [B, T, H, *], in a form that the kernels read: each token a dense row of its own."""
+    if x.dtype == torch.float16:
+        x = x.float()
+    width = x.shape[3] if x.dim() == 4 else 1
+    readable = (width == 1 or x.stride(3) == 1) and (x.shape[1] == 1 or width <= x.stride(1) < 2**30)
+    return x if readable else x.contiguous()
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    if x is not None and x.dtype == torch.int64:
+        # Clamped, so that a slot far outside the pool cannot wrap into it.
+        x = x.clamp(_INT32.min, _INT32.max).int()
+    return None if x is None else x.contiguous()
+
+
+def _pool(pool: Tensor, null_slot: int) -> tuple[int, ...]:
+    """Its attribute. A pool of conv states has no heads."""
+    strides = pool.stride()
+    return pool.shape[0], *(strides[:3] if pool.dim() > 3 else (strides[0], 0, strides[1])), null_slot
+
+
+def _kda(
+    operator_type: str, tokens: Tokens, pool: StatePool, per_sequence: tuple[Tensor | None, ...], out: Tensor
+) -> None:
+    gate = tokens.gate
+    q, k, v, g, beta = inputs = [_rows(x) for x in (tokens.q, tokens.k, tokens.v, gate.x, tokens.beta)]
+    aclnn.call(
+        operator_type,
+        out.device,
+        *map(Flat, (*inputs, pool.states)),
+        *map(_dense, (gate.A_log, gate.dt_bias, tokens.cu_seqlens, pool.slots, *per_sequence)),
+        (*q.shape[:3], *v.shape[2:]),
+        q.stride()[:3] + k.stride()[:3] + v.stride()[:3] + g.stride()[:3] + beta.stride(),
+        _pool(pool.states, pool.null_slot),
+        gate.form,
+        gate.lower_bound,
+        tokens.scale,
+        tokens.l2_norm,
+        tokens.beta_sigmoid,
+        tokens.beta_scale,
+        out,
+    )
+
+
+def recurrent_kda_unsupported_reason(dtype: torch.dtype, k_dim: int, v_dim: int, **_: bool) -> str | None:
+    if dtype != torch.bfloat16:
+        return f"q, k and v are {dtype}, and its kernels take torch.bfloat16"
+    if k_dim != 128 or v_dim not in (128, 256):
+        return f"K is {k_dim} and V is {v_dim}, and its kernels take K = 128 and V = 128 or 256"
+    return None
+
+
+def recurrent_kda(tokens: Tokens, pool: StatePool, accepted: Tensor | None, out: Tensor) -> None:
+    _kda("RecurrentKdaK3", tokens, pool, (accepted,), out)
+
+
+chunk_kda_fwd_unsupported_reason = recurrent_kda_unsupported_reason
+
+
+def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | None, out: Tensor) -> None:
+    _kda("ChunkKdaFwdK3", tokens, pool, (has_initial_state, *(pool.checkpoints or (None, None))), out)
+
+
+def _matrix(x: Tensor) -> Tensor:
+    """`x`, [T, *], as dense rows."""
+    return _rows(x.flatten(1)[None, :, None])[0, :, 0]
+
+
+def causal_conv1d_unsupported_reason(
+    dtypes: tuple[torch.dtype, torch.dtype], taps: int, channels: int, channels_last: bool
+) -> str | None:
+    """`dtypes` are those of the inputs and of `conv_pool`."""
+    if set(dtypes) != {torch.bfloat16}:
+        return f"the inputs and the pool are {dtypes}, and its kernels take torch.bfloat16"
+    if taps != 4 or channels % 64:
+        return f"W is {taps} and C is {channels}, and its kernels take W = 4 and C a multiple of 64"
+    return None if channels_last else "its kernels need a conv_pool whose channels lie side by side"
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    cu_seqlens: Tensor,
+    pool: StatePool,
+    has_initial_state: Tensor | None,
+    out: Tensor,
+) -> None:
+    x = _matrix(x)
+    aclnn.call(
+        "CausalConv1dK3",
+        out.device,
+        Flat(x),
+        _dense(weight),
+        Flat(pool.states),
+        *map(_dense, (cu_seqlens, pool.slots, has_initial_state, *(pool.checkpoints or (None, None)))),
+        (*x.shape, x.stride(0)),
+        _pool(pool.states, pool.null_slot),
+        out,
+    )
+
+
+def kda_decode_unsupported_reason(head_dim: int, steps: int, **conv: Any) -> str | None:
+    if head_dim != 128 or steps > 8:
+        return f"D is {head_dim} and steps {steps}, and its kernel takes D = 128 and up to 8 steps"
+    return causal_conv1d_unsupported_reason(**conv)
+
+
+def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
+    gate, records = step.gate, step.records
+    inputs = [_matrix(x) for x in (step.qkv, gate.x[0], step.beta, step.output_gate)]
+    aclnn.call(
+        "KdaDecodeK3",
+        out.device,
+        *map(Flat, inputs),
+        *map(_dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)),
+        Flat(step.conv_pool),
+        Flat(pool.states),
+        _dense(step.cu_seqlens),
+        _dense(pool.slots),
+        # CANN has no documented way to leave out an operand that is updated in place.
+        out.new_empty(1, dtype=torch.float32) if records is None else Flat(records),
+        _dense(step.accepted),
+        (*out.shape[:2], step.steps),
+        tuple(x.stride(0) for x in inputs),
+        _pool(step.conv_pool, pool.null_slot),
+        _pool(pool.states, pool.null_slot),
+        () if records is None else _pool(records, pool.null_slot),
+        gate.form,
+        gate.lower_bound,
+        step.epsilon,
+        out,
+    )
+
+
+def kda_gate_cumsum_unsupported_reason(k_dim: int) -> str | None:
+    return None if k_dim == 128 else f"K is {k_dim}, and its kernel takes K = 128"
+
+
+def kda_gate_cumsum(gate: Gate, cu_seqlens: Tensor | None, chunk_size: int, out: Tensor) -> None:
+    x = _rows(gate.x)
+    aclnn.call(
+        "KdaGateCumsumK3",
+        out.device,
+        Flat(x),
+        *map(_dense, (gate.A_log, gate.dt_bias, cu_seqlens)),
+        x.shape[:3],
+        x.stride()[:3] + out.stride()[:3],
+        gate.form,
+        gate.lower_bound,
+        chunk_size,
+        Flat(out),
+    )
+
+
+def kda_layout_swap12(x: Tensor, out: Tensor) -> None:
+    aclnn.call("KdaLayoutSwap12K3", out.device, x.contiguous(), out)

@@ -1,0 +1,1 @@
+"""MLA: its prolog, and its attention for decode."""

@@ -1,0 +1,37 @@
+"""Routing, grouping and combining in plain PyTorch. Nothing is read back to the host."""
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_k3.ops.moe.operators import Routing
+from vllm_ascend_k3.ops.norm.operators import Norm
+from vllm_ascend_k3.ops.norm.torch import normalised
+
+
+def moe_route(logits: Tensor, routing: Routing, weights: Tensor, experts: Tensor) -> None:
+    scores = logits.float().sigmoid()
+    keys = scores if routing.bias is None else scores + routing.bias
+    chosen = keys.nan_to_num(-1e38).topk(experts.shape[1]).indices
+    scores = scores.gather(1, chosen)
+    if routing.renormalize:
+        scores = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
+    weights.copy_(scores * routing.scale)
+    experts.copy_(chosen)
+
+
+def moe_group(experts: Tensor, first: int, counts: Tensor, tokens: Tensor, rows: Tensor) -> None:
+    groups, elsewhere = experts.flatten() - first, len(counts)
+    groups = groups.where((groups >= 0) & (groups < elsewhere), elsewhere)
+    order = groups.argsort(stable=True)
+    places = torch.arange(len(order), dtype=rows.dtype, device=rows.device)
+    counts.copy_(counts.new_zeros(elsewhere + 1).index_add_(0, groups, torch.ones_like(places))[:-1])
+    tokens.copy_(order // experts.shape[1])
+    places = torch.empty_like(places).scatter_(0, order, places)
+    rows.copy_(places.where(groups < elsewhere, -1).view_as(rows))
+
+
+def moe_combine(y: Tensor, rows: Tensor, weights: Tensor, norm: Norm, out: Tensor) -> None:
+    held = (rows >= 0) & (rows < len(y))
+    terms = y[rows.where(held, 0)] * weights.float()[..., None]
+    total = terms.masked_fill_(~held[..., None], 0).sum(dim=1)
+    out.copy_(total if norm.weight is None else normalised(total, norm))

@@ -1,0 +1,1 @@
+"""SiTU, K3's activation."""

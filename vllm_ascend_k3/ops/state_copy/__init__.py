@@ -1,0 +1,1 @@
+"""The copy of KDA's states between cache blocks."""
