@@ -7,9 +7,10 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-from vllm_ascend_k3.bench import model, peer
-from vllm_ascend_k3.bench.cases import CASES, Case, Tensors
-from vllm_ascend_k3.bench.operators import Row, Subject, time_case
+from vllm_ascend_k3.bench import model
+from vllm_ascend_k3.bench.cases.ascendc import CASES, Case, Tensors
+from vllm_ascend_k3.bench.ops import ascend_peers
+from vllm_ascend_k3.bench.ops.timing import Row, Subject, time_case
 from vllm_ascend_k3.ops.ascendc.twin import SOCS
 
 PAGE = Path(__file__).parents[1] / "docs" / "source" / "performance.md"
@@ -40,13 +41,13 @@ def limits_table(rows: Rows) -> Iterator[str]:
 
 def peer_table(rows: Rows) -> Iterator[str]:
     """The peer has no fused decode, so ours stands beside its recurrence alone."""
-    subject = Subject(peer.BACKEND, peer.SOC, peer=peer.OPERATORS)
+    subject = Subject(ascend_peers.BACKEND, ascend_peers.SOC, peer=ascend_peers.OPERATORS)
     theirs = {(case.op, case.name): time_case(case, subject) for case in CASES if subject.serves(case)}
     yield line("Operator", "Case", "Ours, µs", "vllm-ascend's, µs", "Speed-up")
     yield line("---", "---", "--:", "--:", "--:")
     for (case, soc), ours in rows.items():
         op = "recurrent_kda" if case.op == "kda_decode" else case.op
-        if soc == peer.SOC and (other := theirs.get((op, case.name.removesuffix("_replay")))):
+        if soc == ascend_peers.SOC and (other := theirs.get((op, case.name.removesuffix("_replay")))):
             times = f"{ours.time_us:,.1f}", f"{other.time_us:,.1f}", f"{other.time_us / ours.time_us:.2f}"
             yield line(f"`{case.op}`", f"`{case.name}`", *times)
 

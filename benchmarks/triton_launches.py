@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from vllm_ascend_k3.bench.cases import CASES, Case, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES, Case, Tensors
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.ops.triton import settings
 

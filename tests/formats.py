@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from safetensors.torch import load_file, save_file
 
-from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
-from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
-from vllm_ascend_k3.quantization.formats import DESCRIPTION
+from vllm_ascend_k3.checkpoint.folder import Checkpoint
+from vllm_ascend_k3.checkpoint.formats import DESCRIPTION
+from vllm_ascend_k3.checkpoint.quantize import quantize
 
 # Two ranks can share every width in whole blocks of 32, but few widths fill FP8's blocks of 128.
 SHAPE = {

@@ -4,11 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-from vllm_ascend_k3.deploy.recipes import loading, placement
-from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
+from vllm_ascend_k3.checkpoint.formats import DESCRIPTION
+from vllm_ascend_k3.checkpoint.output_formats import describe
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
-from vllm_ascend_k3.quantization.checkpoint.recipes import describe
-from vllm_ascend_k3.quantization.formats import DESCRIPTION
+from vllm_ascend_k3.recipes import loading, placement
+from vllm_ascend_k3.recipes.sizes import sizes_of
 
 SHIPPED = [(name, point) for name in loading.shipped() for point in loading.read(name).points or [None]]
 DEPLOYMENTS = sorted(map(str, Path(__file__).with_name("e2e").glob("deployments/*.yaml")))

@@ -382,13 +382,16 @@ def test_unequal_ranks(start, tiny_k3, ranks):
 
 
 def test_its_connector_still_has_what_we_override():
-    from vllm_ascend_k3.kv_transfer import on_ascend
+    from vllm_ascend_k3.kv_transfer import ascend_connector
 
-    assert_overrides(on_ascend.Leases, "_run_busy_loop", "_log_lease_finish", "_mark_finished_locked")
-    assert_overrides(on_ascend.Leases, "_handle_heartbeat", "_handle_finished_request")
-    assert_overrides(on_ascend.Releases, "_send_done_recving")
-    assert_overrides(on_ascend.Dispatcher, "add_requests")
-    assert_overrides(on_ascend.Worker, "_register_transfer_buffers", "_create_recving_thread")
+    assert_overrides(ascend_connector.Leases, "_run_busy_loop", "_log_lease_finish", "_mark_finished_locked")
+    assert_overrides(ascend_connector.Leases, "_handle_heartbeat", "_handle_finished_request")
+    assert_overrides(ascend_connector.Releases, "_send_done_recving")
+    assert_overrides(ascend_connector.Dispatcher, "add_requests")
+    assert_overrides(ascend_connector.Worker, "_register_transfer_buffers", "_create_recving_thread")
     assert_overrides(
-        on_ascend.Receiver, "_submit_transfer_group", "_append_mamba_transfer_addresses", "_finish_request"
+        ascend_connector.Receiver,
+        "_submit_transfer_group",
+        "_append_mamba_transfer_addresses",
+        "_finish_request",
     )

@@ -15,12 +15,12 @@ from tests.formats import quantized
 from tests.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
 from tests.support.cache_scales import add_cache_scales
 from tests.support.speculators import FULL, SLIDING, speculators_draft
-from vllm_ascend_k3.deploy.recipes import loading
-from vllm_ascend_k3.deploy.recipes.commands import processes
-from vllm_ascend_k3.deploy.recipes.fit import fit
-from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from vllm_ascend_k3.recipes import loading
+from vllm_ascend_k3.recipes.commands import processes
+from vllm_ascend_k3.recipes.fit import fit
+from vllm_ascend_k3.recipes.sizes import sizes_of
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 

@@ -10,10 +10,10 @@ from tests.ascend.engine import OPTIONS, forked, worker_of
 from tests.ascend.test_plugin import load_plugins, no_plugins  # noqa: F401
 from tests.ascend.test_recipes import config_of, serve_parser
 from tests.full_size import on_this_machine
-from vllm_ascend_k3.deploy.recipes import loading
-from vllm_ascend_k3.deploy.recipes.commands import processes
-from vllm_ascend_k3.deploy.recipes.launching import running
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from vllm_ascend_k3.recipes import loading
+from vllm_ascend_k3.recipes.commands import processes
+from vllm_ascend_k3.recipes.launching import running
 
 OFF = {"environment": {"VLLM_ASCEND_K3_LAYERS": "none"}}
 

@@ -12,26 +12,28 @@ from torch.utils._pytree import tree_map_only
 from tests.ascend.engine import forked, loaded_worker
 from tests.ascend.npu.libraries import DEFINITIONS
 from vllm_ascend_k3 import cli, npu_package, ops
-from vllm_ascend_k3.bench import cases, measure, selftest, stock, triton_cases
-from vllm_ascend_k3.bench.verdict import Row, advise
-from vllm_ascend_k3.bench.work import Tensors, Work
+from vllm_ascend_k3.bench.cases import ascendc, triton
+from vllm_ascend_k3.bench.cases.work import Tensors, Work
+from vllm_ascend_k3.bench.ops import measure
+from vllm_ascend_k3.diagnostics.selftest import steps, stock
+from vllm_ascend_k3.diagnostics.selftest.verdict import Row, advise
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 
 pytestmark = pytest.mark.usefixtures("ascend_platform")
 
 # Each case's maker, at small sizes.
 WORKS = {
-    "chunk_kda_fwd": (cases._chunk_kda_fwd, 1, 70),
-    "recurrent_kda": (cases._recurrent_kda, 2, 1, 1),
-    "causal_conv1d": (cases._causal_conv1d, 1, 9),
-    "kda_decode": (cases._kda_decode, 2, 1, 3, False),
-    "mla_prolog_v3": (cases._mla_prolog_v3, 2, 3, True),
-    "rms_norm": (triton_cases._gated_norm, 2, 5),
-    "attn_residual": (triton_cases._attn_residual, 2, 3),
-    "moe_route": (triton_cases._route, 3),
-    "mla_decode": (triton_cases._mla_decode, [256, 128], 3),
-    "dequant_situ_quant": (cases._dequant_situ_quant, 64, 4, 1),
-    "situ_mx_quant": (cases._situ_mx_quant, 64, 4),
+    "chunk_kda_fwd": (ascendc._chunk_kda_fwd, 1, 70),
+    "recurrent_kda": (ascendc._recurrent_kda, 2, 1, 1),
+    "causal_conv1d": (ascendc._causal_conv1d, 1, 9),
+    "kda_decode": (ascendc._kda_decode, 2, 1, 3, False),
+    "mla_prolog_v3": (ascendc._mla_prolog_v3, 2, 3, True),
+    "rms_norm": (triton._gated_norm, 2, 5),
+    "attn_residual": (triton._attn_residual, 2, 3),
+    "moe_route": (triton._route, 3),
+    "mla_decode": (triton._mla_decode, [256, 128], 3),
+    "dequant_situ_quant": (ascendc._dequant_situ_quant, 64, 4, 1),
+    "situ_mx_quant": (ascendc._situ_mx_quant, 64, 4),
 }
 
 
@@ -56,8 +58,8 @@ def test_it_computes_what_ours_does(operator, monkeypatch):
 @pytest.mark.chips("a3")
 def test_it_moves_the_states_that_ours_does(monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
-    monkeypatch.setattr(triton_cases, "KDA_LAYERS", 2)
-    work = triton_cases._state_copy(2, 1, Tensors("cpu", filled=True))
+    monkeypatch.setattr(triton, "KDA_LAYERS", 2)
+    work = triton._state_copy(2, 1, Tensors("cpu", filled=True))
     before, theirs = (tree_map_only(torch.Tensor, torch.clone, work.arguments) for _ in range(2))
     stock.prepare("state_copy", theirs)()
     work.function(**work.arguments)
@@ -78,22 +80,22 @@ def run_selftest(tmp_path, monkeypatch, capsys):
 
     def run(*failing):
         monkeypatch.setattr(
-            selftest, "error_of", lambda op, case, backend, _: float(f"{op}={backend}" in failing)
+            steps, "error_of", lambda op, case, backend, _: float(f"{op}={backend}" in failing)
         )
-        selftest.load_packages.cache_clear()
+        steps.load_packages.cache_clear()
         status = cli.main(["selftest", "--report", str(tmp_path / "report.json")])
         return status, "".join(capsys.readouterr()), json.loads((tmp_path / "report.json").read_text())
 
     monkeypatch.setattr(Isolated, "call", call)
-    monkeypatch.setattr(selftest, "modelled_us", lambda *arguments: 1.0)
-    monkeypatch.setattr(selftest, "measured_us", lambda *arguments: 1.0)
+    monkeypatch.setattr(steps, "modelled_us", lambda *arguments: 1.0)
+    monkeypatch.setattr(steps, "measured_us", lambda *arguments: 1.0)
     monkeypatch.setattr(
-        selftest, "_case", lambda *names: SimpleNamespace(socs=(), work=lambda new: Work(None, {}, 0, 0))
+        steps, "_case", lambda *names: SimpleNamespace(socs=(), work=lambda new: Work(None, {}, 0, 0))
     )
     monkeypatch.setattr(stock, "prepare", lambda operator, arguments: object)
     monkeypatch.setattr(measure, "median_us", lambda run, device: 2.0)
     yield run
-    selftest.load_packages.cache_clear()
+    steps.load_packages.cache_clear()
 
 
 @pytest.mark.chips("a3")

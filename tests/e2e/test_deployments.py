@@ -11,11 +11,11 @@ import pytest
 from tests.e2e.serving import CHECKS, complete
 from tests.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
 from vllm_ascend_k3.cli import demo, main
-from vllm_ascend_k3.deploy.recipes import loading, miniature
-from vllm_ascend_k3.deploy.recipes.launching import running
-from vllm_ascend_k3.deploy.recipes.rehearsal import rehearsal
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
+from vllm_ascend_k3.recipes import loading, miniature
+from vllm_ascend_k3.recipes.launching import running
+from vllm_ascend_k3.recipes.rehearsal import rehearsal
 
 HAS_NPUS = find_spec("torch_npu") is not None and len(glob.glob("/dev/davinci[0-9]*")) >= 16
 EVERYWHERE = {"known text", "a batch", "a long prompt", "prefix cache", "image", "engines", "memory"}

@@ -9,10 +9,10 @@ import pytest
 
 from tests.e2e.serving import CHECKS, complete
 from vllm_ascend_k3.cli import demo
-from vllm_ascend_k3.deploy.recipes import loading, miniature
-from vllm_ascend_k3.deploy.recipes.launching import running
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.recipes import loading, miniature
+from vllm_ascend_k3.recipes.launching import running
 
 pytestmark = pytest.mark.long
 

@@ -15,7 +15,6 @@ from tests.e2e.serving import complete, running
 from tests.e2e.test_features import GQA, MLA, MTP
 from tests.k3_reference import ReferenceK3
 from tests.vision_reference import ReferenceVision
-from vllm_ascend_k3.deploy.recipes.commands import NO_MEDIA_DOMAIN
 from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import (
     SERVE_ARGUMENTS,
@@ -25,6 +24,7 @@ from vllm_ascend_k3.fixtures.multimodal import (
     write_multimodal_checkpoint,
 )
 from vllm_ascend_k3.platforms.host import launch_counts
+from vllm_ascend_k3.recipes.commands import NO_MEDIA_DOMAIN
 
 ENGINE = [
     *SERVE_ARGUMENTS,

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from vllm_ascend_k3.quantization.formats import DESCRIPTION
+from vllm_ascend_k3.checkpoint.formats import DESCRIPTION
 
 
 def add_cache_scales(folder):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from docs import generate
 from vllm_ascend_k3.cli import main
-from vllm_ascend_k3.deploy.recipes import loading
+from vllm_ascend_k3.recipes import loading
 
 SOURCE = Path(generate.__file__).with_name("source")
 

@@ -16,9 +16,9 @@ from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
-    from vllm_ascend_k3.bench.cases import Case
+    from vllm_ascend_k3.bench.cases.ascendc import Case
     from vllm_ascend_k3.bench.model import Timing
-    from vllm_ascend_k3.bench.operators import Row, Subject
+    from vllm_ascend_k3.bench.ops.timing import Row, Subject
 
 _OPS = "Time the operators at K3's shapes: measured on an NPU or a GPU, and elsewhere modelled in the twin."
 _DEFAULT_BACKENDS = {None: ["ascendc"], "cuda": ["triton"], "npu": ["ascendc"]}
@@ -74,8 +74,8 @@ def run(args: argparse.Namespace) -> None:
         return bench_serving.run(args)
     if find_spec("torch") is None:
         raise CommandError("the benchmarks need torch, which `pip install 'vllm-ascend-k3[cpu]'` brings")
-    from vllm_ascend_k3.bench.measure import peaks
-    from vllm_ascend_k3.bench.operators import time_case
+    from vllm_ascend_k3.bench.ops.measure import peaks
+    from vllm_ascend_k3.bench.ops.timing import time_case
 
     cases, subjects = _cases(args), _subjects(args)
     pairs = [(case, subject) for case in cases for subject in subjects if subject.serves(case)]
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:
-    from vllm_ascend_k3.bench.cases import CASES
+    from vllm_ascend_k3.bench.cases.ascendc import CASES
 
     cases = CASES
     for option, patterns, field in (("--op", args.op, "op"), ("--case", args.case, "name")):
@@ -124,8 +124,8 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 
 
 def _subjects(args: argparse.Namespace) -> list[Subject]:
-    from vllm_ascend_k3.bench import measure
-    from vllm_ascend_k3.bench.operators import Subject
+    from vllm_ascend_k3.bench.ops import measure
+    from vllm_ascend_k3.bench.ops.timing import Subject
     from vllm_ascend_k3.ops.ascendc import twin
 
     device = measure.accelerator()
@@ -148,14 +148,14 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
 
 
 def _peers(ours: list[Subject]) -> list[Subject]:
-    from vllm_ascend_k3.bench import measure, peer
-    from vllm_ascend_k3.bench.operators import Subject
+    from vllm_ascend_k3.bench.ops import ascend_peers, measure
+    from vllm_ascend_k3.bench.ops.timing import Subject
 
     peers = []
-    if any(subject.soc == peer.SOC and subject.device is None for subject in ours):
-        peers.append(Subject(peer.BACKEND, peer.SOC, peer=peer.OPERATORS))
+    if any(subject.soc == ascend_peers.SOC and subject.device is None for subject in ours):
+        peers.append(Subject(ascend_peers.BACKEND, ascend_peers.SOC, peer=ascend_peers.OPERATORS))
     if any(subject.device == "cuda" for subject in ours):
-        from vllm_ascend_k3.bench import gpu_peers
+        from vllm_ascend_k3.bench.ops import gpu_peers
 
         card = measure.device_name("cuda")
         peers += [Subject(name, card, "cuda", each) for name, each in gpu_peers.installed().items()]
@@ -163,7 +163,7 @@ def _peers(ours: list[Subject]) -> list[Subject]:
 
 
 def _check(args: argparse.Namespace, pairs: list[tuple[Case, Subject]]) -> None:
-    from vllm_ascend_k3.bench.measure import MOST_CALLS
+    from vllm_ascend_k3.bench.ops.measure import MOST_CALLS
 
     if not 1 <= args.calls <= MOST_CALLS:
         raise CommandError(f"--calls: got {args.calls}, expected 1 to {MOST_CALLS}")
@@ -207,7 +207,7 @@ def _print_comparisons(rows: list[Row], peers: set[str]) -> None:
 
 
 def _print_profile(timing: Timing, count: int) -> None:
-    from vllm_ascend_k3.bench import profile
+    from vllm_ascend_k3.bench.ops import profile
 
     lines = profile.by_line(timing)
     launches = timing.launches
@@ -238,7 +238,7 @@ def _trace_file(path: Path) -> OutputFile:
 
 
 def _write_trace(path: Path, rows: list[Row]) -> None:
-    from vllm_ascend_k3.bench import profile
+    from vllm_ascend_k3.bench.ops import profile
 
     timings = {f"{row.op} {row.case} {row.backend} {row.soc}": row.timing for row in rows if row.timing}
     _trace_file(path).write(json.dumps(profile.trace(timings)))

@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from vllm_ascend_k3.bench.load import Load, send
+from vllm_ascend_k3.bench.serve.load import Load, send
 from vllm_ascend_k3.cli.demo import MODEL, count
 from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.errors import CommandError
@@ -69,7 +69,8 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from vllm_ascend_k3.bench import measure, step_timer
+    from vllm_ascend_k3.bench.ops import measure
+    from vllm_ascend_k3.bench.serve import step_timer
     from vllm_ascend_k3.ops.policy import BACKEND_VARIABLE
     from vllm_ascend_k3.platforms import host
 

@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from vllm_ascend_k3.checkpoint import report
+from vllm_ascend_k3.checkpoint.errors import CheckpointError
+from vllm_ascend_k3.checkpoint.folder import Checkpoint
+from vllm_ascend_k3.checkpoint.output_formats import FORMATS
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.quantization.checkpoint import report
-from vllm_ascend_k3.quantization.checkpoint.folder import Checkpoint
-from vllm_ascend_k3.quantization.checkpoint.recipes import FORMATS
-from vllm_ascend_k3.quantization.errors import CheckpointError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,8 +113,8 @@ def _write(args: argparse.Namespace) -> None:
     try:
         from tqdm import tqdm
 
-        from vllm_ascend_k3.quantization.checkpoint.quantize import quantize
-        from vllm_ascend_k3.quantization.checkpoint.shrink import shrink
+        from vllm_ascend_k3.checkpoint.quantize import quantize
+        from vllm_ascend_k3.checkpoint.shrink import shrink
     except ModuleNotFoundError as error:
         raise CommandError(
             f"`{args.action}` needs torch and other packages that come with vLLM, and {error.name} is "

@@ -14,8 +14,8 @@ from vllm_ascend_k3.cli.selftest import seconds
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
-    from vllm_ascend_k3.diagnostics.compare import Comparison
-    from vllm_ascend_k3.diagnostics.record import Record
+    from vllm_ascend_k3.diagnostics.compare.differences import Comparison
+    from vllm_ascend_k3.diagnostics.compare.record import Record
 
 SAME, DIFFERENT, FAILED = 0, 1, 2
 MAX_PREFIX_TOKENS = 65536
@@ -70,7 +70,7 @@ def _is_url(source: str) -> bool:
 
 
 def _save(args: argparse.Namespace) -> int:
-    from vllm_ascend_k3.diagnostics import compare
+    from vllm_ascend_k3.diagnostics.compare import differences
 
     if not _is_url(args.a):
         raise CommandError(
@@ -82,14 +82,14 @@ def _save(args: argparse.Namespace) -> int:
     output.write(made.model_dump_json())
     print(f"Wrote {args.save}: {len(made.requests)} requests to {made.model}.")
     if made.prefix_tokens:
-        print(f"The server {compare.describe_hits(made)}.")
-        if compare.hits(made) == []:
-            print(compare.NO_HIT_ADVICE)
+        print(f"The server {differences.describe_hits(made)}.")
+        if differences.hits(made) == []:
+            print(differences.NO_HIT_ADVICE)
     return SAME
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from vllm_ascend_k3.diagnostics import client, compare, record
+    from vllm_ascend_k3.diagnostics.compare import client, differences, record
 
     sources = {"A": args.a, "B": args.b}
     # All that can be refused at once comes before a server is kept busy.
@@ -105,7 +105,7 @@ def _compare(args: argparse.Namespace) -> int:
         print(f"{name}: {records[name].model} on {records[name].url}, at {records[name].recorded_at}")
     if records["A"] == records["B"]:
         print("These are one and the same record.")
-    result = compare.compare(records["A"], records["B"])
+    result = differences.compare(records["A"], records["B"])
     _print_table(result)
     if result.start:
         _print_start(result, records["A"], records["B"])
@@ -117,7 +117,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _record(url: str, prefix_tokens: int | None, args: argparse.Namespace) -> "Record":
-    from vllm_ascend_k3.diagnostics import recording
+    from vllm_ascend_k3.diagnostics.compare import recording
 
     progress = logging.StreamHandler(sys.stderr)
     recording.logger.addHandler(progress)

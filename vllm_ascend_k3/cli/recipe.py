@@ -11,9 +11,9 @@ from vllm_ascend_k3.errors import CommandError
 
 # These import pydantic, which `--help` should not wait for.
 if TYPE_CHECKING:
-    from vllm_ascend_k3.deploy.recipes.fit import Fit
-    from vllm_ascend_k3.deploy.recipes.schema import Recipe
     from vllm_ascend_k3.deploy.topology import Kind
+    from vllm_ascend_k3.recipes.fit import Fit
+    from vllm_ascend_k3.recipes.schema import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> None:
     if args.action == "list":
         return _list()
 
-    from vllm_ascend_k3.deploy.recipes import loading, placement
+    from vllm_ascend_k3.recipes import loading, placement
 
     recipe = loading.read(args.preset).at(args.point, list(map(loading.override, args.set)))
 
-    from vllm_ascend_k3.deploy.recipes.fit import fit
-    from vllm_ascend_k3.deploy.recipes.sizes import sizes_of
+    from vllm_ascend_k3.recipes.fit import fit
+    from vllm_ascend_k3.recipes.sizes import sizes_of
 
     if (context := getattr(args, "context", None)) is not None and context < 1:
         raise CommandError(f"--context: it must be at least 1; got {context}")
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _list() -> None:
-    from vllm_ascend_k3.deploy.recipes import loading, placement
+    from vllm_ascend_k3.recipes import loading, placement
 
     for name in loading.shipped():
         preset = loading.read(name)
@@ -82,7 +82,7 @@ def _list() -> None:
 
 
 def _render(recipe: "Recipe", node: int | None, as_json: bool) -> None:
-    from vllm_ascend_k3.deploy.recipes import commands, placement
+    from vllm_ascend_k3.recipes import commands, placement
 
     everything, nodes = commands.processes(recipe), placement.node_count(recipe)
     if node is not None and not 0 <= node < nodes:
@@ -120,8 +120,8 @@ def _print_fit(recipe: "Recipe", kind: "Kind", fit: "Fit") -> None:
 
 
 def _rehearse(recipe: "Recipe") -> None:
-    from vllm_ascend_k3.deploy.recipes.miniature import left_out
-    from vllm_ascend_k3.deploy.recipes.rehearsal import rehearsal
+    from vllm_ascend_k3.recipes.miniature import left_out
+    from vllm_ascend_k3.recipes.rehearsal import rehearsal
 
     print(f"{recipe.summary}\nStarting a miniature with tiny-k3 on the CPU. No NPU is involved.")
     print(f"Left out: {', '.join(['the environment', *left_out(recipe)])}.", flush=True)

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_ascend_k3.bench.verdict import TOLERANCE, Layer, Row, advise, runs_on_ascend
 from vllm_ascend_k3.cli.output_file import OutputFile
+from vllm_ascend_k3.diagnostics.selftest.verdict import TOLERANCE, Layer, Row, advise, runs_on_ascend
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, LAYERS_VARIABLE, installed_version
@@ -42,7 +42,7 @@ def seconds(text: str) -> float:
 
 def _step(name: str, *arguments: object) -> Any:
     """In the isolated process, so that this one never loads torch or holds a device."""
-    steps = import_module("vllm_ascend_k3.bench.selftest")
+    steps = import_module("vllm_ascend_k3.diagnostics.selftest.steps")
     steps.load_packages()  # A step that fails is followed by a new process.
     return getattr(steps, name)(*arguments)
 

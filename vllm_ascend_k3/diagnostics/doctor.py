@@ -169,8 +169,8 @@ def _build(soc: str) -> Iterator[Finding]:
 
 def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
     """The trial of a server's start, for one rank of the released model, and never from the cache."""
-    from vllm_ascend_k3.deploy.recipes import released
     from vllm_ascend_k3.platforms.ascend.trial import run
+    from vllm_ascend_k3.recipes import released
 
     model = released.target()["text_config"]
     plan = plan_for(layers, Deployment(model, _RANKS[soc], num_speculative_tokens=7, is_quantized=True))
@@ -194,7 +194,7 @@ def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
 
 
 def _operators(on_ascend: bool) -> list[Finding]:
-    from vllm_ascend_k3.bench.measure import accelerator
+    from vllm_ascend_k3.bench.ops.measure import accelerator
     from vllm_ascend_k3.ops import ascendc, dispatch, policy
     from vllm_ascend_k3.ops.ascendc import npu
 

@@ -17,12 +17,12 @@ def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.platforms import current_platform
 
-    adapter, store = "on_vllm", "store"
+    adapter, store = "host_connector", "host_store"
     if current_platform.device_type == "npu":
         from vllm_ascend_k3.kv_transfer import ascend_config
 
         ascend_config.register()
-        adapter, store = "on_ascend", "ascend_store"
+        adapter, store = "ascend_connector", "ascend_store"
     KVConnectorFactory.register_connector(CONNECTOR, f"{__name__}.{adapter}", CONNECTOR)
     KVConnectorFactory.register_connector(STORE_CONNECTOR, f"{__name__}.{store}", STORE_CONNECTOR)
 

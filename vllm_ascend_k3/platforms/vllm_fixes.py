@@ -10,8 +10,8 @@ from vllm.platforms import current_platform
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms import host
 from vllm_ascend_k3.platforms.ascend import support
-from vllm_ascend_k3.structured_outputs import constrain_plain_prompts
-from vllm_ascend_k3.vllm_seams import add_middleware
+from vllm_ascend_k3.platforms.structured_outputs import constrain_plain_prompts
+from vllm_ascend_k3.platforms.vllm_patches import add_middleware
 
 
 @cache  # vLLM may call a plugin twice.

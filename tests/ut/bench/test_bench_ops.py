@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.bench import measure, model, profile
-from vllm_ascend_k3.bench.cases import CASES, Tensors
-from vllm_ascend_k3.bench.operators import Subject, time_case
+from vllm_ascend_k3.bench import model
+from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
+from vllm_ascend_k3.bench.ops import measure, profile
+from vllm_ascend_k3.bench.ops.timing import Subject, time_case
 from vllm_ascend_k3.cli import main
 
 ROOT = Path(__file__).parents[3]

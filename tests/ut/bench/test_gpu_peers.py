@@ -6,9 +6,9 @@ from torch.utils._pytree import tree_leaves
 
 from tests.ut.ops.kda_case import relative_error
 from tests.ut.ops.triton_backend import ON_GPU
-from vllm_ascend_k3.bench import compiled_peers, gpu_peers
-from vllm_ascend_k3.bench.cases import CASES, Tensors
-from vllm_ascend_k3.bench.operators import Row
+from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
+from vllm_ascend_k3.bench.ops import compiled_peers, gpu_peers
+from vllm_ascend_k3.bench.ops.timing import Row
 from vllm_ascend_k3.cli import bench
 
 

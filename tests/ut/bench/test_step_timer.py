@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_ascend_k3.bench.step_timer import Clock
+from vllm_ascend_k3.bench.serve.step_timer import Clock
 from vllm_ascend_k3.cli import main
 
 

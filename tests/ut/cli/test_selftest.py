@@ -6,15 +6,15 @@ import os
 import pytest
 
 from vllm_ascend_k3 import cli
-from vllm_ascend_k3.bench import selftest
-from vllm_ascend_k3.bench.verdict import TOLERANCE, Row, advise
+from vllm_ascend_k3.diagnostics.selftest import steps
+from vllm_ascend_k3.diagnostics.selftest.verdict import TOLERANCE, Row, advise
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.kda import ascendc
 
 
 def test_every_operator_has_a_case(in_this_process, monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_SOC", "a5")
-    assert sorted(selftest.survey()["operators"]) == policy.operators()
+    assert sorted(steps.survey()["operators"]) == policy.operators()
 
 
 def test_selftest_checks_models_and_reports(tmp_path, capsys):

@@ -11,7 +11,7 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from tests.ut.layers.test_kda_core import int32
 from vllm_ascend_k3.cli.demo import MODEL
-from vllm_ascend_k3.models.kda_metadata import KdaBackend
+from vllm_ascend_k3.platforms.host.models.kda_metadata import KdaBackend
 
 
 def test_all_groups_share_one_plan_and_have_their_own_slots(host_platform):

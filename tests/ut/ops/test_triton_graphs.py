@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.ut.ops.kda_case import relative_error
 from tests.ut.ops.triton_backend import ON_GPU
-from vllm_ascend_k3.bench.cases import CASES, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
-from vllm_ascend_k3.vllm_seams import add_middleware, reset_caches_after_reload
+from vllm_ascend_k3.platforms.vllm_patches import add_middleware, reset_caches_after_reload
 
 _STOCK_WORKER = "vllm_ascend.worker.worker.NPUWorker"
 _WORKER = f"{__name__}.worker.K3Worker"

@@ -12,10 +12,10 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE, KdaCore
-from vllm_ascend_k3.platforms.ascend import backends, kda_step, seams
+from vllm_ascend_k3.platforms.ascend import backends, kda_step, patches
 
 
-class DeltaAttention(seams.WholeKdaCore):
+class DeltaAttention(patches.WholeKdaCore):
     def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
         """The operators take both small weights in float32, and the convolution's tap by tap."""
         super().process_weights_after_loading(act_dtype)
@@ -43,7 +43,7 @@ class DeltaAttention(seams.WholeKdaCore):
         return out
 
 
-class ChunkDeltaAttention(seams.ChunkKdaOnly):
+class ChunkDeltaAttention(patches.ChunkKdaOnly):
     def prefill(
         self, tokens: tuple[Tensor, ...], cu_seqlens: list[int], slots: Tensor, has_initial_state: Tensor
     ) -> Tensor:
@@ -78,9 +78,9 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.O
         or backends.refusal(config, device, {"causal_conv1d": conv, "kda_decode": decode})
         or backends.refusal(config, device, {"rms_norm": {"width": layer.head_dim}}, breaks_graphs=False)
     ):
-        seams.recast(layer, ChunkDeltaAttention)
+        patches.recast(layer, ChunkDeltaAttention)
         return backends.Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")
-    seams.recast(layer, DeltaAttention)
+    patches.recast(layer, DeltaAttention)
     return backends.OURS
 
 

@@ -18,10 +18,10 @@ from vllm_ascend.utils import ACL_FORMAT_FRACTAL_ND, is_internal_npu_format
 
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.ops.mla.operands import PrologWidths
-from vllm_ascend_k3.platforms.ascend import backends, seams
+from vllm_ascend_k3.platforms.ascend import backends, patches
 
 
-class MlaImpl(seams.OpenMlaImpl):
+class MlaImpl(patches.OpenMlaImpl):
     """Decodes take the prolog. Prompts keep the layer's own matmuls, as their attention is not absorbed."""
 
     prolog: MlaProlog | None = None
@@ -100,7 +100,7 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outco
     if reason := _deployment_refusal(impl, config) or _layer_refusal(impl, config):
         return backends.stock(reason)
     impl.enable_mlapo = False  # CANN's prolog, which would pack a third copy of the weights.
-    seams.recast(impl, MlaImpl)
+    patches.recast(impl, MlaImpl)
     return backends.OURS
 
 

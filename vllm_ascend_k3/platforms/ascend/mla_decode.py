@@ -15,10 +15,10 @@ from vllm_ascend.attention.mla_v1 import AscendMLABackend
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.ascend import backends, mla, seams
+from vllm_ascend_k3.platforms.ascend import backends, mla, patches
 
 
-class MlaImpl(seams.OpenMlaDecode):
+class MlaImpl(patches.OpenMlaDecode):
     def attend(self, query: Tensor, query_rope: Tensor, cache: tuple[Tensor, Tensor], batch: Any) -> Tensor:
         # A warm-up and the capture after it may share their metadata, so the first layer always plans anew.
         if vars(batch.decode).setdefault("k3_first_layer", self) is self:
@@ -58,5 +58,5 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outco
     spec = {"dtype": impl.dtype, "widths": (impl.kv_lora_rank, impl.qk_rope_head_dim), "page_size": page}
     if reason := backends.first(reasons) or backends.refusal(config, device.type, {"mla_decode": spec}):
         return backends.stock(reason)
-    seams.extend(impl, MlaImpl)
+    patches.extend(impl, MlaImpl)
     return backends.OURS

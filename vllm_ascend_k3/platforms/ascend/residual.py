@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm_ascend.utils import enable_custom_op
 
 from vllm_ascend_k3.layers.attn_residual import attn_res
-from vllm_ascend_k3.platforms.ascend import backends, seams
+from vllm_ascend_k3.platforms.ascend import backends, patches
 
 
 def attn_res_fwd(
@@ -47,5 +47,5 @@ def install(model: Any, config: VllmConfig) -> backends.Outcome:
         return backends.stock(reason)
     enable_custom_op()
     for function in (attn_res_fwd, attn_res_fwd_with_expert_add):
-        seams.replace_operator(function.__name__, function)
+        patches.replace_operator(function.__name__, function)
     return backends.OURS

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.ascend import backends, seams
+from vllm_ascend_k3.platforms.ascend import backends, patches
 
 
 def _route(router: AscendFusedTopKRouter, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,5 +29,5 @@ def install(experts: Any, config: VllmConfig) -> backends.Outcome:
     specs = {"moe_route": {"width": router.global_num_experts}}
     if reason := backends.first(reasons) or backends.refusal(config, device, specs, breaks_graphs=False):
         return backends.stock(reason)
-    seams.replace_routing(router, partial(_route, router))
+    patches.replace_routing(router, partial(_route, router))
     return backends.OURS

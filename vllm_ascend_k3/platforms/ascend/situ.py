@@ -8,7 +8,7 @@ from vllm_ascend.quantization.methods.w4a8.w4a8 import AscendW4A8DynamicFusedMoE
 from vllm_ascend.quantization.methods.w4a8.w4a8_mxfp4 import AscendW4A8MXFPDynamicFusedMoEMethod
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.ascend import backends, seams
+from vllm_ascend_k3.platforms.ascend import backends, patches
 
 # `group_list_type`: each expert's rows, not their running sum.
 _COUNTS = 1
@@ -53,5 +53,5 @@ def install(experts: Any, config: VllmConfig) -> backends.Outcome:
     }
     if reason := backends.refusal(config, next(experts.parameters()).device.type, {operator: spec}):
         return backends.stock(reason)
-    seams.recast(scheme, subclass)
+    patches.recast(scheme, subclass)
     return backends.OURS

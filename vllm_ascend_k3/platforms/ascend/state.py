@@ -10,7 +10,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 from vllm_ascend.models.kimi_k3.model_state import AscendKimiModelState
 
 from vllm_ascend_k3.layers.state_copy import StateCopy
-from vllm_ascend_k3.platforms.ascend import backends, seams
+from vllm_ascend_k3.platforms.ascend import backends, patches
 from vllm_ascend_k3.spec_decode.placeholders import start_padded_prompts_as_decodes
 
 
@@ -39,7 +39,7 @@ class PlaceholderGuard(AscendKimiModelState):
         super().preprocess_state(input_batch, *args, **kwargs)
 
 
-class ModelState(PlaceholderGuard, seams.OpenModelState):
+class ModelState(PlaceholderGuard, patches.OpenModelState):
     def mover(self) -> StateCopy:
         return StateCopy(*self.pools_and_tables(), self.cache_config.mamba_block_size, NULL_BLOCK_ID)
 

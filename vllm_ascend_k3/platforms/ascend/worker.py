@@ -19,7 +19,7 @@ from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, check_reloadable
 from vllm_ascend_k3.platforms.ascend.trial import ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
 from vllm_ascend_k3.platforms.status import WorkerStatus
-from vllm_ascend_k3.vllm_seams import raised_on_last_rank
+from vllm_ascend_k3.platforms.vllm_patches import raised_on_last_rank
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")

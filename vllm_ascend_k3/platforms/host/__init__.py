@@ -62,14 +62,14 @@ def register() -> None:
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
     from vllm.model_executor.models import ModelRegistry
 
-    from vllm_ascend_k3.layers import custom_ops
-    from vllm_ascend_k3.models.dspark import GqaDSpark, MlaDSpark
-    from vllm_ascend_k3.models.mtp import K3MTP
-    from vllm_ascend_k3.models.multimodal import K3ForConditionalGeneration
-    from vllm_ascend_k3.models.text import K3ForCausalLM
-    from vllm_ascend_k3.platforms.host.moe import PlainExperts
-    from vllm_ascend_k3.platforms.host.quantization import register_formats
-    from vllm_ascend_k3.vllm_seams import (
+    from vllm_ascend_k3.platforms.host.layers import custom_ops
+    from vllm_ascend_k3.platforms.host.layers.moe import PlainExperts
+    from vllm_ascend_k3.platforms.host.layers.quantization import register_formats
+    from vllm_ascend_k3.platforms.host.models.dspark import GqaDSpark, MlaDSpark
+    from vllm_ascend_k3.platforms.host.models.mtp import K3MTP
+    from vllm_ascend_k3.platforms.host.models.multimodal import K3ForConditionalGeneration
+    from vllm_ascend_k3.platforms.host.models.text import K3ForCausalLM
+    from vllm_ascend_k3.platforms.vllm_patches import (
         allow_mtp_without_vision,
         reset_caches_after_reload,
         sleep_between_polls,

@@ -11,7 +11,7 @@ from vllm.platforms.interface import PlatformEnum
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.host import ignored_layers
 from vllm_ascend_k3.platforms.host.support import DTYPES, check_supported, check_vllm_version
-from vllm_ascend_k3.vllm_seams import add_middleware
+from vllm_ascend_k3.platforms.vllm_patches import add_middleware
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -64,7 +64,7 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Replaces the CPU platform's hook, which forbids chunked prefill with MLA."""
-        from vllm_ascend_k3.platforms.host.quantization import check_checkpoint
+        from vllm_ascend_k3.platforms.host.layers.quantization import check_checkpoint
 
         if vllm_config.model_config is None:
             return

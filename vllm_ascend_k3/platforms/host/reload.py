@@ -18,13 +18,13 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend_k3.models.kda import DeltaAttention
-from vllm_ascend_k3.models.mla import LatentAttention
-from vllm_ascend_k3.models.mtp import K3MTP, SHARED_WITH_TARGET
-from vllm_ascend_k3.quantization.checkpoint.folder import CONFIG, Checkpoint, has_safetensors
-from vllm_ascend_k3.quantization.errors import CheckpointError
-from vllm_ascend_k3.quantization.formats import DESCRIPTION, read_json
-from vllm_ascend_k3.quantization.loading import Weights
+from vllm_ascend_k3.checkpoint.errors import CheckpointError
+from vllm_ascend_k3.checkpoint.folder import CONFIG, Checkpoint, has_safetensors
+from vllm_ascend_k3.checkpoint.formats import DESCRIPTION, read_json
+from vllm_ascend_k3.platforms.host.loading import Weights
+from vllm_ascend_k3.platforms.host.models.kda import DeltaAttention
+from vllm_ascend_k3.platforms.host.models.mla import LatentAttention
+from vllm_ascend_k3.platforms.host.models.mtp import K3MTP, SHARED_WITH_TARGET
 
 # Saving a model anew changes these, and nothing reads them.
 _INCIDENTAL = ("transformers_version", "_name_or_path")

@@ -15,12 +15,12 @@ from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from vllm_ascend_k3.platforms.host.draft_rotation import PlainBasis
+from vllm_ascend_k3.platforms.host.loading import format_of
 from vllm_ascend_k3.platforms.host.platform import kda_backend
 from vllm_ascend_k3.platforms.host.reload import Reloader
 from vllm_ascend_k3.platforms.status import WorkerStatus
-from vllm_ascend_k3.quantization.loading import format_of
-from vllm_ascend_k3.spec_decode.rotation import PlainBasis
-from vllm_ascend_k3.vllm_seams import WorkerWithoutMemoryPool, raised_on_last_rank, reloading_with
+from vllm_ascend_k3.platforms.vllm_patches import WorkerWithoutMemoryPool, raised_on_last_rank, reloading_with
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")

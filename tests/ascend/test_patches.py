@@ -1,0 +1,41 @@
+"""Each test fails if the private part of vllm-ascend that a seam leans on has moved."""
+
+import inspect
+
+import pytest
+
+pytestmark = [pytest.mark.usefixtures("ascend_platform"), pytest.mark.chips("a3")]
+
+
+@pytest.mark.parametrize(
+    "name", ["WholeKdaCore", "ChunkKdaOnly", "OpenMlaImpl", "OpenMlaDecode", "OpenModelState"]
+)
+def test_each_private_name_overrides_one_with_the_same_arguments(name):
+    from vllm_ascend_k3.platforms.ascend import patches
+
+    cls = getattr(patches, name)
+    private = [key for key in vars(cls) if key.startswith("_") and not key.startswith(("__", "_abc"))]
+    assert private
+    for key in private:
+        ours, theirs = getattr(cls, key), getattr(cls.__base__, key)
+        if callable(ours):
+            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
+
+
+def test_a_router_keeps_its_class_and_its_methods_arguments():
+    from vllm_ascend_k3.platforms.ascend import patches
+
+    router = patches.AscendFusedTopKRouter(top_k=2, global_num_experts=8)
+    theirs = inspect.signature(router._compute_native_routing)
+    patches.replace_routing(router, route=None)
+    assert list(inspect.signature(router._compute_native_routing).parameters) == list(theirs.parameters)
+    assert type(router) is patches.AscendFusedTopKRouter
+
+
+def test_only_a_layers_own_subclass_takes_its_place():
+    import torch
+
+    from vllm_ascend_k3.platforms.ascend import patches
+
+    with pytest.raises(TypeError, match="WholeKdaCore does not extend Identity"):
+        patches.recast(torch.nn.Identity(), patches.WholeKdaCore)

@@ -1,0 +1,1 @@
+"""K3's shapes for each operator."""

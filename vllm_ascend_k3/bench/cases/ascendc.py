@@ -1,0 +1,244 @@
+"""K3's shapes for each operator. A rank holds 6 heads at TP16, 12 at TP8 and 96 alone.
+
+To add an operator, write a function that gives its `Work`, and list its cases in `CASES`.
+"""
+
+import random
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_k3 import ops
+from vllm_ascend_k3.bench.cases import triton
+from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
+
+HEAD_DIM = 128
+CHUNK = 64
+SITU = {"beta": 4.0, "linear_beta": 25.0, "activate_left": True}
+# For each result: SiTU's three functions and six products, then its size, the maximum and the scaling.
+SITU_OPERATIONS = 12
+
+
+def _gate(new: Tensors, heads: int) -> dict[str, Any]:
+    return {
+        "A_log": new(heads, dtype=torch.float32),
+        "dt_bias": new(heads * HEAD_DIM, dtype=torch.float32),
+        "use_gate_in_kernel": True,
+        "safe_gate": True,
+        "lower_bound": -5.0,
+    }
+
+
+def _kda(new: Tensors, names: str, sequences: int, tokens: int, heads: int) -> tuple[dict[str, Any], int]:
+    """What both forms take, with the norms, the gate and the sigmoid fused; and the operations."""
+    total = sequences * tokens
+    arguments = {name: new(total, heads, HEAD_DIM) for name in names.split()} | _gate(new, heads)
+    arguments |= {
+        "beta": new(total, heads),
+        "cu_seqlens": new.range(0, total + 1, tokens),
+        "scale": HEAD_DIM**-0.5,
+        "use_qk_l2norm_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+    }
+    # Each element of the state is decayed, then takes part in S·k, the update and S·q.
+    return arguments, 7 * total * heads * HEAD_DIM**2
+
+
+def _chunk_kda_fwd(heads: int, tokens: int, new: Tensors) -> Work:
+    return _prompts(heads, [tokens], new)
+
+
+def _prompts(heads: int, lengths: list[int], new: Tensors) -> Work:
+    """Each sequence resumes from its state."""
+    arguments, operations = _kda(new, "q k v g", 1, sum(lengths), heads)
+    pool = new(len(lengths), heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
+    arguments |= {
+        "cu_seqlens": torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=new.device),
+        "chunk_size": CHUNK,
+        "layout": "TND",
+        "state_pool": pool,
+        "state_indices": new.range(len(lengths)),
+    }
+    compulsory = size_of(*arguments.values()) + size_of(arguments["v"], pool)
+    return Work(ops.npu_chunk_kda_fwd, arguments, compulsory, operations)
+
+
+def _random_prompts(seed: int) -> tuple[str, int, list[int]]:
+    """1 to 64 sequences, cut at random places from up to 16,384 tokens."""
+    draw = random.Random(seed)
+    heads, sequences = draw.choice((6, 12, 24, 48, 96)), draw.randint(1, 64)
+    tokens = draw.randint(sequences, 16384)
+    cuts = [0, *sorted(draw.sample(range(1, tokens), sequences - 1)), tokens]
+    return f"b{sequences}_h{heads}_random{seed}", heads, [end - start for start, end in pairwise(cuts)]
+
+
+# Only a device times these, since the twin would take long.
+_BATCHES = [
+    ("h12_t512", 12, [512]),
+    ("h24_t8192", 24, [8192]),
+    ("h48_t8192", 48, [8192]),
+    ("b8_h12_t1024", 12, [1024] * 8),
+    ("b7_h12_ragged", 12, [900, 44, 3000, 500, 2048, 200, 1500]),
+    ("b64_h6_t128", 6, [128] * 64),
+    *map(_random_prompts, range(30)),
+]
+
+
+def _recurrent_kda(sequences: int, heads: int, tokens: int, new: Tensors) -> Work:
+    """Each sequence reads one state, and writes one for each token."""
+    arguments, operations = _kda(new, "query key value gate", sequences, tokens, heads)
+    pool = new(sequences * tokens, heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
+    arguments |= {"initial_state": pool, "ssm_state_indices": new.range(sequences * tokens)}
+    compulsory = size_of(*arguments.values()) + size_of(arguments["value"], pool[:sequences])
+    return Work(ops.npu_recurrent_kda, arguments, compulsory, operations)
+
+
+def _causal_conv1d(heads: int, tokens: int, new: Tensors) -> Work:
+    channels = 3 * heads * HEAD_DIM
+    x, pool = new(tokens, channels), new(1, 3, channels)
+    arguments = {"x": x, "weight": new(4, channels, dtype=torch.float32), "conv_pool": pool}
+    arguments |= {"cu_seqlens": new.range(0, tokens + 1, tokens), "state_indices": new.range(1)}
+    # Four taps, and the SiLU's three steps.
+    return Work(ops.npu_causal_conv1d, arguments, size_of(*arguments.values(), x, pool), 11 * x.numel())
+
+
+def _kda_decode(sequences: int, heads: int, tokens: int, replay: bool, new: Tensors) -> Work:
+    """Every token of the step before was accepted. In replay form, its records are folded in first."""
+    total, channels = sequences * tokens, 3 * heads * HEAD_DIM
+    slots = sequences if replay else total
+    gate = _gate(new, heads)
+    arguments = {
+        "qkv": new(total, channels),
+        "gate": new(total, heads, HEAD_DIM),
+        "beta": new(total, heads),
+        "output_gate": new(total, heads, HEAD_DIM),
+        "conv_weight": new(4, channels, dtype=torch.float32),
+        "norm_weight": new(HEAD_DIM, dtype=torch.float32),
+        "A_log": gate["A_log"],
+        "dt_bias": gate["dt_bias"],
+        "state_pool": new(slots, heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32),
+        "cu_seqlens": new.range(0, total + 1, tokens),
+        "state_indices": new.range(slots) if replay else new.range(slots).view(sequences, -1),
+        "num_accepted_tokens": new.range(sequences) * 0 + tokens,
+    }
+    histories = new(slots, tokens + 2, channels)
+    again = [
+        arguments["gate"],
+        arguments["state_pool"][:sequences],
+        histories[:sequences],
+        histories[:sequences, :3],
+    ]
+    compulsory = size_of(*arguments.values(), *again)
+    if replay:  # The records' form is our own choice, so their bytes do not count.
+        arguments["record_pool"] = new(slots, heads, 3, tokens, HEAD_DIM, dtype=torch.float32)
+    return Work(
+        ops.npu_kda_decode, arguments | {"conv_pool": histories}, compulsory, 7 * total * heads * HEAD_DIM**2
+    )
+
+
+def _kda_gate_cumsum(heads: int, tokens: int, new: Tensors) -> Work:
+    g = new(1, tokens, heads, HEAD_DIM)
+    arguments = {"g": g, "chunk_size": CHUNK, **_gate(new, heads)}
+    # A bias, a rate, the sigmoid's three steps, the bound and the sum.
+    return Work(
+        ops.npu_kda_gate_cumsum, arguments, size_of(*arguments.values()) + 4 * g.numel(), 7 * g.numel()
+    )
+
+
+def _kda_layout_swap12(heads: int, tokens: int, new: Tensors) -> Work:
+    x = new(1, tokens, heads, HEAD_DIM)
+    return Work(ops.npu_kda_layout_swap12, {"x": x}, 2 * x.nbytes, 0)
+
+
+def _mla_prolog_v3(tokens: int, heads: int, int8: bool, new: Tensors) -> Work:
+    """Without RoPE, as in K3. An int8 operation counts as half of one in 16 bits."""
+    hidden, q_rank, kv_rank, rope_dim, page = 7168, 1536, 512, 64, 128
+    dtype = torch.int8 if int8 else torch.bfloat16
+
+    def operand(*shape: int) -> Tensor:
+        return new(*shape).to(dtype) if new.filled else new(*shape, dtype=dtype)
+
+    arguments: dict[str, Any] = {
+        "token_x": operand(tokens, hidden),
+        "weight_uk": new(heads, HEAD_DIM, kv_rank),
+        "rmsnorm_gamma_cq": new(q_rank),
+        "rmsnorm_gamma_ckv": new(kv_rank),
+        "cache_index": new.range(tokens).long(),
+        "dequant_scale_x": new(tokens, 1, dtype=torch.float32) if int8 else None,
+    }
+    for name, depth, width in (
+        ("dq", hidden, q_rank),
+        ("dkv_kr", hidden, kv_rank + rope_dim),
+        ("uq_qr", q_rank, heads * (HEAD_DIM + rope_dim)),
+    ):
+        arguments[f"weight_{name}"] = ops.pack_nz(operand(depth, width))
+        arguments[f"dequant_scale_w_{name}"] = new(1, width, dtype=torch.float32) if int8 else None
+    # A multiply-add on a weight of two bytes counts two.
+    operations = tokens * size_of(*(x for name, x in arguments.items() if name.startswith("weight")))
+    compulsory = size_of(*arguments.values()) + 2 * tokens * (heads + 1) * (kv_rank + rope_dim)
+    arguments |= {
+        "rope_sin": None,
+        "rope_cos": None,
+        "kv_cache": new(tokens // page + 1, page, 1, kv_rank),
+        "kr_cache": new(tokens // page + 1, page, 1, rope_dim),
+        "weight_quant_mode": 2 if int8 else 0,
+    }
+    return Work(ops.npu_mla_prolog_v3, arguments, compulsory, operations)
+
+
+def _dequant_situ_quant(width: int, tokens: int, groups: int, new: Tensors) -> Work:
+    """With `groups`, x is a matmul's int32 sums."""
+    x = new(tokens, 2 * width, dtype=torch.float32 if groups else torch.bfloat16)
+    arguments: dict[str, Any] = {"x": x, **SITU}
+    if groups:
+        arguments |= {
+            "x": x.int() if new.filled else x.view(torch.int32),
+            "weight_scale": new(groups, 2 * width, dtype=torch.float32),
+            "activation_scale": new(tokens, dtype=torch.float32),
+            "group_index": torch.full((groups,), tokens // groups, device=new.device),
+        }
+    compulsory = size_of(*arguments.values()) + tokens * (width + 4)
+    operations = (SITU_OPERATIONS + (4 if groups else 0)) * tokens * width
+    return Work(ops.npu_dequant_situ_quant, arguments, compulsory, operations)
+
+
+def _situ_mx_quant(width: int, tokens: int, new: Tensors) -> Work:
+    x = new(tokens, 2 * width)
+    compulsory = x.nbytes + tokens * (width + width // 32)
+    return Work(ops.npu_situ_mx_quant, {"x": x, **SITU}, compulsory, SITU_OPERATIONS * tokens * width)
+
+
+CASES = [
+    *(Case("chunk_kda_fwd", f"h{h}_t8192", partial(_chunk_kda_fwd, h, 8192)) for h in (6, 12, 96)),
+    *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths), False) for name, h, lengths in _BATCHES),
+    *(
+        Case("recurrent_kda", f"b{b}_h{h}_t{t}", partial(_recurrent_kda, b, h, t))
+        for t in (1, 8)
+        for h in (6, 12)
+        for b in (1, 8, 32, 128)
+    ),
+    *(Case("kda_decode", f"b{b}_h6_t1", partial(_kda_decode, b, 6, 1, False)) for b in (1, 32, 128)),
+    *(Case("kda_decode", f"b{b}_h12_t1", partial(_kda_decode, b, 12, 1, False), False) for b in (1, 32, 128)),
+    Case("kda_decode", "b32_h6_t8", partial(_kda_decode, 32, 6, 8, False)),
+    Case("kda_decode", "b32_h6_t8_replay", partial(_kda_decode, 32, 6, 8, True)),
+    *(Case("causal_conv1d", f"h{h}_t8192", partial(_causal_conv1d, h, 8192)) for h in (6, 12)),
+    *(Case("kda_gate_cumsum", f"h{h}_t8192", partial(_kda_gate_cumsum, h, 8192)) for h in (6, 12)),
+    *(Case("kda_layout_swap12", f"h{h}_t8192", partial(_kda_layout_swap12, h, 8192)) for h in (6, 12)),
+    *(
+        Case("mla_prolog_v3", f"t{t}_h{h}{'_int8' * int8}", partial(_mla_prolog_v3, t, h, int8))
+        for int8 in (False, True)
+        for t, h in ((1, 6), (32, 6), (32, 12), (32, 96), (256, 6), (8192, 6))
+    ),
+    # An expert is 3072 wide, and the shared MLP 384 at TP16.
+    *(
+        Case("dequant_situ_quant", f"w3072_t{t}", partial(_dequant_situ_quant, 3072, t, 0))
+        for t in (128, 8192)
+    ),
+    Case("dequant_situ_quant", "w3072_t8192_g16", partial(_dequant_situ_quant, 3072, 8192, 16)),
+    Case("dequant_situ_quant", "w384_t8192_g1", partial(_dequant_situ_quant, 384, 8192, 1)),
+    *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t)) for t in (128, 8192)),
+    *triton.CASES,
+]

@@ -1,0 +1,97 @@
+"""Times a case on a subject: a backend on a chip, modelled in the twin or measured on a device."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from vllm_ascend_k3.bench import model
+from vllm_ascend_k3.bench.cases.ascendc import Case, Tensors, Work
+from vllm_ascend_k3.bench.ops import measure
+from vllm_ascend_k3.ops.ascendc import twin
+from vllm_ascend_k3.ops.policy import BACKEND_VARIABLE, backends_of
+
+
+@dataclass(frozen=True)
+class Subject:
+    backend: str
+    # One of the twin's chips, or the name of the device.
+    soc: str
+    # None for the twin.
+    device: str | None = None
+    # For a peer: by operator, its function, which takes the keywords of ours. Its kernels compute, in case
+    # they steer by what they copy.
+    peer: Mapping[str, Callable[..., object]] | None = None
+
+    def serves(self, case: Case) -> bool:
+        if self.device is None and self.soc not in case.socs:
+            return False
+        if self.peer is not None:
+            return case.op in self.peer
+        return self.backend in backends_of(case.op)
+
+
+@dataclass(frozen=True)
+class Row:
+    op: str
+    case: str
+    backend: str
+    soc: str
+    time_us: float
+    limit_us: float
+    # None if measured.
+    timing: model.Timing | None
+
+    @property
+    def kind(self) -> str:
+        return "measured" if self.timing is None else "modelled"
+
+    def as_json(self) -> dict[str, str | float]:
+        names = {name: getattr(self, name) for name in ("op", "case", "backend", "soc", "kind")}
+        return {**names, "time_us": round(self.time_us, 3), "limit_us": round(self.limit_us, 3)}
+
+
+def limit_us(work: Work, peaks: tuple[float, float, float]) -> float:
+    """One launch, and the larger of the compulsory bytes and the definition's arithmetic."""
+    launch_us, bytes_per_us, operations_per_us = peaks
+    return launch_us + max(work.compulsory_bytes / bytes_per_us, work.operations / operations_per_us)
+
+
+def time_case(
+    case: Case, subject: Subject, *, trace: bool = False, guesses_doubled: bool = False, calls: int = 1
+) -> Row:
+    """A measured time is a share of so many `calls` in a row, each on tensors of its own."""
+    device, peer = subject.device, subject.peer
+    torch.manual_seed(0)
+    work = case.work(Tensors(device or "cpu", filled=device is not None or peer is not None))
+    function = peer[case.op] if peer else work.function
+    settings = {} if peer else {BACKEND_VARIABLE: subject.backend}
+    timing = None
+    if device is None:
+        modelled = model.modelled(computes=peer is not None, trace=trace, guesses_doubled=guesses_doubled)
+        with _environment({**settings, twin.SOC_VARIABLE: subject.soc}), modelled as timing:
+            function(**work.arguments)
+        time_us, peaks = timing.time_us, model.peaks(subject.soc)
+    else:
+        works = [work, *(case.work(Tensors(device, filled=True)) for _ in range(calls - 1))]
+        runs = [functools.partial(function, **each.arguments) for each in works]
+        # The torch backend reads offsets on the host, which no graph can hold.
+        with _environment(settings):
+            time_us = measure.each_us(runs, device, graph=subject.backend != "torch")
+        peaks = measure.peaks(device, calls)
+    return Row(case.op, case.name, subject.backend, subject.soc, time_us, limit_us(work, peaks), timing)
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,1 @@
+"""`bench serve` and `bench profile`: a whole server under load."""

@@ -1,0 +1,1 @@
+"""The ways of storing one matrix, a module each."""

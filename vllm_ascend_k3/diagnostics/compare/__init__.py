@@ -1,0 +1,1 @@
+"""`compare`: whether two servers agree token by token."""

@@ -1,0 +1,408 @@
+"""The handoff over vllm-ascend's pull connector, and the only module that knows that one's private parts.
+
+Its handshake service, leases, transport and its mapping of MLA pages, with pipeline and context
+parallelism, are used as they are. The KDA state goes by our plan, since the stock one needs the same
+draft length on both sides. Every read is checked, and counts only if prefill then vouches for it.
+"""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Annotated, Any
+from unittest.mock import patch
+from weakref import WeakSet
+
+import msgspec
+import numpy as np
+import zmq
+from cachetools import TTLCache
+from msgspec import Meta
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
+from vllm.utils.network_utils import make_zmq_path
+from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
+from vllm.v1.request import Request
+from vllm_ascend import platform
+from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake import connector, pull_scheduler, pull_worker, utils
+from vllm_ascend.worker.sentinel import mooncake_recovery
+
+from vllm_ascend_k3.kv_transfer import ascend_pages
+from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_rows, logger
+from vllm_ascend_k3.kv_transfer.handshake import Identity, Text
+from vllm_ascend_k3.kv_transfer.lease import key_of, objection, vouched_keys
+from vllm_ascend_k3.kv_transfer.metrics import Events
+from vllm_ascend_k3.kv_transfer.peer_threads import FORGET_AFTER_S, MAX_PEERS, Lanes
+from vllm_ascend_k3.kv_transfer.peers import Peers, host_of
+from vllm_ascend_k3.kv_transfer.plan import (
+    KdaLayer,
+    Positive,
+    Shard,
+    TransferError,
+    View,
+    check_blocks,
+    state_ranges,
+)
+from vllm_ascend_k3.kv_transfer.reader import Reader, wait_for_the_transport
+from vllm_ascend_k3.kv_transfer.settings import Settings
+
+# Followed by a lease's name. Prefill answers with the other, or with its objection.
+_IS_HELD, _YES = b"k3 held? ", b"yes"
+_stock_recovery = mooncake_recovery._transfer_recovery_handlers
+
+
+def _recovery(worker: Any, require_supported: bool = True) -> Any:
+    """After a device fault vllm-ascend rebuilds Mooncake's engine, for workers whose exact type it knows."""
+    if isinstance(worker, Worker):
+        return Worker.release_engine, Worker.restore_engine
+    return _stock_recovery(worker, require_supported)
+
+
+mooncake_recovery._transfer_recovery_handlers = _recovery
+
+
+class Route(BaseRoute):
+    remote_request_id: Text
+    remote_host: Annotated[str, Meta(pattern=r"^[\w.:-]+\Z", max_length=300)]
+    remote_port: Annotated[int, Meta(gt=0, lt=2**16)]
+    remote_kv_lease_duration: Positive
+    remote_num_prompt_tokens: Positive
+
+    def host(self) -> str:
+        return self.remote_host
+
+
+class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
+    route_type = Route
+    lease_key = "remote_request_id"
+
+    def _create_scheduler(self, vllm_config: Any, kv_cache_config: Any) -> Any:
+        releases = partial(Releases, timeout=self.settings.transfer_timeout)
+        with patch.object(pull_scheduler, "MooncakeSchedulerRecvingThread", releases):  # It names the class.
+            return super()._create_scheduler(vllm_config, kv_cache_config)
+
+    def _create_worker(self, vllm_config: Any, kv_cache_config: Any) -> "Worker":
+        wait_for_the_transport()
+        worker = Worker(vllm_config, str(self.engine_id), kv_cache_config)
+        worker.events, worker.peers = self.events, self.peers
+        return worker
+
+    def layout(self) -> str:
+        return ascend_pages.device_layout()
+
+    def compare(self, prefill: Identity) -> tuple[str, str] | None:
+        differs = super().compare(prefill)
+        if differs and differs[0] == "layout" and prefill.layout.startswith(self.layout()):
+            return "layout", f"{differs[1]}. {ascend_pages.ADVICE}"
+        return differs
+
+    def route(self, request: Request, blocks: tuple[list[int], ...], stock: Params | None) -> Params:
+        assert stock is not None
+        return stock | {"transfer_id": request.kv_transfer_params["transfer_id"]}
+
+    def grant(self, name: str) -> None:
+        self.connector_scheduler._sending_thread.granted[key_of(name)] = name
+
+    def check_route(self, route: Route) -> None:
+        # The stock scheduler would raise, and take the engine with it.
+        theirs, ours = route.remote_kv_lease_duration, self.settings.kv_lease_duration
+        if theirs != ours:
+            raise msgspec.ValidationError(f"the peer's kv_lease_duration is {theirs}, and ours is {ours}")
+
+    def build_connector_worker_meta(self) -> "Tick | None":
+        return Tick() if self.kv_transfer_config.is_kv_producer else None
+
+    def set_xfer_handshake_metadata(self, metadata: Any) -> None:
+        self.set_xfer_handshake_metadata_pp_aware(metadata)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        with patch.object(pull_scheduler, "MooncakeSchedulerSendingThread", Leases):  # It names the class.
+            super().set_xfer_handshake_metadata_pp_aware(metadata)
+        if leases := self.connector_scheduler._sending_thread:
+            leases.events = self.events
+        # Only the workers know the layout of a page, since they choose it layer by layer.
+        pages = ascend_pages.target_layout(self.kv_cache_config, metadata.values())
+        self.identity = msgspec.structs.replace(self.identity, layout=f"{self.layout()}, {pages} pages")
+
+
+class Tick(KVConnectorWorkerMetadata):
+    """The stock scheduler frees blocks only when a step has an output, and a lone idle rank gives none."""
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "Tick":
+        return self
+
+
+class Leases(pull_scheduler.MooncakeSchedulerSendingThread):
+    """Prefill's control thread. The stock one acknowledges a read of any blocks, even long freed."""
+
+    events: Events
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.granted: dict[str, str] = {}
+
+    def _run_busy_loop(self, sock: zmq.Socket) -> None:
+        super()._run_busy_loop(_Answering(sock, self._objection))
+
+    def _objection(self, name: str) -> str | None:
+        key = key_of(name)
+        with self.state_lock:
+            # Recovery from a fault empties these two and tells nobody.
+            if key not in self.delayed_free_requests and key not in self.renewed_requests:
+                self.granted.pop(key, None)
+            return objection(self.granted, name)
+
+    def _handle_heartbeat(self, names: Sequence[str]) -> None:
+        super()._handle_heartbeat(vouched_keys(self.granted, names))
+
+    def _handle_finished_request(self, name: str) -> None:
+        if cause := self._objection(name):
+            logger.warning("Releasing nothing for %r: %s", key_of(name), cause)
+        else:
+            super()._handle_finished_request(key_of(name))
+
+    def _mark_finished_locked(self, request_id: str) -> bool:
+        self.granted.pop(request_id, None)
+        return bool(super()._mark_finished_locked(request_id))
+
+    def _log_lease_finish(self, request_id: str, expired_by: float | None = None) -> None:
+        if expired_by is not None:
+            self.events.add("expired_leases")
+        super()._log_lease_finish(request_id, expired_by)
+
+
+class _Answering:
+    """A socket that answers our question by itself, and hands on every other message."""
+
+    def __init__(self, sock: zmq.Socket, objects: Callable[[str], str | None]) -> None:
+        self._sock, self._objects, self.send_multipart = sock, objects, sock.send_multipart
+
+    def recv_multipart(self) -> list[bytes]:
+        while (frames := self._sock.recv_multipart())[-1].startswith(_IS_HELD):
+            cause = self._objects(frames[-1].removeprefix(_IS_HELD).decode(errors="replace"))
+            self.send_multipart([*frames[:-1], cause.encode() if cause else _YES])
+        return frames
+
+
+class Releases(pull_scheduler.MooncakeSchedulerRecvingThread):
+    """Decode's control thread. The stock one waits for each peer's answer before it turns to the next."""
+
+    def __init__(self, ready_event: threading.Event, timeout: int) -> None:
+        super().__init__(ready_event)
+        self._timeout, self._lanes = timeout, Lanes("k3-release")
+
+    def _send_done_recving(self, host: str, port: int, name: str) -> None:
+        self._lanes.submit((host, port), self._release, host, port, name)
+
+    def _release(self, host: str, port: int, name: str) -> None:
+        if self.stop_event.is_set():
+            return
+        try:
+            _ask(host, port, msgspec.msgpack.encode((pull_scheduler.DONE_RECVING_MSG, name)), self._timeout)
+        except TransferError as error:
+            logger.warning("The lease of %r is left to run out: %s", key_of(name), error)
+
+
+class Worker(pull_worker.MooncakePullConnectorWorker):
+    events: Events
+    peers: Peers
+
+    def _register_transfer_buffers(self, ptrs: list[int], lengths: list[int]) -> None:
+        self._memory = list(zip(ptrs, lengths, strict=True))
+        super()._register_transfer_buffers(ptrs, lengths)
+
+    def _create_recving_thread(self, ready_event: Any) -> "Dispatcher":
+        timeout = Settings.of(self.vllm_config).transfer_timeout
+
+        def new_receiver() -> Receiver:
+            receiver: Receiver = self._build_recving_thread(Receiver, ready_event)
+            receiver.events, receiver.timeout = self.events, timeout
+            receiver.engine = _CheckedEngine(
+                Reader(self.engine, self._memory, timeout), self.events, self.peers
+            )
+            return receiver
+
+        dispatcher: Dispatcher = self._build_recving_thread(
+            Dispatcher, ready_event, new_receiver=new_receiver
+        )
+        return dispatcher
+
+    def release_engine(self, timeout: float) -> None:
+        """Waits for every read, and lets go of the engine. Raises if that takes over `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        if self._recving_thread is not None:
+            for receiver in self._recving_thread.take_receivers():
+                owner = SimpleNamespace(engine=self.engine)  # The stock code empties it.
+                left = max(deadline - time.monotonic(), 0)
+                mooncake_recovery.release_mooncake_transfer_resources(owner, receiver, left)
+        mooncake_recovery._release_pull_transfers(self, timeout)
+
+    def restore_engine(self) -> None:
+        mooncake_recovery._restore_pull_transfers(self)
+
+
+class Dispatcher(pull_worker.MooncakePullRecvingThread):
+    """Gives each peer a receiver, since the stock one has one queue and one pool of readers for all.
+
+    A receiver also keeps its own description of the peer, so the server that is read is the one that vouches.
+    """
+
+    def __init__(self, new_receiver: Callable[[], "Receiver"], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._new_receiver = new_receiver
+        self._receivers: TTLCache[tuple[str, int], Receiver] = TTLCache(MAX_PEERS, FORGET_AFTER_S)
+        self._alive: WeakSet[Receiver] = WeakSet()  # One that is forgotten may still be reading.
+        self._lanes = Lanes("k3-receive", initializer=partial(platform.NPUPlatform.set_device, self.device))
+
+    def add_requests(self, engine_id: str, requests: dict[str, Any]) -> None:
+        by_peer: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
+        for request_id, request in requests.items():
+            by_peer[request.remote_host, request.remote_port][request_id] = request
+        for peer, its_requests in by_peer.items():
+            if (receiver := self._receivers.get(peer)) is None:
+                receiver = self._new_receiver()
+                receiver.finished_requests = self.finished_requests
+                self._alive.add(receiver)
+            self._receivers[peer] = receiver  # Starts its time anew.
+            receiver.add_requests(engine_id, its_requests)
+            self._lanes.submit(peer, receiver._process_next)
+
+    def take_receivers(self) -> list["Receiver"]:
+        """Later requests get new ones."""
+        receivers = list(self._alive)
+        self._receivers.clear()
+        self._alive.clear()
+        return receivers
+
+
+class _CheckedEngine:
+    """What the stock receiver needs of Mooncake's engine."""
+
+    def __init__(self, reader: Reader, events: Events, peers: Peers) -> None:
+        self._reader, self._events, self._peers = reader, events, peers
+
+    def batch_transfer_sync_read(self, session: str, *columns: list[int]) -> int:
+        self._peers.check(host_of(session))
+        with self._events.reading(sum(columns[2])):
+            self._reader.read(session, np.array(columns, np.int64).T)
+        return 0
+
+
+class Receiver(pull_worker.MooncakePullRecvingThread):
+    """Never started: a lane works off its queue."""
+
+    events: Events
+    timeout: int
+
+    def _submit_transfer_group(
+        self, engine_id: str, peer: Any, requests: dict[str, Any], *args: Any
+    ) -> tuple[dict[Any, Any], Exception | None]:
+        try:
+            for stage in peer.metadata_by_pp_rank.values():
+                for request in requests.values():
+                    self._check_offer(request, stage)
+        except Exception as error:  # If it were raised, the request would never be reported.
+            return {}, error
+        return super()._submit_transfer_group(engine_id, peer, requests, *args)
+
+    def _check_offer(self, request: Any, stage: Any) -> None:
+        """The stock code reads any block that it is told to, and as few as it is given."""
+        tokens = request.local_num_prompt_tokens - 1
+        if request.remote_num_prompt_tokens != tokens:
+            raise TransferError(f"the offer has {request.remote_num_prompt_tokens} tokens, not {tokens}")
+        check_blocks(request.remote_block_ids, stage.num_blocks)
+        for index, name in enumerate(stage.layer_names):
+            pages = len(request.remote_block_ids[stage.group_indices[index]])
+            room = pages * stage.layer_block_sizes[index] * stage.layer_dcp_sizes[index]
+            if room < tokens and self._holds_every_token(name):
+                raise TransferError(f"the offer's {pages} pages cannot hold {tokens} tokens")
+            self._check_layout(name, stage.block_shapes[index])
+
+    def _check_layout(self, layer: str, their_shapes: Sequence[Sequence[int]]) -> None:
+        """The handshake names only the target's. The stock code compares no more than lengths."""
+        spec = self.layer_name_to_spec_index.get(layer)
+        if spec is None or not isinstance(self.kv_cache_specs[spec], MLAAttentionSpec):
+            return
+        ours = ascend_pages.page_layout(self.block_shapes[self.layer_names.index(layer)])
+        if ours != (theirs := ascend_pages.page_layout(their_shapes)):
+            raise TransferError(
+                f"the peer's {layer} has {theirs} pages, and ours {ours}. {ascend_pages.ADVICE}"
+            )
+
+    def _holds_every_token(self, layer: str) -> bool:
+        if (index := self.layer_name_to_group_index.get(layer)) is None:
+            return False
+        group = self.kv_cache_config.kv_cache_groups[index]
+        return not (isinstance(group.distinct_specs[0], MambaSpec) or group.sliding_window_reach)
+
+    def _append_mamba_transfer_addresses(
+        self,
+        spec: MambaSpec,
+        pcp_rank: int,
+        tp_rank: int,
+        tp_size: int,
+        entries: dict[tuple[int, int], list[tuple[str, list[int], list[int]]]],
+        stage: Any,
+        *columns: list[int],
+    ) -> None:
+        pcp_size = len(stage.metadata_by_pcp_rank)
+        us = Shard(self.tp_rank * self.pcp_size + self.pcp_rank, self.tp_size * self.pcp_size)
+        them = Shard(tp_rank * pcp_size + pcp_rank, tp_size * pcp_size)
+        their_bases = stage.metadata_by_pcp_rank[pcp_rank].metadata_by_tp_rank[tp_rank].kv_caches_base_addr
+        rows = conv_rows(self.vllm_config)
+        for (our_index, their_index), requests in entries.items():
+            ours = _kda_layer(self.local_metadata, self.kv_caches_base_addr, our_index)
+            theirs = _kda_layer(stage, their_bases, their_index)
+            for _, [our_block], [their_block] in requests:
+                for copy in state_ranges(ours, us, our_block, theirs, them, their_block, rows):
+                    for column, value in zip(columns, copy, strict=True):
+                        column.append(value)
+
+    def _finish_request(self, request_id: str, request: Any, failed: bool) -> None:
+        if failed:
+            with self.remote_metadata_lock:  # A peer that recovers from a fault has a new address.
+                self.remote_metadata.pop(request.remote_engine_id, None)
+        failed = failed or not self._is_held(request)
+        if failed:
+            self.events.add("failures")
+        super()._finish_request(request_id, request, failed)
+
+    def _is_held(self, request: Any) -> bool:
+        name = request.remote_request_id
+        try:
+            answer = _ask(request.remote_host, request.remote_port, _IS_HELD + name.encode(), self.timeout)
+            if answer == _YES:
+                return True
+            cause = answer[:200].decode(errors="replace")
+        except TransferError as error:
+            cause = str(error)
+        logger.error("Discarding what was read for %r: %s", key_of(name), cause)
+        return False
+
+
+def _ask(host: str, port: int, message: bytes, timeout: int) -> bytes:
+    address = make_zmq_path("tcp", host, port)
+    try:
+        with utils.zmq_ctx(zmq.REQ, address) as sock:
+            sock.sndtimeo = sock.rcvtimeo = 1000 * timeout
+            sock.send(message)
+            return bytes(sock.recv())
+    except zmq.ZMQError:
+        raise TransferError(f"{address} did not answer in {timeout} s") from None
+
+
+def _kda_layer(metadata: Any, bases: list[list[int]], index: int) -> KdaLayer:
+    """The first two views of a layer. Any others are records for replay, which stay local."""
+    views = zip(
+        bases[index],
+        metadata.block_strides[index],
+        metadata.block_shapes[index],
+        metadata.block_lens[index],
+        strict=True,
+    )
+    conv, state, *_ = (
+        View(base, stride, tuple(shape), size // math.prod(shape)) for base, stride, shape, size in views
+    )
+    return KdaLayer(metadata.group_indices[index], conv, state)

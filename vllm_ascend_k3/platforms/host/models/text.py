@@ -1,0 +1,63 @@
+"""The K3 text model."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.models.interfaces import SupportsEagle3, SupportsReplaySSM
+from vllm.models.kimi_k3.amd import linear
+from vllm.models.kimi_k3.nvidia.gqa_draft import GQADraftKVCacheGrouping
+
+from vllm_ascend_k3.checkpoint.manifest import tensor_manifest
+from vllm_ascend_k3.platforms.host.layers.packed_linear import follow_checkpoint
+from vllm_ascend_k3.platforms.host.loading import format_of, load_checked
+from vllm_ascend_k3.platforms.host.models.kda import DeltaAttention
+from vllm_ascend_k3.platforms.host.models.mla import LatentAttention
+from vllm_ascend_k3.platforms.host.models.mlp import Mlp
+from vllm_ascend_k3.platforms.host.models.state import K3ModelState
+from vllm_ascend_k3.platforms.vllm_patches import k3_built_from
+
+
+class LatentMoE(linear.KimiMoE):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The router computes in its weight's dtype, and bfloat16 scores tie too often.
+        self.gate.weight.data = self.gate.weight.data.float()
+        for projection in (self.routed_expert_down_proj, self.routed_expert_up_proj):
+            follow_checkpoint(projection, self.experts.routed_experts.quant_config)
+        norm, split = self.routed_expert_norm, self.experts.moe_config.moe_parallel_config
+        if norm is not None and split.tp_size == split.ep_size == 1:
+            # One rank has the experts' whole sum, so the operator that makes it normalises it too.
+            self.routed_output_transform.norm = None
+            self.experts.routed_experts.latent_norm = dict(
+                norm_weight=norm.weight, epsilon=norm.variance_epsilon
+            )
+
+    def process_weights_after_loading(self) -> None:
+        """The base merges weights for one AMD GPU, and fails to probe for it."""
+
+
+def our_layers() -> AbstractContextManager[None]:
+    return k3_built_from(
+        KimiK3DeltaAttention=DeltaAttention,
+        KimiK3MultiHeadLatentAttentionWrapper=LatentAttention,
+        KimiMLP=Mlp,
+        KimiMoE=LatentMoE,
+        ROCmLatentMoERunner=None,  # Selects vLLM's ordinary MoE runner.
+    )
+
+
+class K3ForCausalLM(linear.KimiLinearForCausalLM, GQADraftKVCacheGrouping, SupportsEagle3, SupportsReplaySSM):
+    @staticmethod
+    def get_model_state_cls() -> type[K3ModelState]:
+        return K3ModelState
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        with our_layers():
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        manifest = tensor_manifest(self.config, format_of(self.quant_config))
+        return load_checked(self, manifest, weights, super().load_weights)

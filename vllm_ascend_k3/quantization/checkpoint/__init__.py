@@ -1,1 +1,0 @@
-"""Checkpoints as folders: reading, checking and writing them, with neither vLLM nor a model."""

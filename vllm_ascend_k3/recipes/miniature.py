@@ -1,0 +1,88 @@
+"""A recipe scaled down to the demo model and this machine's CPU, with the same roles and features."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_k3.checkpoint.folder import Checkpoint
+from vllm_ascend_k3.checkpoint.quantize import quantize
+from vllm_ascend_k3.deploy.network import LOOPBACK
+from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.fixtures.multimodal import TINY_K3, write_multimodal_checkpoint
+from vllm_ascend_k3.recipes.loading import validated
+from vllm_ascend_k3.recipes.placement import node_count, place
+from vllm_ascend_k3.recipes.schema import Recipe, Role
+
+# Each is a process of about 1 GiB. Beyond this, tensor parallelism is given up.
+MAX_RANKS = 6
+SMALL = {
+    "max_model_len": 4096,  # With a long GQA draft, the shortest prefix that is cached has 2,304 tokens.
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 512,
+    "kv_cache_memory_bytes": 128 << 20,
+    "api_server_count": 1,
+    "trust_remote_code": True,  # The stand-in's tokenizer is code, like the released one.
+}
+# Any other option is for a device, or names something of the cluster's.
+KEPT = {
+    "api_key",
+    "enable_auto_tool_choice",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
+    "enable_prompt_tokens_details",
+    "language_model_only",
+    "mamba_ssm_cache_dtype",
+    "mm_encoder_tp_mode",
+    "mm_processor_cache_gb",
+    "reasoning_parser",
+    "scheduling_policy",
+    "seed",
+    "served_model_name",
+    "tokenizer_mode",
+    "tool_call_parser",
+}
+_DRAFTS = {"gqa": drafts.DSPARK_GQA, "mla": drafts.DSPARK_MLA, "mla-block5": drafts.DSPARK_MLA}
+
+
+def miniature(recipe: Recipe, folder: Path) -> Recipe:
+    """Every count above two becomes two. The checkpoint is written to `folder`."""
+    roles = {kind: _small_role(role) for kind, role in recipe.roles.items()}
+    if sum(role["count"] * role["dp"] * role["tp"] for role in roles.values()) > MAX_RANKS:
+        roles = {kind: role | {"tp": 1} for kind, role in roles.items()}
+    # If servers span nodes, each engine gets a node, and so a command, of its own.
+    spans = any(len(server.shares) > 1 for server in place(recipe))
+    room = max(role["tp"] for role in roles.values()) if spans else None
+    tree: dict[str, Any] = recipe.model_dump(
+        include={"summary", "draft", "connector", "store"}, exclude_none=True
+    ) | {
+        "chip": "host",
+        "model": {"path": str(_checkpoint(recipe, folder)), "format": recipe.model.format},
+        "roles": roles,
+        "cluster": {"npus_per_node": room},
+    }
+    if draft := recipe.draft:
+        tree["draft"]["options"] = {name: x for name, x in draft.options.items() if "prompt_lookup" in name}
+        if draft.is_dspark:
+            tree["draft"]["path"] = str(_DRAFTS[draft.kind])
+    tree["cluster"]["addresses"] = [LOOPBACK] * node_count(validated(tree))
+    return validated(tree)
+
+
+def left_out(recipe: Recipe) -> list[str]:
+    """The options that a miniature goes without."""
+    given = {name for role in recipe.roles.values() for name in role.options.given()}
+    return sorted(given - KEPT - SMALL.keys())
+
+
+def _small_role(role: Role) -> dict[str, Any]:
+    options = {name: value for name, value in role.options.given().items() if name in KEPT}
+    counts = {name: min(getattr(role, name), 2) for name in ("count", "dp", "tp")}
+    return counts | {"expert_parallel": role.expert_parallel, "options": options | SMALL}
+
+
+def _checkpoint(recipe: Recipe, folder: Path) -> Path:
+    text = TINY_K3
+    if recipe.draft and recipe.draft.kind == "mtp":
+        text = drafts.with_mtp(text, folder / "with-mtp")
+    source = Checkpoint(write_multimodal_checkpoint(folder / "with-tower", text))
+    quantize(source, out := folder / "tiny-k3", recipe.model.format, recipe.model.quarot, lambda *_: None)
+    return out

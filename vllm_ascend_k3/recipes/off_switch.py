@@ -1,0 +1,44 @@
+"""What a server's command needs when `VLLM_ASCEND_K3_LAYERS=none` leaves it to vllm-ascend alone."""
+
+from typing import Any
+
+from vllm_ascend_k3.kv_transfer import CONNECTOR
+from vllm_ascend_k3.recipes.merging import merged
+from vllm_ascend_k3.recipes.schema import Recipe
+from vllm_ascend_k3.recipes.sizes import sizes_of
+
+
+def with_stock_connectors(config: dict[str, Any]) -> dict[str, Any]:
+    """`config` is a value of `--kv-transfer-config` with ours. vllm-ascend refuses its "recompute"."""
+    extra = config["kv_connector_extra_config"]
+    connectors = list(map(_stock_connector, extra.get("connectors", [config])))
+    if len(connectors) == 1 and extra.get("flash_mla", True):
+        return connectors[0]
+    # Inside a MultiConnector, even of one, it goes without FlashMLA. It does not compare the sides' pages.
+    wrapped = {"kv_connector": "MultiConnector", "kv_role": config["kv_role"]}
+    return wrapped | {"kv_connector_extra_config": {"connectors": connectors}}
+
+
+def _stock_connector(ours: dict[str, Any]) -> dict[str, Any]:
+    """vllm-ascend's in place of one of ours, with the one setting that the two share."""
+    if ours["kv_connector"] == CONNECTOR:
+        name, shared, extra = "MooncakeConnectorV2", "kv_lease_duration", {}
+    else:
+        # Without `load_async` it computes on after a load that has failed.
+        name, shared = "AscendStoreConnector", "lookup_rpc_port"
+        extra = {"backend": "mooncake", "load_async": True}
+    kept = {key: value for key, value in ours["kv_connector_extra_config"].items() if key == shared}
+    return ours | {"kv_connector": name, "kv_connector_extra_config": extra | kept}
+
+
+def with_workarounds(options: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The plugin lets two formats load that vllm-ascend 0.35.0rc1 refuses. These flags do the same."""
+    if recipe.model.format == "bf16":
+        # vLLM misses a parameter in the checkpoint that vllm-ascend derives after loading.
+        return merged({"model_loader_extra_config": {"enable_weights_track": False}}, options)
+    if recipe.model.format == "mxfp4" and "text_config" in sizes_of(recipe).config:
+        # By this field vLLM renames the quantisation to one that vllm-ascend lacks. vllm-ascend reads
+        # the format of each group of weights, which stays.
+        override = {"text_config": {"quantization_config": {"format": "mixed-precision"}}}
+        return merged({"hf_overrides": override}, options)
+    return options
