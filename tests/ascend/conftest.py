@@ -72,7 +72,7 @@ def worker_imports(ascend_platform):
 @pytest.fixture(scope="session")
 def tiny_k3(tmp_path_factory):
     """The demo model, in bfloat16."""
-    from tests.formats import quantized
+    from tests.support.formats import quantized
     from vllm_ascend_k3.cli.demo import MODEL
 
     return quantized(MODEL, tmp_path_factory.mktemp("tiny") / "k3", "bf16")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.ascend.npu import libraries
-from tests.formats import quantized
+from tests.support.formats import quantized
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.formats import DESCRIPTION, modelslim_scheme
 from vllm_ascend_k3.checkpoint.schemes.fp8 import Fp8Blocks

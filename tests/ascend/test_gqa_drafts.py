@@ -6,7 +6,7 @@ from tests.ascend.engine import AS_RELEASED, Engine, errors, forked
 from tests.ascend.npu.graph import Graph
 from tests.ascend.serving import MEAN_ERROR
 from tests.drafts.proposals import logit_gaps, watch_proposals
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint

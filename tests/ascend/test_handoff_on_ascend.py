@@ -16,10 +16,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.ascend.engine import OPTIONS, errors, our_log
-from tests.e2e.disaggregation import fine_tuned, wait_for
-from tests.k3_reference import ReferenceK3
-from tests.random_k3 import TP16_MLA, write_checkpoint
-from tests.transfer_seams import assert_overrides
+from tests.support.connector_overrides import assert_overrides
+from tests.support.disaggregation import fine_tuned, wait_for
+from tests.support.k3_reference import ReferenceK3
+from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3.deploy.network import private_network
 from vllm_ascend_k3.deploy.topology import transfer_config
 from vllm_ascend_k3.kv_transfer.reader import use_tcp

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.ascend.engine import AS_RELEASED, OPTIONS, forked, loaded_worker, our_log
-from tests.formats import quantized
-from tests.random_k3 import TP16_MLA, write_checkpoint
+from tests.support.formats import quantized
+from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 

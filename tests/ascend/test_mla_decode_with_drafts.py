@@ -8,7 +8,7 @@ from tests.ascend.engine import Engine, errors, forked
 from tests.ascend.npu.graph import Graph
 from tests.ascend.serving import MEAN_ERROR
 from tests.ascend.test_runner import TEXT, speculation
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("worker_imports")

@@ -11,10 +11,10 @@ from torch.nn.functional import rms_norm
 
 from tests.ascend.engine import AS_RELEASED, Engine, errors, forked
 from tests.ascend.npu.attention import rotate
-from tests.formats import quantized
-from tests.k3_reference import ReferenceK3
-from tests.random_k3 import TP16_MLA, write_checkpoint
-from tests.ut.ops.prolog_case import QUERY_TOLERANCE, assert_rows_close
+from tests.support.formats import quantized
+from tests.support.k3_reference import ReferenceK3
+from tests.support.ops.prolog_case import QUERY_TOLERANCE, assert_rows_close
+from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.fixtures.drafts import DSPARK_MLA
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint

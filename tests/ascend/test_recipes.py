@@ -11,9 +11,9 @@ import torch
 from tests.ascend import environment
 from tests.ascend.engine import forked, worker_of
 from tests.ascend.npu import device
-from tests.formats import quantized
-from tests.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
 from tests.support.cache_scales import add_cache_scales
+from tests.support.formats import quantized
+from tests.support.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint

@@ -9,7 +9,7 @@ from tests.ascend import environment, serving
 from tests.ascend.engine import OPTIONS, forked, worker_of
 from tests.ascend.test_plugin import load_plugins, no_plugins  # noqa: F401
 from tests.ascend.test_recipes import config_of, serve_parser
-from tests.full_size import on_this_machine
+from tests.support.full_size import on_this_machine
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes

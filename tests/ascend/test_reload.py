@@ -8,8 +8,8 @@ import torch
 from tests.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker
 from tests.ascend.npu.graph import Graph
 from tests.ascend.serving import MEAN_ERROR
-from tests.formats import quantized
-from tests.k3_reference import ReferenceK3
+from tests.support.formats import quantized
+from tests.support.k3_reference import ReferenceK3
 from tests.support.reloading import scrambled
 from vllm_ascend_k3.cli.demo import MODEL, PROMPT
 from vllm_ascend_k3.fixtures import drafts

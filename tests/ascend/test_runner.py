@@ -11,7 +11,7 @@ from tests.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_work
 from tests.ascend.npu.graph import Graph
 from tests.ascend.npu.libraries import DEFINITIONS
 from tests.ascend.serving import MEAN_ERROR, PUBLISHED, compare_with_published
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint

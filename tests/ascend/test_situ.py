@@ -8,7 +8,7 @@ import torch
 
 from tests.ascend.engine import forked, loaded_worker, our_log
 from tests.ascend.npu.libraries import DEFINITIONS
-from tests.formats import quantized
+from tests.support.formats import quantized
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("worker_imports")

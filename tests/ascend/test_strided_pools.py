@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ut.ops import prolog_case
+from tests.support.ops import prolog_case
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.spec_decode.placeholders import start_padded_prompts_as_decodes
 

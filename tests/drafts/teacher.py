@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
 from vllm_ascend_k3.cli.demo import MODEL
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.e2e.serving import user_environment
+from tests.support.serving import user_environment
 from vllm_ascend_k3.bench.serve.step_timer import PARTS
 
 SMALL = ["--input-len=70", "--output-len=4", "--rounds=1"]

@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.e2e.serving import get, running, user_environment
 from tests.sensitivity.servers import A_LOG, changed
+from tests.support.serving import get, running, user_environment
 from vllm_ascend_k3 import cli
 from vllm_ascend_k3.cli.demo import MODEL
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.serving import CHECKS, complete
-from tests.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
+from tests.support.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
+from tests.support.serving import CHECKS, complete
 from vllm_ascend_k3.cli import demo, main
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image

@@ -7,7 +7,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.e2e.serving import CHECKS, complete
+from tests.support.serving import CHECKS, complete
 from vllm_ascend_k3.cli import demo
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.errors import CommandError

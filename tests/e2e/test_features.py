@@ -7,8 +7,8 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from tests.e2e.serving import CHECKS, check_endpoint, complete, complete_together, running
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
+from tests.support.serving import CHECKS, check_endpoint, complete, complete_together, running
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.cli.demo import MODEL, PROMPT
 from vllm_ascend_k3.fixtures import drafts

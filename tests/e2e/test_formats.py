@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.e2e.serving import complete, running
-from tests.formats import SERVED, SHAPE, quantized
-from tests.k3_reference import ReferenceK3
-from tests.random_k3 import write_checkpoint
+from tests.support.formats import SERVED, SHAPE, quantized
+from tests.support.k3_reference import ReferenceK3
+from tests.support.random_k3 import write_checkpoint
+from tests.support.serving import complete, running
 from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.platforms.host import launch_counts

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.e2e.disaggregation import (
+from tests.support.disaggregation import (
     BLOCK,
     Counts,
     assert_all_free,
@@ -25,7 +25,7 @@ from tests.e2e.disaggregation import (
     send,
     wait_for,
 )
-from tests.e2e.serving import check_endpoint, complete
+from tests.support.serving import check_endpoint, complete
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.fixtures import drafts

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.disaggregation import (
+from tests.support.disaggregation import (
     BLOCK,
     Counts,
     assert_all_free,
@@ -23,7 +23,7 @@ from tests.e2e.disaggregation import (
     send,
     wait_for,
 )
-from tests.e2e.serving import complete
+from tests.support.serving import complete
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.errors import CommandError
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.e2e.chatting import chat, user
-from tests.e2e.serving import complete, running
 from tests.e2e.test_features import GQA, MLA, MTP
-from tests.k3_reference import ReferenceK3
-from tests.vision_reference import ReferenceVision
+from tests.support.chatting import chat, user
+from tests.support.k3_reference import ReferenceK3
+from tests.support.serving import complete, running
+from tests.support.vision_reference import ReferenceVision
 from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import (
     SERVE_ARGUMENTS,
@@ -43,8 +43,8 @@ ARGUMENTS = [
     "--tool-call-parser=kimi_k3",
     "--enable-auto-tool-choice",
     f"--allowed-media-domains={NO_MEDIA_DOMAIN}",
-    "--logits-processors=tests.e2e.chatting:Script",
-    "--worker-cls=tests.e2e.hostile_worker.HostileWorker",
+    "--logits-processors=tests.support.chatting:Script",
+    "--worker-cls=tests.support.hostile_worker.HostileWorker",
 ]
 FEATURES = {
     "tp2-mtp-replay": ["-tp=2", MTP, "--use-replayssm"],

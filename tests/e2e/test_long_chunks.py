@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.e2e.random_serving import deploy, tokens
-from tests.e2e.serving import complete, complete_together
 from tests.e2e.test_features import speculate
+from tests.support.random_serving import deploy, tokens
+from tests.support.serving import complete, complete_together
 
 BLOCK, UNIT = 128, 32
-ARGUMENTS = ["--worker-cls=tests.e2e.hostile_worker.HostileWorker", "--max-num-batched-tokens=300"]
+ARGUMENTS = ["--worker-cls=tests.support.hostile_worker.HostileWorker", "--max-num-batched-tokens=300"]
 MODES = {
     "one draft": [speculate("ngram", 1, prompt_lookup_max=1), "--num-gpu-blocks-override=24"],
     "replay, fine hits": [

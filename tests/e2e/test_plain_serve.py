@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from tests.e2e.serving import check_endpoint, complete, running
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
+from tests.support.serving import check_endpoint, complete, running
 from vllm_ascend_k3.cli.demo import MODEL, PROMPT
 from vllm_ascend_k3.errors import CommandError
 

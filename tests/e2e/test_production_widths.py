@@ -1,8 +1,8 @@
 """Five layers and 16 experts at one TP16 rank's share of K3's widths. All of them would take 10 GB."""
 
-from tests.e2e.random_serving import deploy, tokens
-from tests.e2e.serving import complete
-from tests.random_k3 import TP16_MLA
+from tests.support.random_k3 import TP16_MLA
+from tests.support.random_serving import deploy, tokens
+from tests.support.serving import complete
 
 TP = 16
 SHARE = {

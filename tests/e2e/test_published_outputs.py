@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.serving import check_endpoint, running
+from tests.support.serving import check_endpoint, running
 
 
 @pytest.mark.parametrize("name", ["tiny-k3", "tiny-k3-mxfp4"])

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.chatting import chat
-from tests.e2e.serving import complete, complete_together, running
 from tests.e2e.test_features import PROMPTS
-from tests.formats import quantized
+from tests.support.chatting import chat
+from tests.support.formats import quantized
+from tests.support.serving import complete, complete_together, running
 from vllm_ascend_k3.cli.demo import MODEL, PROMPT
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import SERVE_ARGUMENTS, random_image, write_multimodal_checkpoint
@@ -44,7 +44,7 @@ def test_a_rotated_model_and_its_draft_match_the_plain_ones(tmp_path, draft, ima
     if images:
         plain = write_multimodal_checkpoint(tmp_path / "multimodal", plain)
     arguments = [*speculating(draft), *SERVE_ARGUMENTS, f"-tp={ranks}", "--dtype=float32"]
-    arguments.append("--worker-cls=tests.e2e.recording_worker.RecordingWorker")
+    arguments.append("--worker-cls=tests.support.recording_worker.RecordingWorker")
 
     def serve(model):
         record = tmp_path / f"{model.name}.logits"

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.e2e.random_serving import SETUPS, deploy, tokens
-from tests.e2e.serving import complete, complete_together
+from tests.support.random_serving import SETUPS, deploy, tokens
+from tests.support.serving import complete, complete_together
 
 ARGUMENTS = [
-    "--worker-cls=tests.e2e.hostile_worker.HostileWorker",
+    "--worker-cls=tests.support.hostile_worker.HostileWorker",
     "--num-gpu-blocks-override=16",
     "--max-num-batched-tokens=100",
     "--max-num-seqs=6",

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.chatting import chat
-from tests.e2e.serving import complete, running
-from tests.formats import SERVED, quantized
-from tests.k3_reference import ReferenceK3
+from tests.support.chatting import chat
+from tests.support.formats import SERVED, quantized
+from tests.support.k3_reference import ReferenceK3
 from tests.support.reloading import scrambled
+from tests.support.serving import complete, running
 from vllm_ascend_k3.cli.demo import MODEL, PROMPT
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.fixtures import drafts
@@ -84,7 +84,7 @@ def test_a_reloaded_server_and_its_draft_equal_new_ones(tmp_path, format, draft,
     model, record = SERVED[format].write(source, tmp_path / "model"), tmp_path / "logits"
     arguments = [*SMALL, *SERVE_ARGUMENTS, *SERVED[format].arguments, *parallel]
     arguments += [f"--speculative-config={json.dumps(DRAFTS[draft])}"]
-    arguments += ["--worker-cls=tests.e2e.recording_worker.RecordingWorker"]
+    arguments += ["--worker-cls=tests.support.recording_worker.RecordingWorker"]
     environment = DEVELOPMENT | {"PYTHONPATH": str(Path(__file__).parents[2]), "DRAFT_LOGITS": str(record)}
 
     def outputs(server):

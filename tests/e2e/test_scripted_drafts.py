@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.random_serving import Deployment, deploy, tokens
-from tests.e2e.scripted_worker import SCRIPT_VARIABLE
-from tests.e2e.serving import complete, complete_together, get
+from tests.support.random_serving import Deployment, deploy, tokens
+from tests.support.scripted_worker import SCRIPT_VARIABLE
+from tests.support.serving import complete, complete_together, get
 
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 K, BLOCK, MAX_LENGTH = 7, 128, 256
 ARGUMENTS = [
-    "--worker-cls=tests.e2e.scripted_worker.ScriptedWorker",
+    "--worker-cls=tests.support.scripted_worker.ScriptedWorker",
     f"--speculative-config={json.dumps({'method': 'ngram', 'num_speculative_tokens': K})}",
     f"--max-model-len={MAX_LENGTH}",
     "--max-num-batched-tokens=100",

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.e2e.serving import complete, running
 from tests.e2e.test_features import GQA, MLA, TEXT
+from tests.support.serving import complete, running
 from vllm_ascend_k3.cli.demo import MODEL
 
 pytestmark = pytest.mark.long
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.long
 REQUESTS, ROUNDS = 300, 3
 FLOAT32 = ["--dtype=float32", "--max-model-len=768"]
 CROWDED = [
-    "--worker-cls=tests.e2e.hostile_worker.HostileWorker",
+    "--worker-cls=tests.support.hostile_worker.HostileWorker",
     "--max-num-batched-tokens=300",
     "--max-num-seqs=8",
 ]

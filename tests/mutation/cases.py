@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
-from tests.ut.ops import prolog_case, test_causal_conv1d
-from tests.ut.ops.kda_case import Case, int32, offsets
-from tests.ut.ops.situ_case import K3, activations
+from tests.support.ops import prolog_case
+from tests.support.ops.kda_case import Case, int32, offsets
+from tests.support.ops.situ_case import K3, activations
+from tests.ut.ops import test_causal_conv1d
 from tests.ut.ops.test_dequant_situ_quant import accumulators
 from tests.ut.ops.test_kda_decode import Layer
 from vllm_ascend_k3 import ops

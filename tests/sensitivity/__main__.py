@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.e2e.serving import CHECKS
 from tests.sensitivity.servers import FAULTS, ON_DEEP_MODEL, ROUNDING, Variant, deep_model
+from tests.support.serving import CHECKS
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.diagnostics.compare import record, recording
 from vllm_ascend_k3.diagnostics.compare.differences import compare

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.serving import running
-from tests.random_k3 import write_checkpoint
+from tests.support.random_k3 import write_checkpoint
+from tests.support.serving import running
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.topology import Role, deployed
 

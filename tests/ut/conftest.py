@@ -38,6 +38,6 @@ def build_from(model_of):
 
 @pytest.fixture
 def build_model(build_from, tmp_path):
-    from tests.random_k3 import write_checkpoint
+    from tests.support.random_k3 import write_checkpoint
 
     return lambda **checkpoint: build_from(write_checkpoint(tmp_path, **checkpoint))

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
 
 
 @pytest.mark.parametrize("checkpoint", ["tiny-k3", "tiny-k3-mxfp4"])

@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from tests.formats import SHAPE, quantized
-from tests.random_k3 import write_checkpoint
+from tests.support.formats import SHAPE, quantized
+from tests.support.random_k3 import write_checkpoint
 from vllm_ascend_k3.cli import main
 
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.formats import SHAPE
-from tests.k3_reference import ReferenceK3
-from tests.random_k3 import write_checkpoint
+from tests.support.formats import SHAPE
+from tests.support.k3_reference import ReferenceK3
+from tests.support.random_k3 import write_checkpoint
 from vllm_ascend_k3.checkpoint.formats import RELEASED
 from vllm_ascend_k3.checkpoint.headers import Header, Stored, create_file
 from vllm_ascend_k3.checkpoint.manifest import tensor_manifest

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.formats import quantized
+from tests.support.formats import quantized
 from vllm_ascend_k3.checkpoint import writer
 
 INDEX, DESCRIPTION = "quant_model_weights.safetensors.index.json", "quant_model_description.json"

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.formats import quantized
+from tests.support.formats import quantized
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 
 

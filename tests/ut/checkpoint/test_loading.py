@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.formats import Served
+from tests.support.formats import Served
 
 KDA = "model.layers.0.self_attn"
 EXPERT = "model.layers.2.block_sparse_moe.experts.4"

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 
-from tests.random_k3 import write_checkpoint
+from tests.support.random_k3 import write_checkpoint
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.quantize import quantize
 from vllm_ascend_k3.fixtures.multimodal import TINY_K3, write_multimodal_checkpoint

@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.reference_formats import unpack_mxfp4
+from tests.support.reference_formats import unpack_mxfp4
 from vllm_ascend_k3.checkpoint.schemes.mxfp4 import dequantize
 from vllm_ascend_k3.cli.demo import MODEL
 

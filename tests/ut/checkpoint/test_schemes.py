@@ -8,7 +8,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from tests import reference_formats as reference
+from tests.support import reference_formats as reference
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.formats import read_format
 from vllm_ascend_k3.checkpoint.schemes.base import Activations

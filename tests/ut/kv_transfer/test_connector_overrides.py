@@ -1,4 +1,4 @@
-from tests.transfer_seams import assert_overrides
+from tests.support.connector_overrides import assert_overrides
 
 
 def test_vllm_s_worker_still_has_what_we_override(host_platform):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.random_k3 import PROLOG_SHAPE
+from tests.support.random_k3 import PROLOG_SHAPE
 from vllm_ascend_k3 import ops
 
 

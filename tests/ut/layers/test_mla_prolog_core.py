@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ut.ops import prolog_case
+from tests.support.ops import prolog_case
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 
 WEIGHTS = ("dq", "dkv_kr", "uq_qr")

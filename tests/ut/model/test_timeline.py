@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.ut.ops import prolog_case
+from tests.support.ops import prolog_case
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench.model import modelled, peaks
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ut.ops import triton_backend
+from tests.support.ops import triton_backend
 from vllm_ascend_k3.ops.triton import settings
 
 # An NPU's tile sizes, in the interpreter.

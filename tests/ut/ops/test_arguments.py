@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import dispatch
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ut.ops.kda_case import int32, offsets
+from tests.support.ops.kda_case import int32, offsets
 from vllm_ascend_k3 import ops
 
 

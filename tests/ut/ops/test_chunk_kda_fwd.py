@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.ut.ops import triton_backend
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops import triton_backend
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops.ascendc import twin
 

@@ -1,7 +1,16 @@
 import pytest
 import torch
 
-from tests.ut.ops.situ_case import FLOOR, K3, TOLERANCE, activations, assert_int8, every_bfloat16, randn, situ
+from tests.support.ops.situ_case import (
+    FLOOR,
+    K3,
+    TOLERANCE,
+    activations,
+    assert_int8,
+    every_bfloat16,
+    randn,
+    situ,
+)
 from vllm_ascend_k3 import ops
 
 # Rows and width. Enough rows that a core reuses its buffers; widths around a block, a repeat and both tiles,

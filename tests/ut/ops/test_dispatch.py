@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.ops.errors import NotLaunchedError

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, assert_close
+from tests.support.ops.kda_case import Case, assert_close
 
 PAGE = Path(__file__).parents[3] / "docs/source/operators.md"
 

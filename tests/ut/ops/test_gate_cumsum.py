@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, log_decay, offsets
+from tests.support.ops.kda_case import Case, log_decay, offsets
 from vllm_ascend_k3 import ops
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
 from tests.ut.ops.test_causal_conv1d import definition as convolve
 from vllm_ascend_k3 import ops
 

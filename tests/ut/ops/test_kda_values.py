@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
 
 LENGTHS = [1, 15, 16, 17, 63, 64, 65, 1000]
 FORMS = ["bounded", "softplus", "given"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
 
 MILLION = 2**20
 

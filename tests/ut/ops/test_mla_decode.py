@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import assert_close, int32, offsets
-from tests.ut.ops.row_case import assert_registered, view
+from tests.support.ops.kda_case import assert_close, int32, offsets
+from tests.support.ops.row_case import assert_registered, view
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("seeded")

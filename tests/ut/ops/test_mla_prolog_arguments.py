@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ut.ops.prolog_case import PAGE, inputs, packed, run_and_compare
+from tests.support.ops.prolog_case import PAGE, inputs, packed, run_and_compare
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops.mla import ascendc
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.ut.ops.prolog_case import K3, PAGE, SMALL, by_slot, inputs, packed, run_and_compare
+from tests.support.ops.prolog_case import K3, PAGE, SMALL, by_slot, inputs, packed, run_and_compare
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench.model import modelled
 

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import int32
-from tests.ut.ops.row_case import assert_registered, assert_rounded, dtypes, normalised, view
+from tests.support.ops.kda_case import int32
+from tests.support.ops.row_case import assert_registered, assert_rounded, dtypes, normalised, view
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("seeded")

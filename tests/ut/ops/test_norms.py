@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ut.ops.row_case import assert_registered, assert_rounded, dtypes, normalised, view
+from tests.support.ops.row_case import assert_registered, assert_rounded, dtypes, normalised, view
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("seeded")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
 
 

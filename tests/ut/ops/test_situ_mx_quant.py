@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ut.ops.situ_case import K3, activations, assert_mx, every_bfloat16, mx_blocks, situ
+from tests.support.ops.situ_case import K3, activations, assert_mx, every_bfloat16, mx_blocks, situ
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.parametrize("backend", ["ascendc-a5", "torch"], indirect=True)

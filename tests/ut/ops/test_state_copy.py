@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import int32
+from tests.support.ops.kda_case import int32
 from vllm_ascend_k3 import ops
 
 LAYERS, SLOTS, ROWS, CHANNELS, HEADS, DIM = 3, 17, 6, 768, 2, 128

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.ut.ops import argument_cases
-from tests.ut.ops.kda_case import Case, assert_close, int32, offsets
+from tests.support.ops import argument_cases
+from tests.support.ops.kda_case import Case, assert_close, int32, offsets
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import policy
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.ut.ops.kda_case import relative_error
-from tests.ut.ops.triton_backend import ON_GPU
+from tests.support.ops.kda_case import relative_error
+from tests.support.ops.triton_backend import ON_GPU
 from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")

@@ -7,7 +7,7 @@ import sys
 import pytest
 from vllm_router.launch_router import parse_router_args
 
-from tests.full_size import DEPLOYMENTS, SHIPPED, label
+from tests.support.full_size import DEPLOYMENTS, SHIPPED, label
 from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.network import private_network

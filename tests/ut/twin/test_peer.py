@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import Case, K, assert_close, int32, log_decay, offsets
+from tests.support.ops.kda_case import Case, K, assert_close, int32, log_decay, offsets
 from vllm_ascend_k3 import twin
 from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
 from vllm_ascend_k3.bench.ops import ascend_peers as timed_peer

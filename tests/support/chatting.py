@@ -3,7 +3,7 @@
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
-from tests.e2e.serving import Completion
+from tests.support.serving import Completion
 from vllm_ascend_k3.fixtures.multimodal import image_part
 
 

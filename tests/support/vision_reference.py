@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import conv2d, gelu, interpolate, pad
 
-from tests.k3_reference import rms
+from tests.support.k3_reference import rms
 
 EMBEDDING = "model.embed_tokens.weight"
 EPS = torch.finfo(torch.float32).eps  # The tower's norms keep PyTorch's default.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from tests.e2e.serving import running
-from tests.k3_reference import ReferenceK3
-from tests.random_k3 import PROLOG_SHAPE, write_checkpoint
+from tests.support.k3_reference import ReferenceK3
+from tests.support.random_k3 import PROLOG_SHAPE, write_checkpoint
+from tests.support.serving import running
 from vllm_ascend_k3.deploy.server import Server
 from vllm_ascend_k3.platforms.host import launch_counts
 

@@ -11,7 +11,7 @@ from vllm_ascend_k3.recipes import loading, placement
 from vllm_ascend_k3.recipes.sizes import sizes_of
 
 SHIPPED = [(name, point) for name in loading.shipped() for point in loading.read(name).points or [None]]
-DEPLOYMENTS = sorted(map(str, Path(__file__).with_name("e2e").glob("deployments/*.yaml")))
+DEPLOYMENTS = sorted(map(str, Path(__file__).parents[1].glob("e2e/deployments/*.yaml")))
 
 
 def label(value):

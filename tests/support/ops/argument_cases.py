@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.ut.ops import prolog_case
-from tests.ut.ops.kda_case import Case, K, int32, offsets
+from tests.support.ops import prolog_case
+from tests.support.ops.kda_case import Case, K, int32, offsets
 
 
 def bf16(*shape):

@@ -5,7 +5,7 @@ import json
 import torch
 from torch.nn.functional import pad, silu, softplus
 
-from tests.reference_formats import read_weights, rounded
+from tests.support.reference_formats import read_weights, rounded
 
 
 def rms(x, eps):

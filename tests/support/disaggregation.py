@@ -14,8 +14,8 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.serving import complete, user_environment
-from tests.k3_reference import ReferenceK3
+from tests.support.k3_reference import ReferenceK3
+from tests.support.serving import complete, user_environment
 from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.platforms.host import launch_counts
@@ -23,7 +23,7 @@ from vllm_ascend_k3.platforms.host import launch_counts
 BLOCK = 128  # At TP1. A TP2 rank has half the state, and blocks of 64.
 ARGUMENTS = [
     *launch_counts.SERVE_ARGUMENTS,
-    "--worker-cls=tests.e2e.hostile_worker.HostileWorker",
+    "--worker-cls=tests.support.hostile_worker.HostileWorker",
     "--served-model-name=k3",
     "--dtype=float32",
     "--enable-prompt-tokens-details",

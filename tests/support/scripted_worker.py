@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tests.e2e.hostile_worker import HostileWorker
+from tests.support.hostile_worker import HostileWorker
 
 SCRIPT_VARIABLE = "SCRIPTED_DRAFTS"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ut.ops.kda_case import relative_error
+from tests.support.ops.kda_case import relative_error
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
 # Rounding the result alone costs 0.17% in bfloat16, and 0.02% in float16.
