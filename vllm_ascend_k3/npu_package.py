@@ -24,7 +24,7 @@ def announce() -> None:
 
 
 def announce_unless_off() -> None:
-    if os.environ.get(envs.LAYERS, "").strip() not in ("none", "stock"):
+    if envs.get(envs.LAYERS).strip() not in ("none", "stock"):
         announce()
 
 

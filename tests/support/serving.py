@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.server import serve
 from vllm_ascend_k3.platforms import host
 
@@ -22,7 +23,7 @@ def user_environment():
     added = ("VLLM_", "TRITON_", "CUDA_VISIBLE_DEVICES", "OMP_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(added)}
     if not host.is_wanted():  # There is a GPU, or vllm-ascend.
-        environment |= {host.PLATFORM_VARIABLE: "host", "VLLM_PLUGINS": host.PLUGIN_NAME}
+        environment |= {envs.PLATFORM: "host", "VLLM_PLUGINS": host.PLUGIN_NAME}
     return environment | {CHECKS: os.environ[CHECKS]}
 
 

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.bench.serve.load import Load, send
 from vllm_ascend_k3.cli.demo import MODEL, count
 from vllm_ascend_k3.deploy.server import Server, serve
@@ -28,7 +29,7 @@ def add_parsers(subparsers: Any) -> None:
         parser = subparsers.add_parser(name, help=purpose, description=purpose)
         add, shown = parser.add_argument, "default: %(default)s"
         add("--model", nargs="+", type=Path, default=[MODEL], metavar="DIR", help="default: the demo's")
-        add("--backend", nargs="+", default=[_DEFAULT], help="values of VLLM_ASCEND_K3_BACKEND, or default")
+        add("--backend", nargs="+", default=[_DEFAULT], help=f"values of {envs.BACKEND}, or default")
         add("--input-len", nargs="+", type=count, default=lengths, metavar="N", help=shown)
         add("--concurrency", nargs="+", type=count, default=concurrencies, metavar="N", help=shown)
         add("--output-len", type=count, default=64, metavar="N", help=shown)
@@ -63,7 +64,7 @@ def _check(args: argparse.Namespace) -> None:
         raise CommandError("--output-len: got 1, expected 2 or more, to have a time per token")
     for setting in args.backend:
         try:
-            policy.parse(policy.BACKEND_VARIABLE, "" if setting == _DEFAULT else setting)
+            policy.parse(envs.BACKEND, "" if setting == _DEFAULT else setting)
         except ValueError as error:
             raise CommandError(f"--backend: {error}") from None
 
@@ -71,21 +72,18 @@ def _check(args: argparse.Namespace) -> None:
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vllm_ascend_k3.bench.ops import measure
     from vllm_ascend_k3.bench.serve import step_timer
-    from vllm_ascend_k3.ops.policy import BACKEND_VARIABLE
     from vllm_ascend_k3.platforms import host
 
     device = "cpu" if host.is_wanted() else measure.accelerator()
     if device not in ("cpu", "npu"):
-        raise CommandError(
-            f"vLLM would serve its own K3 here; set {host.PLATFORM_VARIABLE}=host to serve ours"
-        )
+        raise CommandError(f"vLLM would serve its own K3 here; set {envs.PLATFORM}=host to serve ours")
     profiled, trusted = args.benchmark == "profile", "--trust-remote-code" in args.serve_arguments
     arguments = [*(step_timer.SERVE_ARGUMENTS if profiled else ()), *args.serve_arguments]
     if device == "cpu":
         print("Measured on this CPU, where `ascendc` is the twin. No time here is an NPU's.", file=sys.stderr)
     for model, backend in product(args.model, args.backend):
         print(f"Starting {model} with the {backend} backend", file=sys.stderr, flush=True)
-        setting = {BACKEND_VARIABLE: "" if backend == _DEFAULT else backend}
+        setting = {envs.BACKEND: "" if backend == _DEFAULT else backend}
         with serve(model.resolve(), arguments, setting, forked=device == "cpu") as server:
             server.wait_until_ready()
             _check_room(server, max(args.input_len) + args.output_len)

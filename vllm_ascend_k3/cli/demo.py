@@ -9,6 +9,7 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.errors import CommandError
@@ -26,7 +27,7 @@ SERVE_ARGUMENTS = [
 ]
 # The host platform alone, even beside vllm-ascend, torch_npu or a GPU.
 ENVIRONMENT = {
-    host.PLATFORM_VARIABLE: "host",
+    envs.PLATFORM: "host",
     "VLLM_PLUGINS": host.PLUGIN_NAME,
     "VLLM_TARGET_DEVICE": "empty",
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",

@@ -10,11 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.diagnostics.selftest.verdict import TOLERANCE, Layer, Row, advise, runs_on_ascend
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
-from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, LAYERS_VARIABLE, installed_version
+from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, installed_version
 
 REPORT_VERSION = 1
 _PACKAGES = ("vllm-ascend-k3", "vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-ascend")
@@ -104,7 +105,7 @@ def _print_advice(settings: dict[str, str], layers: dict[str, Layer], device: st
         print("\nSettings for this machine, in place of any that are set now:")
     for variable, value in settings.items():
         print(f"  export {variable}={value}")
-    if LAYERS_VARIABLE in settings:
+    if envs.LAYERS in settings:
         print("A server refuses to start if a listed layer does not apply to it: leave that one out there.")
 
 

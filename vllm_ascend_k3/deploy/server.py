@@ -156,7 +156,7 @@ def launch(
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     inherited.setdefault("VLLM_RPC_BASE_PATH", socket_folder())
     environment = {**inherited, **environment, **_PRIVATE}
-    if environment.get(host.PLATFORM_VARIABLE) == "host":
+    if environment.get(envs.PLATFORM) == "host":
         _warn_of_layers(environment.get(envs.LAYERS, ""))
     process: Process
     with tempfile.NamedTemporaryFile(prefix="vllm-ascend-k3-", suffix=".log", delete=False) as log:

@@ -92,7 +92,7 @@ def _versions(on_ascend: bool) -> Iterator[Finding]:
         if on_ascend:
             fix = f"install {package}=={support.VERSIONS[package]}"
             if support.installed_version(package):
-                is_skipped = os.environ.get(envs.SKIP_VERSION_CHECK) == "1"
+                is_skipped = envs.get(envs.SKIP_VERSION_CHECK) == "1"
                 fix = "" if is_skipped else f"{fix}, or try our layers with {envs.SKIP_VERSION_CHECK}=1"
         yield Finding(package, problem or str(support.installed_version(package)), problem and fix)
     if on_ascend:

@@ -6,20 +6,18 @@ its error always goes to the caller.
 
 import functools
 import logging
-import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.ops import ascendc, policy, triton
 from vllm_ascend_k3.ops.errors import NotLaunchedError, TooLargeError
 
-LOG_VARIABLE = "VLLM_ASCEND_K3_LOG_DISPATCH"
-
 logger = logging.getLogger(__name__)
-if os.environ.get(LOG_VARIABLE) == "1":
+if envs.get(envs.LOG_DISPATCH) == "1":
     # vLLM's logging settings reach only the loggers below its own.
     logger.setLevel(logging.DEBUG)
     if not logger.hasHandlers():

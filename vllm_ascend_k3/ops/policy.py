@@ -5,17 +5,13 @@ Each variable is a list of entries, separated by commas. An entry is `backend` o
 
 import functools
 import importlib
-import os
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
+from vllm_ascend_k3 import envs
+
 BACKENDS = ("ascendc", "triton", "torch")
-BACKEND_VARIABLE = "VLLM_ASCEND_K3_BACKEND"
-PRIORITY_VARIABLE = "VLLM_ASCEND_K3_PRIORITY"
-ALLOW_VARIABLE = "VLLM_ASCEND_K3_ALLOW"
-DENY_VARIABLE = "VLLM_ASCEND_K3_DENY"
-VARIABLES = (BACKEND_VARIABLE, PRIORITY_VARIABLE, ALLOW_VARIABLE, DENY_VARIABLE)
 
 # Triton's interpreter is too slow to run unasked.
 _DEFAULT_ORDER = {"cpu": ("ascendc", "torch"), "npu": BACKENDS, "cuda": ("triton", "torch")}
@@ -50,38 +46,38 @@ def backend_module(operator: str, backend: str) -> ModuleType:
 
 def ranking(operator: str, device: str) -> Ranking:
     """Raises ValueError if a variable is malformed, or leaves the operator no backend."""
-    return _ranking(operator, device, *map(os.environ.get, VARIABLES))
+    return _ranking(operator, device, *map(envs.get, envs.DISPATCH))
 
 
 @functools.cache
-def _ranking(operator: str, device: str, *values: str | None) -> Ranking:
-    entries = {name: parse(name, value or "") for name, value in zip(VARIABLES, values, strict=True)}
+def _ranking(operator: str, device: str, *values: str) -> Ranking:
+    entries = {name: parse(name, value) for name, value in zip(envs.DISPATCH, values, strict=True)}
     (own_name, name), (own_first, first), (own_allowed, allowed), (own_denied, denied) = (
         (each.get(operator, []), each.get("", [])) for each in entries.values()
     )
     available = backends_of(operator)
     if own_name:
-        return Ranking((own_name[0],), True, f"{BACKEND_VARIABLE}={operator}={own_name[0]}")
+        return Ranking((own_name[0],), True, f"{envs.BACKEND}={operator}={own_name[0]}")
     # A bare name binds only the operators that its backend has.
     if name and name[0] in available:
-        return Ranking((name[0],), True, f"{BACKEND_VARIABLE}={name[0]}")
+        return Ranking((name[0],), True, f"{envs.BACKEND}={name[0]}")
 
-    reasons = [f"{PRIORITY_VARIABLE}'s order" if own_first or first else f"the default order on {device}"]
+    reasons = [f"{envs.PRIORITY}'s order" if own_first or first else f"the default order on {device}"]
     order = dict.fromkeys([*own_first, *first, *_DEFAULT_ORDER.get(device, ("torch",))])
     backends = []
     for backend in order:
         if backend not in available:
             continue
         if backend not in (own_allowed or allowed or BACKENDS):
-            reasons.append(f"{ALLOW_VARIABLE} leaves out {backend}")
+            reasons.append(f"{envs.ALLOW} leaves out {backend}")
         elif backend in own_denied + denied:
-            reasons.append(f"{DENY_VARIABLE} has {backend}")
+            reasons.append(f"{envs.DENY} has {backend}")
         else:
             backends.append(backend)
     if not backends:
         unranked = (b for b in own_allowed or allowed if b in available and b not in order)
         reasons += [
-            f"{b} is not in the default order on {device}: add it to {PRIORITY_VARIABLE}" for b in unranked
+            f"{b} is not in the default order on {device}: add it to {envs.PRIORITY}" for b in unranked
         ]
         raise ValueError(f"No backend may run {operator} on {device}: {'; '.join(reasons[1:])}")
     return Ranking(tuple(backends), False, "; ".join(reasons))
@@ -100,7 +96,7 @@ def parse(variable: str, value: str) -> dict[str, list[str]]:
         if operator and backend not in backends_of(operator):
             raise ValueError(f"{variable}: got {entry!r}, expected {' or '.join(backends_of(operator))}")
         listed = entries.setdefault(operator, [])
-        if variable == BACKEND_VARIABLE and listed and listed != [backend]:
+        if variable == envs.BACKEND and listed and listed != [backend]:
             raise ValueError(f"{variable}: got both {listed[0]} and {backend} for {operator or 'all'}")
         if backend not in listed:
             listed.append(backend)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.checkpoint.output_formats import MODELSLIM
 from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK
@@ -19,7 +20,6 @@ from vllm_ascend_k3.deploy.topology import (
     transfer_config,
 )
 from vllm_ascend_k3.kv_transfer import CONNECTOR
-from vllm_ascend_k3.platforms import host
 from vllm_ascend_k3.recipes import off_switch
 from vllm_ascend_k3.recipes.placement import Placed, Share, addresses, place
 from vllm_ascend_k3.recipes.schema import MAX_PORT, Recipe, RecipeError
@@ -244,7 +244,7 @@ class _Renderer:
         return environment | LOADING_TIMEOUT | (STEP_TIMEOUT if "decode" in self.recipe.roles else {})
 
     def _host_environment(self) -> dict[str, str]:
-        environment = {host.PLATFORM_VARIABLE: "host"}
+        environment = {envs.PLATFORM: "host"}
         if self.recipe.uses_mooncake:
             environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(self.next_port())
         return environment

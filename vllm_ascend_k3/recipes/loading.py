@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.proxy import KEY_PATTERN
 from vllm_ascend_k3.deploy.topology import KEY_RULE
 from vllm_ascend_k3.errors import CommandError
@@ -155,13 +156,12 @@ def _check_variables(where: str, environment: Mapping[str, str]) -> None:
     """A server refuses these too, but only once it has been started on every node."""
     for name, value in environment.items():
         try:
-            if name == support.LAYERS_VARIABLE:
+            if name == envs.LAYERS:
                 support.parse_layers(value)
-            elif name.startswith("VLLM_ASCEND_K3_") and find_spec("torch"):
+            elif name in envs.DISPATCH and find_spec("torch"):
                 from vllm_ascend_k3.ops import policy  # It asks the backends, which load torch.
 
-                if name in policy.VARIABLES:
-                    policy.parse(name, value)
+                policy.parse(name, value)
         except ValueError as error:
             raise RecipeError(f"{where}.{name}", str(error).removeprefix(f"{name}: ")) from None
 

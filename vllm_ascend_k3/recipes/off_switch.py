@@ -1,4 +1,4 @@
-"""What a server's command needs when `VLLM_ASCEND_K3_LAYERS=none` leaves it to vllm-ascend alone."""
+"""Adapts a server's command to vllm-ascend alone, for a preset that turns the plugin off."""
 
 from typing import Any
 

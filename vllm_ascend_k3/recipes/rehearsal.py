@@ -10,9 +10,9 @@ from pydoc_data.topics import topics
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
-from vllm_ascend_k3.ops.ascendc import twin
 from vllm_ascend_k3.recipes.fit import fit
 from vllm_ascend_k3.recipes.launching import Running, running
 from vllm_ascend_k3.recipes.miniature import SMALL, miniature
@@ -152,7 +152,7 @@ class Rehearsal:
 def rehearsal(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Rehearsal]:
     """The twin stands for the recipe's chip."""
     if recipe.chip != "host":
-        environment = {**environment, twin.SOC_VARIABLE: recipe.chip}
+        environment = {**environment, envs.SOC: recipe.chip}
     with ExitStack() as stack:
         small = miniature(recipe, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         arguments = ["--trust-remote-code", "--no-enable-prefix-caching", "--kv-cache-memory-bytes=50000000"]

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.platforms.ascend.support import LAYERS_VARIABLE
 
 VERSION = 1
 GIB = 1 << 30
@@ -224,7 +224,7 @@ class Recipe(Section):
 
     def is_off(self, kind: Kind) -> bool:
         """Whether this role has the plugin turned off, and is vllm-ascend's alone."""
-        setting = self.roles[kind].environment.get(LAYERS_VARIABLE, "")
+        setting = self.roles[kind].environment.get(envs.LAYERS, "")
         return self.chip != "host" and setting.strip() == "none"
 
     def field_of(self, kind: Kind, option: str) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
-from vllm_ascend_k3.ops import policy
 
 
 @pytest.fixture
@@ -14,5 +14,5 @@ def in_this_process(monkeypatch):
 
     monkeypatch.setattr(Isolated, "call", call)
     monkeypatch.delenv("VLLM_PLUGINS", raising=False)
-    for variable in policy.VARIABLES:
+    for variable in envs.DISPATCH:
         monkeypatch.delenv(variable, raising=False)

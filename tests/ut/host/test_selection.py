@@ -9,7 +9,7 @@ import pytest
 import vllm.platforms
 
 import vllm_ascend_k3
-from vllm_ascend_k3.platforms import host
+from vllm_ascend_k3 import envs
 
 HOST = "vllm_ascend_k3.platforms.host.platform.HostPlatform"
 
@@ -21,7 +21,7 @@ def machine_without_a_device(monkeypatch):
 
     monkeypatch.setattr(vllm.platforms, "builtin_platform_plugins", {"a": lambda: None, "b": broken_probe})
     with patch.dict(os.environ):
-        os.environ.pop(host.PLATFORM_VARIABLE, None)
+        os.environ.pop(envs.PLATFORM, None)
         yield
 
 
@@ -54,12 +54,12 @@ def test_it_stands_back_for_a_rival_unless_asked_for(rival):
     before = dict(os.environ)
     assert vllm_ascend_k3.select_platform() is None
     assert os.environ == before
-    os.environ[host.PLATFORM_VARIABLE] = "host"
+    os.environ[envs.PLATFORM] = "host"
     assert vllm_ascend_k3.select_platform() == HOST
 
 
 def test_a_mistyped_choice_is_named():
-    os.environ[host.PLATFORM_VARIABLE] = "cpu"
+    os.environ[envs.PLATFORM] = "cpu"
     with pytest.raises(ValueError, match=r"VLLM_ASCEND_K3_PLATFORM.*auto or host.*'cpu'"):
         vllm_ascend_k3.select_platform()
 

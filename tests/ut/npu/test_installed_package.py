@@ -15,9 +15,9 @@ import pytest
 import torch
 
 import vllm_ascend_k3
-from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3 import envs, npu_package
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.ops import dispatch, policy
+from vllm_ascend_k3.ops import dispatch
 from vllm_ascend_k3.ops.ascendc import aclnn, npu, twin
 from vllm_ascend_k3.ops.errors import NotLaunchedError
 
@@ -43,7 +43,7 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setattr(npu, "chip", lambda: "Ascend910_9382")
     monkeypatch.setattr(importlib.metadata, "version", {"torch_npu": "2.13.0"}.get)
     monkeypatch.setenv(VARIABLE, "/theirs")
-    monkeypatch.delenv(policy.BACKEND_VARIABLE, raising=False)
+    monkeypatch.delenv(envs.BACKEND, raising=False)
     monkeypatch.setattr(dispatch, "_not_launched", {})
     npu.unavailable_reason.cache_clear()
     yield folder
@@ -85,7 +85,7 @@ def test_a_fitting_package_is_chosen(installed):
 )
 def test_another_chip(installed, monkeypatch, chip, reason):
     monkeypatch.setattr(npu, "chip", lambda: chip)
-    monkeypatch.setenv(policy.BACKEND_VARIABLE, "ascendc")
+    monkeypatch.setenv(envs.BACKEND, "ascendc")
     with pytest.raises(ValueError, match=reason):
         choice()
 
@@ -134,7 +134,7 @@ def test_an_operator_that_did_not_compile_is_named_and_another_backend_runs(inst
     record_failures(a3={"kda_layout_swap12": "swap.cpp:3: error: no such call\n  the line"})
     assert swap_on_the_npu(monkeypatch) != "ascendc"
     assert "kda_layout_swap12 is not built" in caplog.text and "error: no such call" in caplog.text
-    monkeypatch.setenv(policy.BACKEND_VARIABLE, "ascendc")
+    monkeypatch.setenv(envs.BACKEND, "ascendc")
     with pytest.raises(ValueError, match="kda_layout_swap12 is not built"):
         swap_on_the_npu(monkeypatch)
 
@@ -185,7 +185,7 @@ def test_an_npu_needs_no_twin(installed, monkeypatch, tmp_path):
 def test_what_needs_an_absent_twin_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setattr(twin, "FOLDER", tmp_path)
     monkeypatch.setattr(twin, "is_built", lambda soc: False)
-    monkeypatch.setenv(policy.BACKEND_VARIABLE, "ascendc")
+    monkeypatch.setenv(envs.BACKEND, "ascendc")
     with pytest.raises(ValueError, match="the twin is not built: run `pip install -v"):
         dispatch.choose("kda_layout_swap12", "cpu", None)
     with pytest.raises(CommandError, match="the twin is not built"):

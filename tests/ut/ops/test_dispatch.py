@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.ops.kda_case import Case, assert_close, int32, offsets
-from vllm_ascend_k3 import ops
+from vllm_ascend_k3 import envs, ops
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.ops.errors import NotLaunchedError
 from vllm_ascend_k3.ops.kda import ascendc
@@ -113,7 +113,7 @@ def test_the_log_gives_each_choice_once_with_its_reason(configure):
     configure(DENY="ascendc")
     program = "import torch, vllm_ascend_k3.ops as ops\n"
     program += "for _ in range(2): ops.npu_kda_layout_swap12(torch.ones(1, 2, 3, 8))"
-    settings = os.environ | {dispatch.LOG_VARIABLE: "1"}
+    settings = os.environ | {envs.LOG_DISPATCH: "1"}
     log = subprocess.run([sys.executable, "-c", program], env=settings, capture_output=True, text=True).stderr
     line = "kda_layout_swap12 on cpu: torch, by the default order on cpu; VLLM_ASCEND_K3_DENY has ascendc"
     assert log.splitlines().count(line) == 1

@@ -38,7 +38,7 @@ def only(*operators):
 
 def kernel_of(operator, monkeypatch):
     backend = policy.backends_of(operator)[0]
-    monkeypatch.setenv(policy.PRIORITY_VARIABLE, f"{operator}={backend}")
+    monkeypatch.setenv(envs.PRIORITY, f"{operator}={backend}")
     monkeypatch.setenv("VLLM_ASCEND_K3_SOC", "a5")
     return backend
 
@@ -149,7 +149,7 @@ class TestCache:
         assert self.runs_again()
         monkeypatch.setattr(build_info, "build_id", lambda: "another")
         assert self.runs_again()
-        monkeypatch.setenv(policy.DENY_VARIABLE, "triton")
+        monkeypatch.setenv(envs.DENY, "triton")
         assert self.runs_again()
         assert self.runs_again({"causal_conv1d": PLAN["causal_conv1d"] | {"heads": 1}})
         monkeypatch.setenv(envs.LAYERS, "kda")

@@ -1,18 +1,16 @@
 """Times a case on a subject: a backend on a chip, modelled in the twin or measured on a device."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.bench import model
 from vllm_ascend_k3.bench.cases.ascendc import Case, Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
-from vllm_ascend_k3.ops.ascendc import twin
-from vllm_ascend_k3.ops.policy import BACKEND_VARIABLE, backends_of
+from vllm_ascend_k3.ops.policy import backends_of
 
 
 @dataclass(frozen=True)
@@ -68,30 +66,18 @@ def time_case(
     torch.manual_seed(0)
     work = case.work(Tensors(device or "cpu", filled=device is not None or peer is not None))
     function = peer[case.op] if peer else work.function
-    settings = {} if peer else {BACKEND_VARIABLE: subject.backend}
+    settings = {} if peer else {envs.BACKEND: subject.backend}
     timing = None
     if device is None:
         modelled = model.modelled(computes=peer is not None, trace=trace, guesses_doubled=guesses_doubled)
-        with _environment({**settings, twin.SOC_VARIABLE: subject.soc}), modelled as timing:
+        with envs.overridden({**settings, envs.SOC: subject.soc}), modelled as timing:
             function(**work.arguments)
         time_us, peaks = timing.time_us, model.peaks(subject.soc)
     else:
         works = [work, *(case.work(Tensors(device, filled=True)) for _ in range(calls - 1))]
         runs = [functools.partial(function, **each.arguments) for each in works]
         # The torch backend reads offsets on the host, which no graph can hold.
-        with _environment(settings):
+        with envs.overridden(settings):
             time_us = measure.each_us(runs, device, graph=subject.backend != "torch")
         peaks = measure.peaks(device, calls)
     return Row(case.op, case.name, subject.backend, subject.soc, time_us, limit_us(work, peaks), timing)
-
-
-@contextlib.contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3 import envs, npu_package
 from vllm_ascend_k3.bench.cases.ascendc import CASES
 from vllm_ascend_k3.bench.cases.work import Case, Tensors
 from vllm_ascend_k3.bench.ops import measure
@@ -65,7 +65,7 @@ def survey() -> dict[str, Any]:
             for operator in LAYER_OPERATORS[layer]
             if chosen[operator].named or chosen[operator].backends[0] != "torch"
         ]
-    for variable in policy.VARIABLES:  # Each step names its own backend.
+    for variable in envs.DISPATCH:  # Each step names its own backend.
         os.environ.pop(variable, None)
     name = measure.device_name(device)
     soc = twin.soc() if device != "npu" else "a5" if name.startswith("Ascend950") else "a3"
@@ -95,15 +95,12 @@ def error_of(operator: str, name: str, backend: str, device: str) -> float:
     work = full.func(*sizes, Tensors("cpu", filled=True))
 
     def outcome(backend: str, device: str) -> list[Any]:
-        os.environ[policy.BACKEND_VARIABLE] = f"{operator}={backend}"
         arguments = tree_map_only(Tensor, lambda x: x.to(device, copy=True), work.arguments)
-        return tree_leaves((work.function(**arguments), arguments))
+        with envs.overridden({envs.BACKEND: f"{operator}={backend}"}):
+            return tree_leaves((work.function(**arguments), arguments))
 
-    try:
-        pairs = zip(outcome(backend, device), outcome("torch", "cpu"), strict=True)
-        return max(_error(got.cpu(), want) for got, want in pairs if isinstance(want, Tensor))
-    finally:
-        del os.environ[policy.BACKEND_VARIABLE]
+    pairs = zip(outcome(backend, device), outcome("torch", "cpu"), strict=True)
+    return max(_error(got.cpu(), want) for got, want in pairs if isinstance(want, Tensor))
 
 
 def _error(got: Tensor, want: Tensor) -> float:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import geometric_mean
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
 
 # Relative L2. bfloat16 rounds by 0.4% at each step, and a result in 8 bits may round the other way.
@@ -79,9 +80,9 @@ def advise(rows: list[Row], device: str) -> tuple[dict[str, str], dict[str, Laye
         if (best := _best(its_rows)) and (op, best.backend) not in denied and best is not _sound(its_rows)[0]
     ]
     settings = {
-        "VLLM_ASCEND_K3_DENY": ",".join(f"{op}={backend}" for op, backend in denied),
-        "VLLM_ASCEND_K3_PRIORITY": ",".join(priorities),
-        support.LAYERS_VARIABLE: ",".join(named) if added else "",
+        envs.DENY: ",".join(f"{op}={backend}" for op, backend in denied),
+        envs.PRIORITY: ",".join(priorities),
+        envs.LAYERS: ",".join(named) if added else "",
     }
     return {variable: value for variable, value in settings.items() if value}, layers
 

@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
-import os
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.twin.installation import FOLDER, NOT_BUILT
 
-SOC_VARIABLE = "VLLM_ASCEND_K3_SOC"
 SOCS = ("a3", "a5")
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
 
@@ -21,9 +20,9 @@ class PipeCount(NamedTuple):
 
 
 def soc() -> str:
-    name = os.environ.get(SOC_VARIABLE) or SOCS[0]
+    name = envs.get(envs.SOC) or SOCS[0]
     if name not in SOCS:
-        raise ValueError(f"{SOC_VARIABLE}: got {name!r}, expected one of {', '.join(SOCS)}")
+        raise ValueError(f"{envs.SOC}: got {name!r}, expected one of {', '.join(SOCS)}")
     return name
 
 

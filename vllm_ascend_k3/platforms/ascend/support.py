@@ -1,6 +1,5 @@
 """What the extension supports on Ascend, and which of its layers are wanted. Loads neither torch nor vLLM."""
 
-import os
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
@@ -13,19 +12,18 @@ CHIPS = ("A3", "A5")
 MODEL_TYPE = "kimi_linear"
 _PACKAGES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-ascend", "transformers")
 
-LAYERS_VARIABLE = envs.LAYERS
-OFF_SWITCH = f"{LAYERS_VARIABLE}=none"
+OFF_SWITCH = f"{envs.LAYERS}=none"
 DEFAULT_LAYERS = ("kda", "mla_prolog", "state_copy")
 # vllm-ascend has fused operators for the others, so they are ours only when asked for.
 LAYERS = (*DEFAULT_LAYERS, "attn_residual", "situ", "router", "mla_decode")
 
 
 def is_off() -> bool:
-    return os.environ.get(LAYERS_VARIABLE, "").strip() == "none"
+    return envs.get(envs.LAYERS).strip() == "none"
 
 
 def wanted_layers() -> tuple[str, ...]:
-    return parse_layers(os.environ.get(LAYERS_VARIABLE, ""))
+    return parse_layers(envs.get(envs.LAYERS))
 
 
 def parse_layers(setting: str) -> tuple[str, ...]:
@@ -36,19 +34,19 @@ def parse_layers(setting: str) -> tuple[str, ...]:
     names = tuple(name.strip() for name in setting.split(",") if name.strip())
     if not set(names) <= set(LAYERS):
         expected = f"stock, none, or some of {','.join(LAYERS)}"
-        raise ValueError(f"{LAYERS_VARIABLE}: got {setting!r}, expected {expected}")
+        raise ValueError(f"{envs.LAYERS}: got {setting!r}, expected {expected}")
     # In one order and once each, since two of them change the same module.
     return tuple(name for name in LAYERS if name in names) or DEFAULT_LAYERS
 
 
 def named_layers() -> tuple[str, ...]:
     """Those that the user has asked for by name, and which therefore may not fall back."""
-    return wanted_layers() if os.environ.get(LAYERS_VARIABLE, "").strip(", ") else ()
+    return wanted_layers() if envs.get(envs.LAYERS).strip(", ") else ()
 
 
 def cannot_serve(layers: Sequence[str], reason: str) -> ValueError:
     return ValueError(
-        f"{LAYERS_VARIABLE} names {', '.join(layers)}, which vllm-ascend-k3 cannot serve, because {reason}."
+        f"{envs.LAYERS} names {', '.join(layers)}, which vllm-ascend-k3 cannot serve, because {reason}."
         " Take that out of the list, or unset the variable, and vllm-ascend serves it."
     )
 

@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend.support import MODEL_TYPE, parse_layers
 
-PLATFORM_VARIABLE = "VLLM_ASCEND_K3_PLATFORM"
 PLUGIN_NAME = "ascend_k3"
 ARCHITECTURE = "KimiLinearForCausalLM"
 MULTIMODAL_ARCHITECTURE = "KimiK3ForConditionalGeneration"
@@ -22,9 +21,9 @@ _PLATFORM_CLASS = f"{__name__}.platform.HostPlatform"
 
 def is_wanted() -> bool:
     """True when asked for, or when nothing else could give vLLM a device."""
-    choice = os.environ.get(PLATFORM_VARIABLE) or "auto"
+    choice = envs.get(envs.PLATFORM) or "auto"
     if choice not in ("auto", "host"):
-        raise ValueError(f"{PLATFORM_VARIABLE} must be auto or host; got {choice!r}")
+        raise ValueError(f"{envs.PLATFORM} must be auto or host; got {choice!r}")
     return choice == "host" or not (_has_other_plugin() or _has_builtin_device())
 
 

@@ -70,7 +70,7 @@ class HostPlatform(CpuPlatform):
             return
         check_vllm_version()
         check_supported(vllm_config)
-        if warning := ignored_layers(os.environ.get(envs.LAYERS, "")):
+        if warning := ignored_layers(envs.get(envs.LAYERS)):
             logger.warning_once(warning)
         _use_equivalents(vllm_config)
         kda_backend(vllm_config)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_ascend_k3 import envs
 from vllm_ascend_k3.kv_transfer import other_connectors
 from vllm_ascend_k3.platforms.host import ARCHITECTURE, MULTIMODAL_ARCHITECTURE
 
@@ -143,7 +144,7 @@ def _kernel_problems(config: "VllmConfig") -> Iterator[str]:
         yield "--monokernel"
     additional = config.additional_config if isinstance(config.additional_config, dict) else {}
     if (backend := additional.get("kda_prefill_backend", "auto")) not in ("auto", "triton"):
-        yield f"--kda-prefill-backend {backend} (VLLM_ASCEND_K3_BACKEND chooses KDA's)"
+        yield f"--kda-prefill-backend {backend} ({envs.BACKEND} chooses KDA's)"
     if backend := config.attention_config.mla_prefill_backend:
         yield f"--attention-config with the mla_prefill_backend {backend.name}"
     if images := config.model_config.multimodal_config:

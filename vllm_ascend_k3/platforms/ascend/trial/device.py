@@ -1,6 +1,5 @@
 """The trial's work on the device. It runs in a process of its own, which may crash or hang."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3 import envs, npu_package
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.platforms.ascend.trial import cases
 from vllm_ascend_k3.platforms.ascend.trial.run import Verdict
@@ -62,12 +61,8 @@ def _call(
             copies[id(base)] = base.to(device, copy=True)
         return copies[id(base)].as_strided(view.shape, view.stride(), view.storage_offset())
 
-    before = os.environ.get(policy.BACKEND_VARIABLE, "")
-    os.environ[policy.BACKEND_VARIABLE] = backend
-    try:
+    with envs.overridden({envs.BACKEND: backend}):
         results = function(**tree_map_only(Tensor, place, arguments))
-    finally:
-        os.environ[policy.BACKEND_VARIABLE] = before
     return [x.cpu() for x in (*tree_leaves(results), *copies.values()) if x is not None]
 
 
