@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -37,17 +38,13 @@ def operator(
     """
 
     def declare(function: Callable[..., Any]) -> Any:
-        signature = inspect.signature(function)
-        names, positional = tuple(signature.parameters), function.__code__.co_argcount
+        signature, positional = inspect.signature(function), _without_keyword_only(function)
         # No inferred schema has an optional result, so inside the dispatcher an empty tensor stands for None.
         is_optional = signature.return_annotation == tuple[Tensor, Tensor | None]
 
         @functools.wraps(function)
         def kernel(*arguments: Any) -> Any:
-            if len(arguments) <= positional:
-                result = function(*arguments)
-            else:
-                result = function(**dict(zip(names, arguments, strict=False)))
+            result = positional(*arguments)
             if is_optional and result[1] is None:
                 return result[0], result[0].new_empty(0, dtype=torch.float32)
             return result
@@ -74,6 +71,14 @@ def operator(
         return call
 
     return declare
+
+
+def _without_keyword_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher passes everything by position, and naming 30 arguments would cost each call 2 µs."""
+    code = function.__code__
+    code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return FunctionType(code, function.__globals__, argdefs=defaults)
 
 
 def _for_schema(parameter: inspect.Parameter) -> inspect.Parameter:

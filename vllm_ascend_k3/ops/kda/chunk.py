@@ -23,6 +23,8 @@ def _convert_lists(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, chunk_size: int,
     layout: str = "BSND", *, cu_seqlens: Any = None, chunk_indices: Any = None, **_: Any,
 ) -> dict:  # fmt: skip
+    if chunk_indices is None and (cu_seqlens is None or isinstance(cu_seqlens, Tensor)):
+        return {}
     offsets = kda_checks.offsets_on_device(cu_seqlens, "q", q, layout)
     _check_chunk_indices(chunk_indices, cu_seqlens, chunk_size)
     return {"cu_seqlens": offsets, "chunk_indices": None}
@@ -108,7 +110,7 @@ def npu_chunk_kda_fwd(
     if disable_recompute or return_intermediate_states:
         name = "disable_recompute" if disable_recompute else "return_intermediate_states"
         raise checks.invalid(name, True, "False: this operator keeps no intermediates for training")
-    assert not isinstance(cu_seqlens, Sequence)
+    assert cu_seqlens is None or isinstance(cu_seqlens, Tensor)  # A list is converted by now.
     _check_chunk_indices(chunk_indices, cu_seqlens, chunk_size)
     device = q.device
     inputs = (q, k, v, g, beta)

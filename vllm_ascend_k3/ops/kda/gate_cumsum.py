@@ -53,7 +53,7 @@ def npu_kda_gate_cumsum(
     if chunk_size not in (32, 64, 128):
         raise checks.invalid("chunk_size", chunk_size, "32, 64 or 128")
     x = kda_checks.as_bsnd(g, layout)
-    assert not isinstance(cu_seqlens, Sequence)
+    assert cu_seqlens is None or isinstance(cu_seqlens, Tensor)  # A list is converted by now.
     kda_checks.sequence_count(cu_seqlens, x.shape[0], g.device)
     gate = kda_checks.gate(x, A_log, dt_bias, bool(use_gate_in_kernel), bool(safe_gate), lower_bound)
 
