@@ -6,14 +6,14 @@ neither torch nor vLLM until one of the two entry points below is called.
 
 from vllm_ascend_k3 import envs, npu_package
 
-npu_package.announce_unless_off()
+npu_package.add_to_path_unless_off()
 
 
 def select_platform() -> str | None:
     """The `vllm.platform_plugins` entry point: the host platform, where it applies."""
     from vllm_ascend_k3.platforms import host
 
-    npu_package.withdraw_unless_used()
+    npu_package.remove_from_path_unless_used()
     return host.activate() if host.is_wanted() else None
 
 
@@ -22,7 +22,7 @@ def register() -> None:
     from vllm_ascend_k3 import kv_transfer
     from vllm_ascend_k3.platforms import ascend, host, vllm_fixes
 
-    npu_package.withdraw_unless_used()
+    npu_package.remove_from_path_unless_used()
     envs.register()
     kv_transfer.register()
     vllm_fixes.register()

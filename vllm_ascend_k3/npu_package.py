@@ -17,32 +17,32 @@ VENDOR_FOLDER = FOLDER / "vendors" / "vllm_ascend_k3"
 LIBRARY = VENDOR_FOLDER / "op_api" / "lib" / "libcust_opapi.so"
 
 
-def announce() -> None:
+def add_to_path() -> None:
     """Adds the package to CANN's search path, unless CANN may have read that already, which it does once."""
-    if VENDOR_FOLDER.is_dir() and not _has_cann_started() and not is_announced():
+    if VENDOR_FOLDER.is_dir() and not _has_cann_started() and not is_on_path():
         os.environ[PATH_VARIABLE] = os.pathsep.join([*_search_path(), str(VENDOR_FOLDER)])
 
 
-def announce_unless_off() -> None:
+def add_to_path_unless_off() -> None:
     if envs.get(envs.LAYERS).strip() not in ("none", "stock"):
-        announce()
+        add_to_path()
 
 
-def withdraw() -> None:
-    if is_announced() and not _has_cann_started():
+def remove_from_path() -> None:
+    if is_on_path() and not _has_cann_started():
         if others := [entry for entry in _search_path() if not _is_ours(entry)]:
             os.environ[PATH_VARIABLE] = os.pathsep.join(others)
         else:
             del os.environ[PATH_VARIABLE]
 
 
-def withdraw_unless_used() -> None:
+def remove_from_path_unless_used() -> None:
     """For vLLM, which imports the plugin whatever the model. A script may also call the operators itself."""
     if "vllm_ascend_k3.ops" not in sys.modules:
-        withdraw()
+        remove_from_path()
 
 
-def is_announced() -> bool:
+def is_on_path() -> bool:
     return any(map(_is_ours, _search_path()))
 
 

@@ -13,7 +13,7 @@ from tests.support.serving import CHECKS, complete
 from vllm_ascend_k3.cli import demo, main
 from vllm_ascend_k3.fixtures import drafts
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
-from vllm_ascend_k3.recipes import loading, miniature
+from vllm_ascend_k3.recipes import loading, scale_down
 from vllm_ascend_k3.recipes.launching import running
 from vllm_ascend_k3.recipes.rehearsal import rehearsal
 
@@ -50,7 +50,7 @@ def test_a_deployment(path, tmp_path):
         with running(recipe, {}) as deployment:
             assert_it_serves(recipe, deployment)
         return
-    recipe = miniature.miniature(loading.read(path).at(), tmp_path)
+    recipe = scale_down.scaled_down(loading.read(path).at(), tmp_path)
     with running(recipe, demo.ENVIRONMENT) as deployment:
         assert_it_serves(recipe, deployment)
         # The miniature's weights are trained.
@@ -80,8 +80,8 @@ def test_a_rehearsal_fails_a_draft_that_is_never_right_and_another_models_output
     os.symlink(drafts.DSPARK_MLA / "config.json", tmp_path / "config.json")
     weights = load_file(drafts.DSPARK_MLA / "model.safetensors")
     save_file({name: weight.flip(0) for name, weight in weights.items()}, tmp_path / "model.safetensors")
-    monkeypatch.setitem(miniature._DRAFTS, "mla", tmp_path)
-    monkeypatch.setitem(miniature.SMALL, "hf_overrides", {"text_config": {"rms_norm_eps": 0.3}})
+    monkeypatch.setitem(scale_down._DRAFTS, "mla", tmp_path)
+    monkeypatch.setitem(scale_down.SMALL, "hf_overrides", {"text_config": {"rms_norm_eps": 0.3}})
 
     recipe = loading.read("a3-4node-mla").at(None, [{"roles": {"both": {"dp": 1, "tp": 1}}}])
     with rehearsal(recipe, demo.ENVIRONMENT) as stage:

@@ -11,7 +11,7 @@ from tests.support.serving import CHECKS, complete
 from vllm_ascend_k3.cli import demo
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.recipes import loading, miniature
+from vllm_ascend_k3.recipes import loading, scale_down
 from vllm_ascend_k3.recipes.launching import running
 
 pytestmark = pytest.mark.long
@@ -42,7 +42,7 @@ def deployment(request, tmp_path_factory):
     recipe = loading.read(request.param).at(
         None, [{"roles": ROLES[request.param], "options": {"api_key": KEY}}]
     )
-    small = miniature.miniature(recipe, tmp_path_factory.mktemp("model"))
+    small = scale_down.scaled_down(recipe, tmp_path_factory.mktemp("model"))
     with running(small, demo.ENVIRONMENT | {CHECKS: "0"}) as deployment:
         yield deployment
 

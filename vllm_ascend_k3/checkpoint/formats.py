@@ -124,7 +124,7 @@ def read_format(config: Config, description: Config | None = None) -> Format:
         case "ascend":
             raise CheckpointError(f"config.json names ModelSlim's format, and {DESCRIPTION} is missing")
         case method:
-            raise _refusal("quant_method", method, "compressed-tensors or fp8")
+            raise _unsupported("quant_method", method, "compressed-tensors or fp8")
 
 
 def _modelslim(description: Config) -> Format:
@@ -178,11 +178,11 @@ def modelslim_scheme(name: str, matrix: str) -> Scheme:
 def _compressed_tensors(settings: Config) -> Format:
     for extra in ("kv_cache_scheme", "transform_config", "sparsity_config"):
         if settings.get(extra):
-            raise _refusal(extra, settings[extra], "none")
+            raise _unsupported(extra, settings[extra], "none")
     groups = section(settings, "config_groups")
     schemes = {_group_scheme(name, section(groups, name), settings.get("format")) for name in groups}
     if len(schemes) != 1:
-        raise _refusal("config_groups", list(groups), "one scheme, which is the routed experts'")
+        raise _unsupported("config_groups", list(groups), "one scheme, which is the routed experts'")
     scheme = schemes.pop()
     return replace(RELEASED, name=f"compressed-tensors {scheme.name}", common=scheme)
 
@@ -194,10 +194,10 @@ def _group_scheme(name: str, group: Config, packing: Any) -> Scheme:
         scheme, wanted = Mxfp4(), {"type": "float", "group_size": 32}
     elif packing == "pack-quantized":
         if type(inputs := weights.get("group_size")) is not int or inputs <= 0 or inputs % 8:
-            raise _refusal(f"{name}.weights.group_size", inputs, "a multiple of 8")
+            raise _unsupported(f"{name}.weights.group_size", inputs, "a multiple of 8")
         scheme, wanted = Int4Groups(group=inputs), {"type": "int"}
     else:
-        raise _refusal("format", packing, "mxfp4-pack-quantized or pack-quantized")
+        raise _unsupported("format", packing, "mxfp4-pack-quantized or pack-quantized")
     _require(f"{name}.weights", {"symmetric": True} | weights, wanted | {"num_bits": 4, "symmetric": True})
     _require(name, group, {"output_activations": None})
     if isinstance(scheme, Mxfp4) and group.get("input_activations"):
@@ -212,20 +212,20 @@ def _fp8(settings: Config) -> Format:
     _require("quantization_config", settings, {"activation_scheme": "dynamic"})
     ignored = settings.get("ignored_layers") or settings.get("modules_to_not_convert") or []
     if not isinstance(ignored, list) or not all(isinstance(name, str) for name in ignored):
-        raise _refusal("ignored_layers", ignored, "a list of names")
+        raise _unsupported("ignored_layers", ignored, "a list of names")
     match settings.get("weight_block_size"):
         case [int(rows), int(columns)] if min(rows, columns) > 0:
             names = frozenset(name.removeprefix(LANGUAGE_MODEL) for name in ignored)
             return Format("FP8", Fp8Blocks(block=(rows, columns)), _FP8_PROJECTIONS, names)
         case block:
-            raise _refusal("weight_block_size", block, "two sizes, since an NPU takes no other FP8")
+            raise _unsupported("weight_block_size", block, "two sizes, since an NPU takes no other FP8")
 
 
 def _require(name: str, found: Config, wanted: Config) -> None:
     for key, value in wanted.items():
         if found.get(key) != value:
-            raise _refusal(f"{name}.{key}", found.get(key), repr(value))
+            raise _unsupported(f"{name}.{key}", found.get(key), repr(value))
 
 
-def _refusal(key: str, found: Any, accepted: str) -> CheckpointError:
+def _unsupported(key: str, found: Any, accepted: str) -> CheckpointError:
     return CheckpointError(f"config.json: {key} is {found!r}; supported: {accepted}")

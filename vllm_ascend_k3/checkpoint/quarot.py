@@ -5,7 +5,7 @@ W·Q, and one that writes it Qᵀ·W. RMS does not change under Q but a norm's w
 into the matrices behind it. MLA's two latents and the experts' latent are rotated likewise.
 
 Whatever was trained apart from the text model stays in the plain basis: the vision tower, which gets
-`mm_projector.rot_proj`, and drafts, which get a `Boundary`.
+`mm_projector.rot_proj`, and drafts, whose inputs are rotated back.
 """
 
 import re

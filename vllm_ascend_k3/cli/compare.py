@@ -131,8 +131,8 @@ def _record(url: str, prefix_tokens: int | None, args: argparse.Namespace) -> "R
 def _print_table(result: "Comparison") -> None:
     print("\n" + _COLUMNS.format("part", "tokens", "median", "far off", "").rstrip())
     for part in result.parts:
-        verdict = "DIFFERENT" if part.start else "ok"
-        print(_COLUMNS.format(part.part, part.tokens, f"{part.median:.3f}", part.outliers, verdict))
+        result_text = "DIFFERENT" if part.start else "ok"
+        print(_COLUMNS.format(part.part, part.tokens, f"{part.median:.3f}", part.outliers, result_text))
     a, b = result.rounding
     print(f"\nThe limit for a median is {result.limit:.3f}. A's own rounding is {a:.3f}, and B's {b:.3f}.")
     for note in result.notes:

@@ -120,10 +120,10 @@ def _print_fit(recipe: "Recipe", kind: "Kind", fit: "Fit") -> None:
 
 
 def _rehearse(recipe: "Recipe") -> None:
-    from vllm_ascend_k3.recipes.miniature import left_out
     from vllm_ascend_k3.recipes.rehearsal import rehearsal
+    from vllm_ascend_k3.recipes.scale_down import left_out
 
-    print(f"{recipe.summary}\nStarting a miniature with tiny-k3 on the CPU. No NPU is involved.")
+    print(f"{recipe.summary}\nStarting a scaled-down copy with tiny-k3 on the CPU. No NPU is involved.")
     print(f"Left out: {', '.join(['the environment', *left_out(recipe)])}.", flush=True)
     with rehearsal(recipe, demo.ENVIRONMENT) as stage:
         for kind in recipe.roles:

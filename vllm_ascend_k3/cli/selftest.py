@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.cli.output_file import OutputFile
-from vllm_ascend_k3.diagnostics.selftest.verdict import TOLERANCE, Layer, Row, advise, runs_on_ascend
+from vllm_ascend_k3.diagnostics.selftest.advice import TOLERANCE, Layer, Row, advise, runs_on_ascend
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, installed_version
@@ -53,9 +53,9 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("the operators need torch, which `pip install 'vllm-ascend-k3[cpu]'` brings")
     output = OutputFile("--report", args.report, ("version", "tolerance", "rows"))
     output.check()
-    with Isolated(args.timeout) as apart:
+    with Isolated(args.timeout) as isolated:
         try:
-            machine = apart.call(_step, "survey")
+            machine = isolated.call(_step, "survey")
         except IsolatedError as error:
             raise CommandError(f"cannot start ({error}); try `vllm-ascend-k3 doctor`") from None
         operators = machine.pop("operators")
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         wanted = dict.fromkeys(args.op or operators)
         for operator in wanted:
             found = operators[operator]
-            for row in _rows(apart, machine, operator, found["cases"], found["backends"]):
+            for row in _rows(isolated, machine, operator, found["cases"], found["backends"]):
                 is_served = found["served"] and (machine["device"] != "npu" or runs_on_ascend(row.case))
                 row.used = row.backend == found["chosen"] and (is_served or bool(args.op))
                 rows.append(row)
@@ -110,14 +110,14 @@ def _print_advice(settings: dict[str, str], layers: dict[str, Layer], device: st
 
 
 def _rows(
-    apart: Isolated, machine: dict[str, str], operator: str, cases: list[str], backends: list[str]
+    isolated: Isolated, machine: dict[str, str], operator: str, cases: list[str], backends: list[str]
 ) -> Iterator[Row]:
     device = machine["device"]
 
     def aside(row: Row, label: str, step: str, *arguments: str) -> float | None:
         """A figure for comparison. Its absence is no fault of the operator's."""
         try:
-            figure: float | None = apart.call(_step, step, operator, row.case, *arguments)
+            figure: float | None = isolated.call(_step, step, operator, row.case, *arguments)
         except IsolatedError as error:
             figure, row.note = None, f"{row.note} No {label} time: {error}".strip()
         return figure
@@ -128,12 +128,12 @@ def _rows(
         for backend in (name for name in backends if (name, device) != ("torch", "cpu")):
             row = Row(operator, case, backend)
             try:
-                error = apart.call(_step, "error_of", operator, case, backend, device)
+                error = isolated.call(_step, "error_of", operator, case, backend, device)
                 row.error = error if math.isfinite(error) else None
                 if error > TOLERANCE:
                     row.failure = f"it is off by {error:.2g} of its definition, and may be by {TOLERANCE}"
                 elif device != "cpu":
-                    row.measured_us = apart.call(_step, "measured_us", operator, case, backend, device)
+                    row.measured_us = isolated.call(_step, "measured_us", operator, case, backend, device)
             except IsolatedError as failure:
                 row.failure = str(failure)
             if backend == "ascendc":

@@ -208,9 +208,9 @@ def check_installed() -> None:
             f"{' and '.join(missing)} cannot be found: install this package with its [cpu] extra"
         )
     # In a process of its own, since the library starts threads.
-    probe = subprocess.run([sys.executable, "-c", "import mooncake.engine"], capture_output=True, text=True)
-    if probe.returncode:
-        cause = probe.stderr.strip().rpartition("\n")[2]
+    check = subprocess.run([sys.executable, "-c", "import mooncake.engine"], capture_output=True, text=True)
+    if check.returncode:
+        cause = check.stderr.strip().rpartition("\n")[2]
         raise CommandError(
             f"Mooncake does not load ({cause}). It needs Debian's libibverbs1, libnuma1 and libcurl4, "
             "or their like; in a checkout, `make mooncake` gets them"

@@ -1,4 +1,4 @@
-"""What stands between this installation and serving K3. Only the checks that run apart load torch."""
+"""What stands between this installation and serving K3. Only its subprocesses load torch."""
 
 import importlib
 import os
@@ -50,11 +50,11 @@ def examine(require_npu: bool = False) -> Iterator[Finding]:
         yield _cann()
         layers, finding = _layers(require_npu)
         yield finding
-    with Isolated(CHECK_SECONDS) as apart:
+    with Isolated(CHECK_SECONDS) as isolated:
 
         def check(topic: str, function: Callable[[bool], list[Finding]], fix: str) -> list[Finding]:
             try:
-                return apart.call(function, on_ascend)
+                return isolated.call(function, on_ascend)
             except IsolatedError as error:
                 return [Finding(topic, str(error), fix)]
 
@@ -65,7 +65,7 @@ def examine(require_npu: bool = False) -> Iterator[Finding]:
         if find_spec("torch"):
             yield from check("operators", _operators, "correct what that message names")
         yield from check("Mooncake", _mooncake, "install libibverbs1, libnuma1 and libcurl4, or their like")
-        soc = apart.call(_soc) if chip and not chip[0].fix else None
+        soc = isolated.call(_soc) if chip and not chip[0].fix else None
     if soc:
         yield from _build(soc)
         yield from _trial(layers, soc)
@@ -139,7 +139,7 @@ def _layers(required: bool) -> tuple[tuple[str, ...], Finding]:
 
 
 def _chip(on_ascend: bool) -> list[Finding]:
-    npu_package.announce()  # Even with the layers off, to say whether they could be on.
+    npu_package.add_to_path()  # Even with the layers off, to say whether they could be on.
     npu = importlib.import_module("torch_npu").npu
     if not npu.is_available():
         raise RuntimeError("torch_npu finds no NPU")
@@ -177,16 +177,16 @@ def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
     if soc != "a5":
         plan.pop("situ_mx_quant", None)
     try:
-        for operator, verdict in run.try_all(plan, "npu:0"):
+        for operator, result in run.try_all(plan, "npu:0"):
             topic = f"trial of {operator}"
-            if verdict.status == "failed":
-                yield Finding(topic, verdict.reason, _REPORT)
-            elif verdict.status != "passed":
-                yield Finding(topic, f"{verdict.backend} cannot serve it: {verdict.reason}", _REPORT)
-            elif verdict.backend == "torch":
+            if result.status == "failed":
+                yield Finding(topic, result.reason, _REPORT)
+            elif result.status != "passed":
+                yield Finding(topic, f"{result.backend} cannot serve it: {result.reason}", _REPORT)
+            elif result.backend == "torch":
                 yield Finding(topic, "it would run on the slow torch backend", "allow one of its kernels")
             else:
-                yield Finding(topic, f"passed on {verdict.backend}")
+                yield Finding(topic, f"passed on {result.backend}")
     except ValueError as error:
         yield Finding("trial", str(error), "correct what that message names")
     for file, reason in run.cached_failures().items():

@@ -1,7 +1,7 @@
 """Prefill/decode disaggregation and a shared prefix cache, over Mooncake.
 
-`on_vllm`, `pool` and `store` build on vLLM's Mooncake connectors. `on_ascend` and the `ascend_` modules
-build on vllm-ascend's. The other modules know no platform.
+The `host_` modules and `pool` build on vLLM's Mooncake connectors, and the `ascend_` modules on
+vllm-ascend's. The other modules know no platform.
 """
 
 from functools import cache

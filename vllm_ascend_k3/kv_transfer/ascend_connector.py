@@ -2,7 +2,7 @@
 
 Its handshake service, leases, transport and its mapping of MLA pages, with pipeline and context
 parallelism, are used as they are. The KDA state goes by our plan, since the stock one needs the same
-draft length on both sides. Every read is checked, and counts only if prefill then vouches for it.
+draft length on both sides. Every read is checked, and counts only if prefill then confirms its lease.
 """
 
 import math
@@ -32,9 +32,9 @@ from vllm_ascend.worker.sentinel import mooncake_recovery
 from vllm_ascend_k3.kv_transfer import ascend_pages
 from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_rows, logger
 from vllm_ascend_k3.kv_transfer.handshake import Identity, Text
-from vllm_ascend_k3.kv_transfer.lease import key_of, objection, vouched_keys
+from vllm_ascend_k3.kv_transfer.lease import invalid_reason, key_of, valid_keys
 from vllm_ascend_k3.kv_transfer.metrics import Events
-from vllm_ascend_k3.kv_transfer.peer_threads import FORGET_AFTER_S, MAX_PEERS, Lanes
+from vllm_ascend_k3.kv_transfer.peer_threads import FORGET_AFTER_S, MAX_PEERS, PeerExecutor
 from vllm_ascend_k3.kv_transfer.peers import Peers, host_of
 from vllm_ascend_k3.kv_transfer.plan import (
     KdaLayer,
@@ -48,7 +48,7 @@ from vllm_ascend_k3.kv_transfer.plan import (
 from vllm_ascend_k3.kv_transfer.reader import Reader, wait_for_the_transport
 from vllm_ascend_k3.kv_transfer.settings import Settings
 
-# Followed by a lease's name. Prefill answers with the other, or with its objection.
+# Followed by a lease's name. Prefill answers with the other, or with the reason why not.
 _IS_HELD, _YES = b"k3 held? ", b"yes"
 _stock_recovery = mooncake_recovery._transfer_recovery_handlers
 
@@ -144,21 +144,21 @@ class Leases(pull_scheduler.MooncakeSchedulerSendingThread):
         self.granted: dict[str, str] = {}
 
     def _run_busy_loop(self, sock: zmq.Socket) -> None:
-        super()._run_busy_loop(_Answering(sock, self._objection))
+        super()._run_busy_loop(_LeaseQuerySocket(sock, self._invalid_reason))
 
-    def _objection(self, name: str) -> str | None:
+    def _invalid_reason(self, name: str) -> str | None:
         key = key_of(name)
         with self.state_lock:
             # Recovery from a fault empties these two and tells nobody.
             if key not in self.delayed_free_requests and key not in self.renewed_requests:
                 self.granted.pop(key, None)
-            return objection(self.granted, name)
+            return invalid_reason(self.granted, name)
 
     def _handle_heartbeat(self, names: Sequence[str]) -> None:
-        super()._handle_heartbeat(vouched_keys(self.granted, names))
+        super()._handle_heartbeat(valid_keys(self.granted, names))
 
     def _handle_finished_request(self, name: str) -> None:
-        if cause := self._objection(name):
+        if cause := self._invalid_reason(name):
             logger.warning("Releasing nothing for %r: %s", key_of(name), cause)
         else:
             super()._handle_finished_request(key_of(name))
@@ -173,15 +173,15 @@ class Leases(pull_scheduler.MooncakeSchedulerSendingThread):
         super()._log_lease_finish(request_id, expired_by)
 
 
-class _Answering:
+class _LeaseQuerySocket:
     """A socket that answers our question by itself, and hands on every other message."""
 
-    def __init__(self, sock: zmq.Socket, objects: Callable[[str], str | None]) -> None:
-        self._sock, self._objects, self.send_multipart = sock, objects, sock.send_multipart
+    def __init__(self, sock: zmq.Socket, check: Callable[[str], str | None]) -> None:
+        self._sock, self._check, self.send_multipart = sock, check, sock.send_multipart
 
     def recv_multipart(self) -> list[bytes]:
         while (frames := self._sock.recv_multipart())[-1].startswith(_IS_HELD):
-            cause = self._objects(frames[-1].removeprefix(_IS_HELD).decode(errors="replace"))
+            cause = self._check(frames[-1].removeprefix(_IS_HELD).decode(errors="replace"))
             self.send_multipart([*frames[:-1], cause.encode() if cause else _YES])
         return frames
 
@@ -191,10 +191,10 @@ class Releases(pull_scheduler.MooncakeSchedulerRecvingThread):
 
     def __init__(self, ready_event: threading.Event, timeout: int) -> None:
         super().__init__(ready_event)
-        self._timeout, self._lanes = timeout, Lanes("k3-release")
+        self._timeout, self._executor = timeout, PeerExecutor("k3-release")
 
     def _send_done_recving(self, host: str, port: int, name: str) -> None:
-        self._lanes.submit((host, port), self._release, host, port, name)
+        self._executor.submit((host, port), self._release, host, port, name)
 
     def _release(self, host: str, port: int, name: str) -> None:
         if self.stop_event.is_set():
@@ -246,7 +246,7 @@ class Worker(pull_worker.MooncakePullConnectorWorker):
 class Dispatcher(pull_worker.MooncakePullRecvingThread):
     """Gives each peer a receiver, since the stock one has one queue and one pool of readers for all.
 
-    A receiver also keeps its own description of the peer, so the server that is read is the one that vouches.
+    A receiver also keeps its own description of the peer, so the server that is read confirms the lease.
     """
 
     def __init__(self, new_receiver: Callable[[], "Receiver"], **kwargs: Any) -> None:
@@ -254,7 +254,9 @@ class Dispatcher(pull_worker.MooncakePullRecvingThread):
         self._new_receiver = new_receiver
         self._receivers: TTLCache[tuple[str, int], Receiver] = TTLCache(MAX_PEERS, FORGET_AFTER_S)
         self._alive: WeakSet[Receiver] = WeakSet()  # One that is forgotten may still be reading.
-        self._lanes = Lanes("k3-receive", initializer=partial(platform.NPUPlatform.set_device, self.device))
+        self._executor = PeerExecutor(
+            "k3-receive", initializer=partial(platform.NPUPlatform.set_device, self.device)
+        )
 
     def add_requests(self, engine_id: str, requests: dict[str, Any]) -> None:
         by_peer: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
@@ -267,7 +269,7 @@ class Dispatcher(pull_worker.MooncakePullRecvingThread):
                 self._alive.add(receiver)
             self._receivers[peer] = receiver  # Starts its time anew.
             receiver.add_requests(engine_id, its_requests)
-            self._lanes.submit(peer, receiver._process_next)
+            self._executor.submit(peer, receiver._process_next)
 
     def take_receivers(self) -> list["Receiver"]:
         """Later requests get new ones."""
@@ -291,7 +293,7 @@ class _CheckedEngine:
 
 
 class Receiver(pull_worker.MooncakePullRecvingThread):
-    """Never started: a lane works off its queue."""
+    """Never started: its peer's executor works off its queue."""
 
     events: Events
     timeout: int

@@ -2,7 +2,7 @@
 
 Prefill computes all of a prompt but its last token, holds the blocks under a lease, and answers with
 an offer. The router passes the offer on in `kv_transfer_params`. Decode reads the blocks, has prefill
-vouch that it still holds them for this very offer, and applies the last token in an ordinary decode
+confirm that it still holds them for this very offer, and applies the last token in an ordinary decode
 step. Whatever goes wrong, decode prefills by itself.
 """
 
@@ -102,7 +102,7 @@ class Handoff(KVConnectorBase_V1):
 
     def compare(self, prefill: Identity) -> tuple[str, str] | None:
         """Why this server cannot decode from that one's cache: the reason's name, and a sentence."""
-        return self.identity.refusal(prefill)
+        return self.identity.mismatch(prefill)
 
     def check_route(self, route: Any) -> None:
         """Raises `msgspec.ValidationError` for a route of the right types that cannot be followed."""
@@ -122,7 +122,7 @@ class Handoff(KVConnectorBase_V1):
         """What the stock connector may see of an offer. It releases a refused one of our protocol."""
         try:
             offer = msgspec.convert(given, Offer)
-            refusal = self.compare(offer.k3_identity)
+            mismatch = self.compare(offer.k3_identity)
         except msgspec.ValidationError as error:
             self._fall_back(request, "offer", f"kv_transfer_params is not a K3 prefill's answer ({error})")
             return {}
@@ -130,15 +130,15 @@ class Handoff(KVConnectorBase_V1):
             route = msgspec.convert(given, self.route_type)
             self.check_route(route)
         except msgspec.ValidationError as error:
-            self._fall_back(request, *(refusal or ("offer", f"the offer is not valid ({error})")))
+            self._fall_back(request, *(mismatch or ("offer", f"the offer is not valid ({error})")))
             return {}
         try:
             self.peers.check(route.host())
         except TransferError as error:  # Not even a release goes there.
             self._fall_back(request, "peer", str(error))
             return {}
-        if refusal:
-            self._fall_back(request, *refusal)
+        if mismatch:
+            self._fall_back(request, *mismatch)
             self._refused.add(request.request_id)
         # vLLM makes up a request that only releases the blocks, when it rejects the real one.
         elif not (

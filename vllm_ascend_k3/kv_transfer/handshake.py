@@ -51,7 +51,7 @@ class Identity(Struct, frozen=True):
         facts = self.model, self.layout, self.state_dtype, self.draft, self.ranks, geometry
         return f"k3-v{STORE_FORMAT}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
-    def refusal(self, prefill: "Identity") -> tuple[str, str] | None:
+    def mismatch(self, prefill: "Identity") -> tuple[str, str] | None:
         """Why this server cannot decode from that one's cache: the reason's name, and a sentence."""
         for name in ("protocol", "model", "layout", "state_dtype", "draft"):
             ours, theirs = getattr(self, name), getattr(prefill, name)

@@ -26,9 +26,9 @@ from vllm.v1.request import Request
 
 from vllm_ascend_k3.kv_transfer import pool
 from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_rows
-from vllm_ascend_k3.kv_transfer.lease import key_of, objection, vouched_keys
+from vllm_ascend_k3.kv_transfer.lease import invalid_reason, key_of, valid_keys
 from vllm_ascend_k3.kv_transfer.metrics import Events, Stats
-from vllm_ascend_k3.kv_transfer.peer_threads import MAX_PEERS, Lanes
+from vllm_ascend_k3.kv_transfer.peer_threads import MAX_PEERS, PeerExecutor
 from vllm_ascend_k3.kv_transfer.peers import Peers, host_of
 from vllm_ascend_k3.kv_transfer.plan import Job, RankCache, Shard, TransferError, plan
 from vllm_ascend_k3.kv_transfer.reader import Reader, use_tcp
@@ -124,7 +124,7 @@ class Worker(stock.MooncakeConnectorWorker):
         self._cache = pool.describe(self.kv_cache_config, kv_caches, session, shard)
         self._timeout = Settings.of(self.vllm_config).transfer_timeout
         self._reader = Reader(self.transfer_backend.engine, self._cache.memory, self._timeout)
-        self._lanes = Lanes("k3-read", self.num_sender_workers, self._bind_sender_thread_device)
+        self._executor = PeerExecutor("k3-read", self.num_sender_workers, self._bind_sender_thread_device)
         self._described: LRUCache[tuple[str, str], RankCache] = LRUCache(MAX_PEERS)
         self._granted: dict[str, str] = {}
         super().register_kv_caches(kv_caches)
@@ -137,7 +137,7 @@ class Worker(stock.MooncakeConnectorWorker):
         self._granted = {key: name for key, name in granted.items() if key in self.reqs_need_send}
 
     def _renew_kv_leases(self, transfer_ids: list[str]) -> stock.MooncakeXferResponse:
-        return super()._renew_kv_leases(vouched_keys(self._granted, transfer_ids))
+        return super()._renew_kv_leases(valid_keys(self._granted, transfer_ids))
 
     async def send_kv_to_decode(self, identity: bytes, sock: Any, meta: stock.MooncakeXferMetadata) -> None:
         if not meta.req_blocks:
@@ -151,7 +151,7 @@ class Worker(stock.MooncakeConnectorWorker):
             await lease.ready.wait()  # An offer may be faster than the step that brings its name here.
         if key not in self.reqs_need_send:
             self._granted.pop(key, None)
-        if cause := objection(self._granted, name):
+        if cause := invalid_reason(self._granted, name):
             raise TransferError(cause)
         meta.req_blocks[request_id] = key, no_blocks
         await super().send_kv_to_decode(identity, sock, meta)
@@ -191,7 +191,7 @@ class Worker(stock.MooncakeConnectorWorker):
                 peer = self._described.get(key) or await self._in_time(self._describe(address))
                 self._described[key] = peer
                 # No timeout here: the blocks are Mooncake's until it returns.
-                await asyncio.wrap_future(self._lanes.submit(peer.session, self._read, peer, pull.job))
+                await asyncio.wrap_future(self._executor.submit(peer.session, self._read, peer, pull.job))
             await self._release(address, pull)
         except Exception as error:
             self._described.pop(key, None)

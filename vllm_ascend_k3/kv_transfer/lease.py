@@ -22,12 +22,12 @@ def key_of(name: str) -> str:
     return name.rpartition(" ")[0]
 
 
-def objection(granted: Granted, name: str) -> str | None:
-    """Why prefill does not vouch for the lease of this name."""
+def invalid_reason(granted: Granted, name: str) -> str | None:
+    """Why prefill holds no lease of this name."""
     if (held := granted.get(key_of(name))) is None:
         return "the lease has expired or been released"
     return None if held == name else "the offer is not the one that prefill made"
 
 
-def vouched_keys(granted: Granted, names: Iterable[str]) -> list[str]:
-    return [key_of(name) for name in names if not objection(granted, name)]
+def valid_keys(granted: Granted, names: Iterable[str]) -> list[str]:
+    return [key_of(name) for name in names if not invalid_reason(granted, name)]

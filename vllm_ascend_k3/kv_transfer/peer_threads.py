@@ -11,7 +11,7 @@ MAX_PEERS = 1024
 FORGET_AFTER_S = 600
 
 
-class Lanes:
+class PeerExecutor:
     """For one thread to submit to. The threads of a forgotten peer finish their work, and end."""
 
     def __init__(self, name: str, width: int = 1, initializer: Callable[[], object] | None = None) -> None:

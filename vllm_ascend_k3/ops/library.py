@@ -14,7 +14,7 @@ from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.ops import policy
 
 # vLLM may have imported the plugin first, which took the package off CANN's path.
-npu_package.announce_unless_off()
+npu_package.add_to_path_unless_off()
 
 _LIBRARY = torch.library.Library("vllm_ascend_k3", "DEF")
 _P = ParamSpec("_P")

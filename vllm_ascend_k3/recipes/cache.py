@@ -14,7 +14,7 @@ from vllm_ascend_k3.checkpoint.layout import is_kda_layer, mtp_layers, size
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.recipes.dspark import cached_numbers, is_gqa, sliding_layers
 from vllm_ascend_k3.recipes.schema import Options, Recipe, RecipeError, number_with_unit
-from vllm_ascend_k3.recipes.sizes import Sizes, blaming
+from vllm_ascend_k3.recipes.sizes import Sizes, errors_at
 from vllm_ascend_k3.recipes.weights import model_dtype
 
 # vLLM's defaults.
@@ -51,7 +51,7 @@ class Cache:
         sliding = full = self._window = 0
         self._draft_span = self.block_tokens
         if dspark:
-            with blaming("draft.path"):
+            with errors_at("draft.path"):
                 sliding, self._window = sliding_layers(dspark)
                 full = size(dspark, "num_hidden_layers") - sliding
                 draft_token = cached_numbers(dspark, role.tp) * width

@@ -1,4 +1,4 @@
-"""Runs a recipe's miniature, and checks its outputs and that each of its features did its work."""
+"""Runs a scaled-down recipe, and checks its outputs and that each of its features did its work."""
 
 import re
 import tempfile
@@ -15,7 +15,7 @@ from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
 from vllm_ascend_k3.recipes.fit import fit
 from vllm_ascend_k3.recipes.launching import Running, running
-from vllm_ascend_k3.recipes.miniature import SMALL, miniature
+from vllm_ascend_k3.recipes.scale_down import SMALL, scaled_down
 from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import sizes_of
 
@@ -154,7 +154,7 @@ def rehearsal(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Rehear
     if recipe.chip != "host":
         environment = {**environment, envs.SOC: recipe.chip}
     with ExitStack() as stack:
-        small = miniature(recipe, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        small = scaled_down(recipe, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         arguments = ["--trust-remote-code", "--no-enable-prefix-caching", "--kv-cache-memory-bytes=50000000"]
         arguments.append(f"--max-model-len={SMALL['max_model_len']}")
         plain = stack.enter_context(serve(Path(small.model.path), arguments, environment, forked=True))

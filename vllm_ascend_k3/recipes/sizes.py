@@ -38,7 +38,7 @@ def sizes_of(recipe: Recipe) -> Sizes:
     _check_parts(recipe)
     mtp = draft is not None and draft.kind == "mtp"
     folder = Path(model.path)
-    with blaming("model.path"):
+    with errors_at("model.path"):
         if _is_here(folder):
             config, source = formats.read_json(folder / CONFIG), str(folder / CONFIG)
             described = folder / formats.DESCRIPTION
@@ -51,7 +51,7 @@ def sizes_of(recipe: Recipe) -> Sizes:
         if mtp and not layout.mtp_layers(layout.text_config(config)):
             raise RecipeError("draft.kind", f"{source} has no MTP layer")
     dspark = None
-    with blaming("draft.path"):
+    with errors_at("draft.path"):
         if draft and draft.path and _is_here(Path(draft.path)):
             dspark = read_draft(Path(draft.path))
         elif draft and draft.is_dspark:
@@ -63,7 +63,7 @@ def sizes_of(recipe: Recipe) -> Sizes:
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def errors_at(field: str) -> Iterator[None]:
     try:
         yield
     except (CheckpointError, OSError) as error:

@@ -7,7 +7,7 @@ from vllm_ascend_k3.checkpoint.schemes.base import FLOATS, Field
 from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.recipes import dspark
 from vllm_ascend_k3.recipes.schema import Recipe
-from vllm_ascend_k3.recipes.sizes import Sizes, blaming
+from vllm_ascend_k3.recipes.sizes import Sizes, errors_at
 
 
 def model_dtype(recipe: Recipe, kind: Kind) -> str:
@@ -27,16 +27,16 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, int]:
     # Without expert parallelism, all of a server's NPUs cut every expert.
     ep, expert_tp = (role.npus, 1) if role.expert_parallel else (1, role.npus)
     sharding = Sharding(role.tp, ep, expert_tp, shared_expert_tp=1 if whole_shared else role.tp)
-    with blaming("model.path"):
+    with errors_at("model.path"):
         manifest = Manifest(sizes.weights, sizes.format)
-    with blaming(f"roles.{kind}.tp"):
+    with errors_at(f"roles.{kind}.tp"):
         groups = bytes_per_rank(manifest, sizes.text["num_experts"], sharding, loaded_dtype)
     if role.options.language_model_only:
         groups.pop(VISION, None)
     routed = groups.pop(ROUTED_EXPERTS, 0)
     totals = {"other weights": sum(groups.values()), ROUTED_EXPERTS: routed}
     if sizes.dspark:
-        with blaming("draft.path"):
+        with errors_at("draft.path"):
             count = dspark.parameters(sizes.dspark, role.tp, rotated=bool(sizes.format.rotation))
         # The weights of a quantised draft are counted as if they were plain.
         totals["draft (at most)" if sizes.dspark.get("quantization_config") else "draft"] = (

@@ -7,7 +7,7 @@ import pytest
 
 from vllm_ascend_k3 import cli
 from vllm_ascend_k3.diagnostics.selftest import steps
-from vllm_ascend_k3.diagnostics.selftest.verdict import TOLERANCE, Row, advise
+from vllm_ascend_k3.diagnostics.selftest.advice import TOLERANCE, Row, advise
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.kda import ascendc
 

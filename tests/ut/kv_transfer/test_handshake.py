@@ -21,13 +21,13 @@ DECODE = Identity("abc", "vLLM", "KDA float32", "mtp abc", ranks=4)
     ],
 )
 def test_each_difference_is_named(field, value, cause):
-    reason, sentence = DECODE.refusal(replace(DECODE, **{field: value}))
+    reason, sentence = DECODE.mismatch(replace(DECODE, **{field: value}))
     assert reason == field and cause in sentence
 
 
 def test_prefill_may_have_other_ranks_or_a_draft_that_decode_does_without():
     for ranks in (1, 4, 16):
-        assert replace(DECODE, draft=None).refusal(replace(DECODE, ranks=ranks)) is None
+        assert replace(DECODE, draft=None).mismatch(replace(DECODE, ranks=ranks)) is None
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def choice():
 
 def test_importing_adds_the_package_to_the_search_path_once_and_loads_no_torch(installed):
     script = (
-        "import os, sys, vllm_ascend_k3; vllm_ascend_k3.npu_package.announce();"
+        "import os, sys, vllm_ascend_k3; vllm_ascend_k3.npu_package.add_to_path();"
         f"print(os.environ['{VARIABLE}'], 'torch' in sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=installed.parent, text=True)
@@ -67,7 +67,7 @@ def test_importing_adds_the_package_to_the_search_path_once_and_loads_no_torch(i
 
 def test_without_a_package_the_environment_stays_and_another_backend_runs(installed):
     shutil.rmtree(npu_package.FOLDER)
-    npu_package.announce()
+    npu_package.add_to_path()
     assert os.environ[VARIABLE] == "/theirs"
     backend, description = choice()
     assert backend != "ascendc"
@@ -75,7 +75,7 @@ def test_without_a_package_the_environment_stays_and_another_backend_runs(instal
 
 
 def test_a_fitting_package_is_chosen(installed):
-    npu_package.announce()
+    npu_package.add_to_path()
     assert choice() == ("ascendc", "the AscendC kernels on an Ascend910_9382")
 
 
@@ -100,7 +100,7 @@ def test_a_launcher_for_another_torch_npu_or_none(installed, built_for):
 def test_an_import_after_the_device_has_started(installed, monkeypatch):
     started = SimpleNamespace(npu=SimpleNamespace(is_initialized=lambda: True))
     monkeypatch.setitem(sys.modules, "torch_npu", started)
-    npu_package.announce()
+    npu_package.add_to_path()
     assert "import vllm_ascend_k3 before" in npu.unavailable_reason()
 
 
@@ -121,7 +121,7 @@ def swap_on_the_npu(monkeypatch):
     """Launches through dispatch, with CPU tensors that pass for an NPU's. Returns the backend that ran."""
     monkeypatch.setattr(aclnn, "_bind_twin", lambda soc, operator_type: npu.bind(operator_type))
     monkeypatch.setattr(dispatch, "_launches", Counter())
-    npu_package.announce()
+    npu_package.add_to_path()
     x = torch.arange(2 * 3 * 4 * 8.0).reshape(2, 3, 4, 8)
     out = torch.empty(2, 4, 3, 8)
     dispatch.launch("kda_layout_swap12", SimpleNamespace(type="npu"), None, x, out)

@@ -9,7 +9,7 @@ from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA, DSPARK_MLA
 from vllm_ascend_k3.fixtures.multimodal import TINY_K3
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.fit import fit
-from vllm_ascend_k3.recipes.miniature import SMALL
+from vllm_ascend_k3.recipes.scale_down import SMALL
 from vllm_ascend_k3.recipes.sizes import sizes_of
 
 

@@ -25,14 +25,14 @@ def built(tmp_path, monkeypatch):
 def test_an_import_adds_it_unless_the_layers_are_off(layers, announced, monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_LAYERS", layers)
     importlib.reload(vllm_ascend_k3)
-    assert npu_package.is_announced() == announced
+    assert npu_package.is_on_path() == announced
 
 
 def test_vllm_loading_the_plugin_takes_it_off_unless_a_script_uses_the_operators(monkeypatch):
     importlib.import_module("vllm_ascend_k3.ops")
-    npu_package.announce()
+    npu_package.add_to_path()
     vllm_ascend_k3.select_platform()
-    assert npu_package.is_announced()
+    assert npu_package.is_on_path()
     monkeypatch.delitem(sys.modules, "vllm_ascend_k3.ops")
     vllm_ascend_k3.select_platform()
     assert os.environ[VARIABLE] == "/theirs"

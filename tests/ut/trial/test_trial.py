@@ -22,14 +22,14 @@ from vllm_ascend_k3.ops.triton import settings
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.platforms.ascend.trial import device, ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
-from vllm_ascend_k3.platforms.ascend.trial.run import Verdict
+from vllm_ascend_k3.platforms.ascend.trial.run import TrialResult
 
 FAULTS = Path(__file__).parents[2] / "support" / "faults"
 CONFIG, DRAFT = (
     json.loads((x / "config.json").read_text()) for x in (MODEL, MODEL.with_name("tiny-dspark-mla"))
 )
 PLAN = plan_for(support.LAYERS, Deployment(CONFIG, 2, DRAFT, 3, max_num_seqs=4, is_quantized=True))
-PASSED = Verdict("passed", "ascendc")
+PASSED = TrialResult("passed", "ascendc")
 
 
 def only(*operators):
@@ -48,7 +48,7 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
     backend = kernel_of(operator, monkeypatch)
     with monkeypatch.context() as strict:
         strict.setattr(device, "TOLERANCE", device.TOLERANCE / 2)
-        assert device.verdict_on(operator, PLAN[operator], "cpu") == Verdict("passed", backend)
+        assert device.check_operator(operator, PLAN[operator], "cpu") == TrialResult("passed", backend)
 
     module = policy.backend_module(operator, backend)
     launch = getattr(module, operator)
@@ -60,7 +60,7 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
         result[len(result) // 2].zero_()
 
     monkeypatch.setattr(module, operator, spoiled)
-    assert "is off by" in device.verdict_on(operator, PLAN[operator], "cpu").reason
+    assert "is off by" in device.check_operator(operator, PLAN[operator], "cpu").reason
 
 
 def test_a_write_between_two_slots_is_seen(monkeypatch):
@@ -73,14 +73,14 @@ def test_a_write_between_two_slots_is_seen(monkeypatch):
         pool.as_strided([128], [1], 0).zero_()
 
     monkeypatch.setattr(module, "causal_conv1d", stray)
-    assert "is off by" in device.verdict_on("causal_conv1d", PLAN["causal_conv1d"], "cpu").reason
+    assert "is off by" in device.check_operator("causal_conv1d", PLAN["causal_conv1d"], "cpu").reason
 
 
 def test_a_triton_kernel_with_too_many_programs_is_unavailable(monkeypatch):
     kernel_of("mla_decode", monkeypatch)
     monkeypatch.setattr(settings, "INTERPRETER", replace(settings.NPU, most_programs=0))
     before = dispatch.launch_counts()
-    assert "more than 0 programs" in device.verdict_on("mla_decode", PLAN["mla_decode"], "cpu").reason
+    assert "more than 0 programs" in device.check_operator("mla_decode", PLAN["mla_decode"], "cpu").reason
     assert dispatch.launch_counts() == before
 
 
@@ -95,8 +95,8 @@ def test_one_call_that_does_not_compile_is_enough(monkeypatch):
 
     monkeypatch.setattr(module, "state_copy", second_fails)
     monkeypatch.setattr(dispatch, "_not_launched", {})
-    verdict = device.verdict_on("state_copy", PLAN["state_copy"], "cpu")
-    assert verdict == Verdict("unavailable", "triton", "it does not compile")
+    result = device.check_operator("state_copy", PLAN["state_copy"], "cpu")
+    assert result == TrialResult("unavailable", "triton", "it does not compile")
 
 
 def test_a_wrong_value_a_crash_and_a_hang_each_cost_only_their_operator(monkeypatch):
@@ -112,12 +112,12 @@ def test_a_wrong_value_a_crash_and_a_hang_each_cost_only_their_operator(monkeypa
         return call(apart, *arguments)
 
     monkeypatch.setattr(Isolated, "call", impatient)
-    crashed, wrong, fine, absent, hung = (verdict for _, verdict in run.try_all(plan, "cpu"))
-    assert crashed == Verdict("failed", reason="its process ended with SIGSEGV")
+    crashed, wrong, fine, absent, hung = (result for _, result in run.try_all(plan, "cpu"))
+    assert crashed == TrialResult("failed", reason="its process ended with SIGSEGV")
     assert wrong.status == "failed" and "is off by" in wrong.reason
     assert fine == PASSED
-    assert absent == Verdict("unsupported", "ascendc", "MXFP8 needs an A5, and this is an A3")
-    assert hung == Verdict("failed", reason="no answer in 0.5 s")
+    assert absent == TrialResult("unsupported", "ascendc", "MXFP8 needs an A5, and this is an A3")
+    assert hung == TrialResult("failed", reason="no answer in 0.5 s")
 
 
 class TestCache:
@@ -127,7 +127,7 @@ class TestCache:
         self.tried, self.failure, self.chip = [], {}, "Ascend910_9382"
 
         def call(apart, function, name, *arguments):
-            self.tried += arguments[:1] if name == "verdict_on" else []
+            self.tried += arguments[:1] if name == "check_operator" else []
             if name in self.failure:
                 raise IsolatedError(self.failure[name])
             return function(name, *arguments)
@@ -138,11 +138,11 @@ class TestCache:
 
     def runs_again(self, plan=None):
         self.tried.clear()
-        self.verdict = run.cached(plan or only("causal_conv1d"), "cpu")["causal_conv1d"]
+        self.result = run.cached(plan or only("causal_conv1d"), "cpu")["causal_conv1d"]
         return bool(self.tried)
 
-    def test_a_verdict_holds_for_one_chip_version_build_setting_and_size(self, monkeypatch):
-        assert self.runs_again() and not self.runs_again() and self.verdict == PASSED
+    def test_a_result_holds_for_one_chip_version_build_setting_and_size(self, monkeypatch):
+        assert self.runs_again() and not self.runs_again() and self.result == PASSED
         self.chip = "Ascend910_9362"
         assert self.runs_again()
         monkeypatch.setattr("vllm_ascend_k3.npu_package.cann_version", lambda: "9.3.0")
@@ -156,57 +156,57 @@ class TestCache:
         assert not self.runs_again()
 
     def test_a_failure_is_kept_and_names_its_file(self):
-        self.failure["verdict_on"] = "its process ended with SIGSEGV"
+        self.failure["check_operator"] = "its process ended with SIGSEGV"
         assert self.runs_again()
         self.failure.clear()
         assert not self.runs_again()
         [file] = run.cached_failures()
-        assert "SIGSEGV" in self.verdict.reason and file in self.verdict.reason
+        assert "SIGSEGV" in self.result.reason and file in self.result.reason
         os.unlink(file)
-        assert self.runs_again() and self.verdict == PASSED
+        assert self.runs_again() and self.result == PASSED
 
-    @pytest.mark.parametrize("step", ["open_device", "verdict_on"])
+    @pytest.mark.parametrize("step", ["open_device", "check_operator"])
     def test_a_busy_device_is_soon_tried_again(self, step, tmp_path):
         self.failure[step] = "RuntimeError: NPU out of memory"
         self.runs_again()
         self.failure.clear()
-        assert not self.runs_again() and self.verdict.status == "failed"
+        assert not self.runs_again() and self.result.status == "failed"
         os.utime(*tmp_path.glob("trial/*.json"), (0, 0))
-        assert self.runs_again() and self.verdict == PASSED
+        assert self.runs_again() and self.result == PASSED
 
     def test_what_the_deadline_cuts_off_is_soon_tried_again(self, monkeypatch):
         clock = itertools.chain([0, 0, 0], itertools.repeat(241))
         monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-        verdicts = run.cached(only("causal_conv1d", "kda_decode"), "cpu")
-        assert self.tried == ["causal_conv1d"] and verdicts["causal_conv1d"] == PASSED
-        assert "ran out of time" in verdicts["kda_decode"].reason and verdicts["kda_decode"].is_transient
+        results = run.cached(only("causal_conv1d", "kda_decode"), "cpu")
+        assert self.tried == ["causal_conv1d"] and results["causal_conv1d"] == PASSED
+        assert "ran out of time" in results["kda_decode"].reason and results["kda_decode"].is_transient
 
     def test_a_damaged_file_or_no_place_to_write_costs_only_time(self, tmp_path, monkeypatch):
         self.runs_again()
         [file] = tmp_path.glob("trial/*.json")
         file.write_text('{"status": "pas')
-        assert self.runs_again() and self.verdict == PASSED
+        assert self.runs_again() and self.result == PASSED
         monkeypatch.setenv(envs.CACHE, str(file / "below a file"))
-        assert self.runs_again() and self.verdict == PASSED
+        assert self.runs_again() and self.result == PASSED
 
 
-def agreed(verdicts, world_size, store):
-    with ThreadPoolExecutor(len(verdicts)) as pool:
-        first, *others = pool.map(lambda x: ranks.agree(x[1], store, x[0], world_size), enumerate(verdicts))
+def agreed(results, world_size, store):
+    with ThreadPoolExecutor(len(results)) as pool:
+        first, *others = pool.map(lambda x: ranks.agree(x[1], store, x[0], world_size), enumerate(results))
     assert all(other == first for other in others)
     return first
 
 
-def test_every_rank_gets_the_worst_verdict(monkeypatch, tmp_path):
+def test_every_rank_gets_the_worst_result(monkeypatch, tmp_path):
     monkeypatch.setattr(ranks, "_rounds", itertools.repeat(0))
-    good, bad = dict.fromkeys("abc", PASSED), {"a": PASSED, "b": Verdict("failed", reason="it crashed")}
-    verdicts = agreed([good, good, bad], 3, dist.HashStore())
-    assert verdicts["a"] == PASSED and verdicts["b"] == Verdict("failed", reason="on rank 2, it crashed")
-    assert verdicts["c"].status == "failed" and "on rank 2, it was not tried" in verdicts["c"].reason
+    good, bad = dict.fromkeys("abc", PASSED), {"a": PASSED, "b": TrialResult("failed", reason="it crashed")}
+    results = agreed([good, good, bad], 3, dist.HashStore())
+    assert results["a"] == PASSED and results["b"] == TrialResult("failed", reason="on rank 2, it crashed")
+    assert results["c"].status == "failed" and "on rank 2, it was not tried" in results["c"].reason
 
     monkeypatch.setattr(ranks, "WAIT", timedelta(seconds=0.5))
-    verdict = agreed([good, good], 4, dist.FileStore(str(tmp_path / "store")))["a"]
-    assert verdict.status == "failed" and verdict.reason.endswith("2, 3")
+    result = agreed([good, good], 4, dist.FileStore(str(tmp_path / "store")))["a"]
+    assert result.status == "failed" and result.reason.endswith("2, 3")
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "-1", "nan", "inf"])

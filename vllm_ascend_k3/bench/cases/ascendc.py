@@ -124,18 +124,18 @@ def _kda_decode(sequences: int, heads: int, tokens: int, replay: bool, new: Tens
         "state_indices": new.range(slots) if replay else new.range(slots).view(sequences, -1),
         "num_accepted_tokens": new.range(sequences) * 0 + tokens,
     }
-    histories = new(slots, tokens + 2, channels)
+    conv_pool = new(slots, tokens + 2, channels)
     again = [
         arguments["gate"],
         arguments["state_pool"][:sequences],
-        histories[:sequences],
-        histories[:sequences, :3],
+        conv_pool[:sequences],
+        conv_pool[:sequences, :3],
     ]
     compulsory = size_of(*arguments.values(), *again)
     if replay:  # The records' form is our own choice, so their bytes do not count.
         arguments["record_pool"] = new(slots, heads, 3, tokens, HEAD_DIM, dtype=torch.float32)
     return Work(
-        ops.npu_kda_decode, arguments | {"conv_pool": histories}, compulsory, 7 * total * heads * HEAD_DIM**2
+        ops.npu_kda_decode, arguments | {"conv_pool": conv_pool}, compulsory, 7 * total * heads * HEAD_DIM**2
     )
 
 

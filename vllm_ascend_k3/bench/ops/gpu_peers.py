@@ -114,10 +114,10 @@ def _fla_recurrent(initial_state: Tensor, ssm_state_indices: Tensor, **given: An
 
 
 @functools.lru_cache(MOST_CALLS)
-def _fla_conv_operands(weight: Tensor, histories: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For q, k and v, in its own layouts and made once. Its history has a column for each tap."""
-    parts = zip(weight.T.chunk(3), torch.nn.functional.pad(histories.mT, (1, 0)).chunk(3, 1), strict=True)
-    return [(taps.contiguous(), history.contiguous()) for taps, history in parts]
+def _fla_conv_operands(weight: Tensor, conv_pool: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """For q, k and v, in its own layouts and made once. Its conv state has a column for each tap."""
+    parts = zip(weight.T.chunk(3), torch.nn.functional.pad(conv_pool.mT, (1, 0)).chunk(3, 1), strict=True)
+    return [(taps.contiguous(), conv_state.contiguous()) for taps, conv_state in parts]
 
 
 @functools.lru_cache(1)
@@ -141,8 +141,8 @@ def _fla_decode(qkv: Tensor, gate: Tensor, state_pool: Tensor, **given: Any) -> 
     _retune_fla_conv(qkv.shape)
     operands = _fla_conv_operands(given["conv_weight"], given["conv_pool"])
     q, k, v = (
-        causal_conv1d_update(x, history, weight=taps, activation="silu")[0].view_as(gate)
-        for x, (taps, history) in zip(qkv.chunk(3, 1), operands, strict=True)
+        causal_conv1d_update(x, conv_state, weight=taps, activation="silu")[0].view_as(gate)
+        for x, (taps, conv_state) in zip(qkv.chunk(3, 1), operands, strict=True)
     )
     options = dict.fromkeys(_FUSED, True) | dict(lower_bound=-5.0, scale=q.shape[-1] ** -0.5)
     out, final = _fla_recurrent(

@@ -1,4 +1,4 @@
-"""The steps of `selftest` that touch a device. Each runs apart, and takes and gives only plain values."""
+"""The steps of `selftest` that touch a device. They run in a subprocess, and exchange plain values."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from vllm_ascend_k3.bench.cases.work import Case, Tensors
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.bench.ops.timing import Subject, time_case
 from vllm_ascend_k3.diagnostics.selftest import stock
-from vllm_ascend_k3.diagnostics.selftest.verdict import LAYER_OPERATORS
+from vllm_ascend_k3.diagnostics.selftest.advice import LAYER_OPERATORS
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.ascendc import twin
 from vllm_ascend_k3.platforms.ascend import support
@@ -39,7 +39,7 @@ _CHECKED_SIZES = {8192: 200}
 @cache
 def load_packages() -> str:
     """Comes first in each process, before a device is used. Says why vllm-ascend's did not load, or ""."""
-    npu_package.announce()
+    npu_package.add_to_path()
     if find_spec("vllm_ascend") is None:
         return "vllm-ascend is not installed"
     try:

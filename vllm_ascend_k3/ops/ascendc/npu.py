@@ -46,7 +46,7 @@ def unavailable_reason() -> str:
     installed = importlib.metadata.version("torch_npu")
     if not record.exists() or record.read_text().strip() != installed:
         return f"its launcher is not built for torch_npu {installed}: run build_aclnn.sh again"
-    if not npu_package.is_announced():
+    if not npu_package.is_on_path():
         return (
             f"its operators are not on {npu_package.PATH_VARIABLE}:"
             " import vllm_ascend_k3 before the first use of the NPU"

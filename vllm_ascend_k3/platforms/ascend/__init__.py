@@ -24,7 +24,7 @@ _MODELS = {
 
 
 def is_active() -> bool:
-    """Whether vllm-ascend is vLLM's platform, and the extension is not turned off."""
+    """Whether vllm-ascend is vLLM's platform, and the plugin is not turned off."""
     from vllm.platforms import current_platform
 
     if not type(current_platform).__module__.startswith("vllm_ascend."):
@@ -36,10 +36,10 @@ def is_active() -> bool:
 @cache  # vLLM may call a plugin twice.
 def register() -> None:
     if not envs.skips_version_check() and (problem := support.version_problem()):
-        _after_stock_config(partial(_step_aside, f"{problem}. {envs.SKIP_VERSION_CHECK}=1 tries them anyway"))
+        _after_stock_config(partial(_fall_back, f"{problem}. {envs.SKIP_VERSION_CHECK}=1 tries them anyway"))
         return
     if problem := support.chip_problem(support.built_chip()):
-        _after_stock_config(partial(_step_aside, problem))
+        _after_stock_config(partial(_fall_back, problem))
         return
 
     import vllm_ascend.models
@@ -87,7 +87,7 @@ def _after_stock_config(update: Callable[[Any], None]) -> None:
     current_platform.check_and_update_config = check
 
 
-def _step_aside(reason: str, vllm_config: Any) -> None:
+def _fall_back(reason: str, vllm_config: Any) -> None:
     from vllm.logger import init_logger
 
     if named := support.named_layers():
@@ -99,7 +99,7 @@ def _step_aside(reason: str, vllm_config: Any) -> None:
 
 def _choose_worker(vllm_config: Any) -> None:
     if reason := support.other_model(vllm_config.model_config.hf_text_config):
-        _step_aside(reason, vllm_config)
+        _fall_back(reason, vllm_config)
         return
     envs.trial_timeout()  # Refuses a bad setting before any worker starts.
     parallel = vllm_config.parallel_config

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_ascend_k3.ops import dispatch, policy
-from vllm_ascend_k3.platforms.ascend.trial.run import Verdicts
+from vllm_ascend_k3.platforms.ascend.trial.run import TrialResults
 
 # Of the start-up trial, the same on every rank. Our worker sets them.
-verdicts: Verdicts | None = None
+trial_results: TrialResults | None = None
 
 
 class Outcome(NamedTuple):
@@ -35,17 +35,17 @@ def first(reasons: dict[str, object]) -> str:
 
 def failed_trial(operators: Iterable[str]) -> str:
     """What went wrong when one of these ran at start-up, or ""."""
-    if verdicts is None:
+    if trial_results is None:
         return "--worker-cls names a worker that runs no trial: derive it from K3Worker"
     for operator in operators:
-        if operator not in verdicts:
+        if operator not in trial_results:
             return f"{operator} was not tried at start-up"
-        if verdicts[operator].status == "failed":
-            return f"{operator} failed its trial: {verdicts[operator].reason}"
+        if trial_results[operator].status == "failed":
+            return f"{operator} failed its trial: {trial_results[operator].reason}"
     return ""
 
 
-def refusal(
+def fallback_reason(
     config: VllmConfig, device: str, specs: Mapping[str, dispatch.Spec | None], *, breaks_graphs: bool = True
 ) -> str:
     """Why not, or "". `specs` has the dtypes and sizes of each operator of a layer.
@@ -57,7 +57,7 @@ def refusal(
     """
     for operator, spec in specs.items():
         ranking = policy.ranking(operator, device)
-        if reason := failed_trial([operator]) or _unsupported(operator):
+        if reason := failed_trial([operator]) or _not_passed(operator):
             if ranking.named:
                 raise ValueError(f"{ranking.reason} cannot be met: {reason}")
             return reason
@@ -72,7 +72,7 @@ def refusal(
     return ""
 
 
-def _unsupported(operator: str) -> str:
-    assert verdicts is not None
-    status, backend, reason, _ = verdicts[operator]
+def _not_passed(operator: str) -> str:
+    assert trial_results is not None
+    status, backend, reason, _ = trial_results[operator]
     return f"{backend} cannot serve {operator}: {reason}" if status != "passed" else ""

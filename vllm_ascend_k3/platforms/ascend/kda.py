@@ -65,26 +65,27 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.O
         return backends.stock("prefill context parallelism is on")
     chunk = {"dtype": dtype, "k_dim": layer.head_dim, "v_dim": layer.head_dim}
     # A kernel that goes wrong on this device casts doubt on those that share its code.
-    if reason := backends.refusal(config, device, {"chunk_kda_fwd": chunk}) or backends.failed_trial(
-        ("causal_conv1d", "kda_decode", "rms_norm")
-    ):
+    related = "causal_conv1d", "kda_decode", "rms_norm"
+    reason = backends.fallback_reason(config, device, {"chunk_kda_fwd": chunk})
+    if reason := reason or backends.failed_trial(related):
         return backends.stock(reason)
 
     dtypes, channels = (dtype, layer.get_state_dtype()[0]), 3 * layer.local_projection_size
     conv = {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
     decode = {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **conv}
+    norm = {"width": layer.head_dim}
     if reason := (
-        _decode_refusal(layer)
-        or backends.refusal(config, device, {"causal_conv1d": conv, "kda_decode": decode})
-        or backends.refusal(config, device, {"rms_norm": {"width": layer.head_dim}}, breaks_graphs=False)
+        _decode_unsupported_reason(layer)
+        or backends.fallback_reason(config, device, {"causal_conv1d": conv, "kda_decode": decode})
+        or backends.fallback_reason(config, device, {"rms_norm": norm}, breaks_graphs=False)
     ):
-        patches.recast(layer, ChunkDeltaAttention)
+        patches.swap_class(layer, ChunkDeltaAttention)
         return backends.Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")
-    patches.recast(layer, DeltaAttention)
+    patches.swap_class(layer, DeltaAttention)
     return backends.OURS
 
 
-def _decode_refusal(layer: AscendKimiK3DeltaAttention) -> str:
+def _decode_unsupported_reason(layer: AscendKimiK3DeltaAttention) -> str:
     if layer.use_recoverssm:
         return "its runner commits replay records in a form of its own"
     if layer.qkv_layout is not None:

@@ -97,10 +97,10 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outco
     impl, transfer = layer.impl, config.kv_transfer_config
     if transfer is not None and not transfer.is_kv_consumer:
         return backends.Outcome("unused", "this server only prefills")
-    if reason := _deployment_refusal(impl, config) or _layer_refusal(impl, config):
+    if reason := _deployment_unsupported_reason(impl, config) or _layer_unsupported_reason(impl, config):
         return backends.stock(reason)
     impl.enable_mlapo = False  # CANN's prolog, which would pack a third copy of the weights.
-    patches.recast(impl, MlaImpl)
+    patches.swap_class(impl, MlaImpl)
     return backends.OURS
 
 
@@ -116,7 +116,7 @@ def cache_reasons(impl: Any) -> dict[str, object]:
     }
 
 
-def _deployment_refusal(impl: Any, config: VllmConfig) -> str:
+def _deployment_unsupported_reason(impl: Any, config: VllmConfig) -> str:
     reasons = {
         **cache_reasons(impl),
         "LoRA is on": config.lora_config is not None,
@@ -126,7 +126,7 @@ def _deployment_refusal(impl: Any, config: VllmConfig) -> str:
     return backends.first(reasons)
 
 
-def _layer_refusal(impl: Any, config: VllmConfig) -> str:
+def _layer_unsupported_reason(impl: Any, config: VllmConfig) -> str:
     if impl.q_lora_rank is None:
         return "the query has no latent"
     linears = down, _ = impl.fused_qkv_a_proj, impl.q_proj
@@ -136,4 +136,4 @@ def _layer_refusal(impl: Any, config: VllmConfig) -> str:
     heads = impl.num_heads, impl.qk_nope_head_dim, impl.qk_rope_head_dim
     widths = PrologWidths(down.input_size, impl.q_lora_rank, impl.kv_lora_rank, *heads)
     spec = {"dtype": impl.dtype, "widths": widths, "weight_quant_mode": 2 if int8 else 0}
-    return backends.refusal(config, down.weight.device.type, {"mla_prolog_v3": spec})
+    return backends.fallback_reason(config, down.weight.device.type, {"mla_prolog_v3": spec})

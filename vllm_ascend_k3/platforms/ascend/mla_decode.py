@@ -56,7 +56,8 @@ def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outco
     }
     [page] = AscendMLABackend.get_supported_kernel_block_sizes()
     spec = {"dtype": impl.dtype, "widths": (impl.kv_lora_rank, impl.qk_rope_head_dim), "page_size": page}
-    if reason := backends.first(reasons) or backends.refusal(config, device.type, {"mla_decode": spec}):
+    reason = backends.first(reasons)
+    if reason := reason or backends.fallback_reason(config, device.type, {"mla_decode": spec}):
         return backends.stock(reason)
     patches.extend(impl, MlaImpl)
     return backends.OURS

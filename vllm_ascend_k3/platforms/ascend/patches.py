@@ -17,7 +17,7 @@ from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRo
 from vllm_ascend.ops.tilelang import HAS_TILELANG
 
 
-def recast(layer: Any, subclass: type) -> None:
+def swap_class(layer: Any, subclass: type) -> None:
     """Turns a built layer into our subclass of it.
 
     vllm-ascend's constructors name their layers directly, and a layer cannot be built twice under one name.
@@ -31,7 +31,7 @@ def extend(layer: Any, subclass: type) -> None:
     """The same for a layer that may already be another of our subclasses, which it then stays."""
     if not issubclass(subclass, type(layer)):
         subclass = type(subclass.__name__, (subclass, type(layer)), {"__module__": subclass.__module__})
-    recast(layer, subclass)
+    swap_class(layer, subclass)
 
 
 def replace_operator(name: str, function: Callable[..., object]) -> None:

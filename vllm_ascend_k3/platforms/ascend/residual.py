@@ -43,7 +43,7 @@ def attn_res_fwd_with_expert_add(
 def install(model: Any, config: VllmConfig) -> backends.Outcome:
     """Puts ours in if it applies, and says so."""
     device, spec = next(model.parameters()).device.type, {"width": model.config.hidden_size}
-    if reason := backends.refusal(config, device, {"attn_residual": spec}, breaks_graphs=False):
+    if reason := backends.fallback_reason(config, device, {"attn_residual": spec}, breaks_graphs=False):
         return backends.stock(reason)
     enable_custom_op()
     for function in (attn_res_fwd, attn_res_fwd_with_expert_add):

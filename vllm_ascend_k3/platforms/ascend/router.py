@@ -27,7 +27,8 @@ def install(experts: Any, config: VllmConfig) -> backends.Outcome:
         "its router also maps experts to their replicas": router.eplb_state is not None,
     }
     specs = {"moe_route": {"width": router.global_num_experts}}
-    if reason := backends.first(reasons) or backends.refusal(config, device, specs, breaks_graphs=False):
+    reason = backends.first(reasons)
+    if reason := reason or backends.fallback_reason(config, device, specs, breaks_graphs=False):
         return backends.stock(reason)
     patches.replace_routing(router, partial(_route, router))
     return backends.OURS

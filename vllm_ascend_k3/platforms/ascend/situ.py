@@ -51,7 +51,7 @@ def install(experts: Any, config: VllmConfig) -> backends.Outcome:
         "beta": model.activation_situ_beta or 1.0,
         "linear_beta": model.activation_situ_linear_beta or 0.0,
     }
-    if reason := backends.refusal(config, next(experts.parameters()).device.type, {operator: spec}):
+    if reason := backends.fallback_reason(config, next(experts.parameters()).device.type, {operator: spec}):
         return backends.stock(reason)
-    patches.recast(scheme, subclass)
+    patches.swap_class(scheme, subclass)
     return backends.OURS

@@ -74,9 +74,10 @@ def install(model: Any, config: VllmConfig) -> backends.Outcome:
         "prefill context parallelism is on": parallel.prefill_context_parallel_size > 1,
         "VLLM_SSM_CONV_STATE_LAYOUT is DS": is_conv_state_dim_first(),
     }
-    device = next(model.parameters()).device
-    if reason := backends.first(reasons) or backends.refusal(
-        config, device.type, {"state_copy": None}, breaks_graphs=False
+    device = next(model.parameters()).device.type
+    reason = backends.first(reasons)
+    if reason := reason or backends.fallback_reason(
+        config, device, {"state_copy": None}, breaks_graphs=False
     ):
         return backends.stock(reason)
     model.get_model_state_cls = lambda: ModelState

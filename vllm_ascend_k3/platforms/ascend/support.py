@@ -1,4 +1,4 @@
-"""What the extension supports on Ascend, and which of its layers are wanted. Loads neither torch nor vLLM."""
+"""What the plugin supports on Ascend, and which of its layers are wanted. Loads neither torch nor vLLM."""
 
 from collections.abc import Sequence
 from importlib import metadata
@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_ascend_k3 import envs, npu_package
 
-# Exact, because `seams` overrides private methods.
+# Exact, because `patches` overrides private methods.
 VERSIONS = {"vllm": "0.35.0", "vllm-ascend": "0.35.0rc1"}
 CHIPS = ("A3", "A5")
 MODEL_TYPE = "kimi_linear"

@@ -28,17 +28,17 @@ logger = init_logger("vllm.ascend_k3")
 class K3Worker(WorkerStatus, NPUWorker):
     def __init__(self, vllm_config: VllmConfig, local_rank: int, *args: Any, **kwargs: Any) -> None:
         # First, because the constructor starts CANN, which then reads its search path for good.
-        self.verdicts = _run_trial(vllm_config, local_rank)
-        if any((each.status, each.backend) == ("passed", "ascendc") for each in self.verdicts.values()):
-            npu_package.announce()
+        self.own_results = _run_trial(vllm_config, local_rank)
+        if any((each.status, each.backend) == ("passed", "ascendc") for each in self.own_results.values()):
+            npu_package.add_to_path()
         else:
-            npu_package.withdraw()
+            npu_package.remove_from_path()
         super().__init__(vllm_config, local_rank, *args, **kwargs)
 
     def init_device(self) -> None:
         super().init_device()
         store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-        backends.verdicts = ranks.agree(self.verdicts, store, dist.get_rank(), dist.get_world_size())
+        backends.trial_results = ranks.agree(self.own_results, store, dist.get_rank(), dist.get_world_size())
 
     def load_model(self) -> None:
         self.draft_copies = DraftCopies()
@@ -74,18 +74,18 @@ def _device(parallel: ParallelConfig, local_rank: int) -> str:
     return f"npu:{current_platform.logical_device_id_to_visible_device_id(local_rank)}"
 
 
-def _run_trial(config: VllmConfig, local_rank: int) -> run.Verdicts:
+def _run_trial(config: VllmConfig, local_rank: int) -> run.TrialResults:
     bootstrap_custom_op_env()  # CANN must load our package together with vllm-ascend's.
     plan = plan_for(support.wanted_layers(), _deployment(config))
     start = time.monotonic()
-    verdicts = run.cached(plan, _device(config.parallel_config, local_rank))
+    results = run.cached(plan, _device(config.parallel_config, local_rank))
     if plan and local_rank == 0:
-        passed = sum(verdict.status == "passed" for verdict in verdicts.values())
+        passed = sum(result.status == "passed" for result in results.values())
         seconds = time.monotonic() - start
         logger.getChild("trial").info(
             "%d of %d operators of vllm-ascend-k3 passed their trial (%.1f s)", passed, len(plan), seconds
         )
-    return verdicts
+    return results
 
 
 def _deployment(config: VllmConfig) -> Deployment:

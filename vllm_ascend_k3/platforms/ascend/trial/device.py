@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from vllm_ascend_k3 import envs, npu_package
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.platforms.ascend.trial import cases
-from vllm_ascend_k3.platforms.ascend.trial.run import Verdict
+from vllm_ascend_k3.platforms.ascend.trial.run import TrialResult
 
 # Relative L2 of the worst row. On the twin, rounding gives about 1% in the chunk kernel, and less elsewhere.
 TOLERANCE = 0.03
@@ -19,7 +19,7 @@ TOLERANCE = 0.03
 def open_device(device: str, timeout: float) -> None:
     npu = torch.get_device_module("npu") if device.startswith("npu") else None
     if npu:
-        npu_package.announce()
+        npu_package.add_to_path()
         npu.set_device(device)
     torch.ones(1, device=device).cpu()
     if npu:
@@ -27,7 +27,7 @@ def open_device(device: str, timeout: float) -> None:
         npu.set_op_timeout_ms(int(500 * timeout))
 
 
-def verdict_on(operator: str, sizes: dict[str, Any], device: str) -> Verdict:
+def check_operator(operator: str, sizes: dict[str, Any], device: str) -> TrialResult:
     """Of the operator's first backend. Calls of sizes that it does not take are left out."""
     backend = policy.ranking(operator, torch.empty(0, device=device).device.type).backends[0]
     errors, reason = [], "no layer of this model calls it"
@@ -35,18 +35,18 @@ def verdict_on(operator: str, sizes: dict[str, Any], device: str) -> Verdict:
     for function, arguments in getattr(cases, operator)(**sizes):
         try:
             got = _call(function, arguments, f"{operator}={backend}", device)
-        except dispatch.NoBackendError as error:
-            reason = error.reasons[backend]
-            if backend in error.tried:
-                return Verdict("unavailable", backend, reason)
+        except dispatch.NoBackendError as failure:
+            reason = failure.reasons[backend]
+            if backend in failure.tried:
+                return TrialResult("unavailable", backend, reason)
             continue
         want = _call(function, arguments, f"{operator}=torch", "cpu")
         errors += [_error(*pair) for pair in zip(got, want, strict=True)]
     if not errors:
-        return Verdict("unsupported", backend, reason)
-    if max(errors) > TOLERANCE:
-        return Verdict("failed", backend, f"its result is off by {max(errors):.0%} on the {backend} backend")
-    return Verdict("passed", backend)
+        return TrialResult("unsupported", backend, reason)
+    if (error := max(errors)) > TOLERANCE:
+        return TrialResult("failed", backend, f"its result is off by {error:.0%} on the {backend} backend")
+    return TrialResult("passed", backend)
 
 
 def _call(

@@ -1,4 +1,4 @@
-"""Tries a plan's operators, and keeps each verdict for later starts. Importing it loads no torch."""
+"""Tries a plan's operators, and keeps each result for later starts. Importing it loads no torch."""
 
 import contextlib
 import hashlib
@@ -23,12 +23,12 @@ VERSION = 1
 _OPEN_SECONDS = 180
 # For a worker whose neighbour has used all of its time, and is writing the last files.
 _LOCK_GRACE_SECONDS = 20
-# A verdict on the device's state only spares this start's other workers the same wait.
+# A failure from the device's state only spares this start's other workers the same wait.
 _TRANSIENT_SECONDS = 60
 _IGNORED_SETTINGS = (envs.LAYERS, envs.CACHE, envs.SKIP_VERSION_CHECK)
 
 
-class Verdict(NamedTuple):
+class TrialResult(NamedTuple):
     # `unsupported`: the backend does not take such calls. `unavailable`: it would, but its kernel is not
     # built, or does not compile or load. `failed`: the kernel ran, and went wrong.
     status: Literal["failed", "unavailable", "unsupported", "passed"]
@@ -37,40 +37,40 @@ class Verdict(NamedTuple):
     is_transient: bool = False
 
 
-Verdicts = dict[str, Verdict]
+TrialResults = dict[str, TrialResult]
 
-_NO_TIME = Verdict("failed", reason="the trial ran out of time before it ended", is_transient=True)
+_NO_TIME = TrialResult("failed", reason="the trial ran out of time before it ended", is_transient=True)
 # What a user may have mended without changing anything that `installation` names.
 _WORTH_ANOTHER_TRY = ("failed", "unavailable")
 
 
-def try_all(plan: Plan, device: str, deadline: float = math.inf) -> Iterator[tuple[str, Verdict]]:
+def try_all(plan: Plan, device: str, deadline: float = math.inf) -> Iterator[tuple[str, TrialResult]]:
     timeout, closed = envs.trial_timeout(), None
-    with Isolated(timeout) as apart:
+    with Isolated(timeout) as isolated:
 
         def call(seconds: float, function: str, *arguments: object) -> Any:
-            apart.timeout = min(seconds, deadline - time.monotonic())
-            if apart.timeout <= 0:
+            isolated.timeout = min(seconds, deadline - time.monotonic())
+            if isolated.timeout <= 0:
                 raise IsolatedError
-            return apart.call(_on_device, function, *arguments)
+            return isolated.call(_on_device, function, *arguments)
 
-        def try_one(operator: str) -> Verdict:
+        def try_one(operator: str) -> TrialResult:
             nonlocal closed
             try:  # Before each operator, since the last one's failure has ended the process.
                 call(max(timeout, _OPEN_SECONDS), "open_device", device, timeout)
             except IsolatedError as error:
-                closed = Verdict("failed", reason=f"the device did not start: {error}", is_transient=True)
+                closed = TrialResult("failed", reason=f"the device did not start: {error}", is_transient=True)
                 return closed
             try:
-                return call(timeout, "verdict_on", operator, plan[operator], device)
+                return call(timeout, "check_operator", operator, plan[operator], device)
             except IsolatedError as error:
-                return Verdict("failed", reason=str(error), is_transient="out of memory" in str(error))
+                return TrialResult("failed", reason=str(error), is_transient="out of memory" in str(error))
 
         for operator in plan:
-            verdict = closed or try_one(operator)
+            result = closed or try_one(operator)
             yield (
                 operator,
-                _NO_TIME if verdict.status == "failed" and time.monotonic() >= deadline else verdict,
+                _NO_TIME if result.status == "failed" and time.monotonic() >= deadline else result,
             )
 
 
@@ -78,7 +78,7 @@ def _on_device(function: str, *arguments: object) -> Any:
     return getattr(importlib.import_module(f"{__package__}.device"), function)(*arguments)
 
 
-def cached(plan: Plan, device: str) -> Verdicts:
+def cached(plan: Plan, device: str) -> TrialResults:
     """One worker of a machine runs what is missing, while the others wait for its files."""
     if not plan:
         return {}
@@ -94,29 +94,27 @@ def cached(plan: Plan, device: str) -> Verdicts:
 
         setting = installation(device)
         files = {op: folder / f"{op}-{_digest(VERSION, setting, sizes)}.json" for op, sizes in plan.items()}
-        verdicts = {op: verdict for op, file in files.items() if (verdict := _read(file))}
-        missing = {op: plan[op] for op in plan if op not in verdicts}
-        for operator, verdict in try_all(missing, device, deadline):
-            verdicts[operator] = verdict
+        results = {op: result for op, file in files.items() if (result := _read(file))}
+        missing = {op: plan[op] for op in plan if op not in results}
+        for operator, result in try_all(missing, device, deadline):
+            results[operator] = result
             with contextlib.suppress(OSError):
-                files[operator].write_text(json.dumps(verdict._asdict()))
-    for operator, verdict in verdicts.items():
-        if verdict.status in _WORTH_ANOTHER_TRY and not verdict.is_transient:
-            reason = f"{verdict.reason}. Delete {files[operator]} to try it again"
-            verdicts[operator] = verdict._replace(reason=reason)
-    return verdicts
+                files[operator].write_text(json.dumps(result._asdict()))
+    for operator, result in results.items():
+        if result.status in _WORTH_ANOTHER_TRY and not result.is_transient:
+            reason = f"{result.reason}. Delete {files[operator]} to try it again"
+            results[operator] = result._replace(reason=reason)
+    return results
 
 
 def cached_failures() -> dict[str, str]:
     """By file: what went wrong in this user's earlier starts."""
     try:
-        verdicts = {file: _read(file) for file in sorted(_folder().glob("*.json"))}
+        results = {file: _read(file) for file in sorted(_folder().glob("*.json"))}
     except OSError:
         return {}
     return {
-        str(file): each.reason
-        for file, each in verdicts.items()
-        if each and each.status in _WORTH_ANOTHER_TRY
+        str(file): each.reason for file, each in results.items() if each and each.status in _WORTH_ANOTHER_TRY
     }
 
 
@@ -125,17 +123,17 @@ def _folder() -> Path:
     return folder
 
 
-def _read(file: Path) -> Verdict | None:
+def _read(file: Path) -> TrialResult | None:
     try:
-        verdict = Verdict(**json.loads(file.read_bytes()))
+        result = TrialResult(**json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):  # It is missing, or its writer was killed.
         return None
-    is_stale = verdict.is_transient and time.time() - file.stat().st_mtime > _TRANSIENT_SECONDS
-    return None if is_stale else verdict
+    is_stale = result.is_transient and time.time() - file.stat().st_mtime > _TRANSIENT_SECONDS
+    return None if is_stale else result
 
 
 def installation(device: str) -> dict[str, object]:
-    """All that a verdict depends on, besides its sizes. Asking does not start the device."""
+    """All that a result depends on, besides its sizes. Asking does not start the device."""
     package = Path(npu_package.__file__).parent
     # The twin's libraries, and the Python around a kernel, change without a new version in a checkout.
     sources = [

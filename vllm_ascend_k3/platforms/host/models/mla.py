@@ -37,7 +37,7 @@ class LatentAttention(KimiK3MultiHeadLatentAttentionWrapper):
         if self.prolog is not None:
             raise RuntimeError("MLA's weights are packed once, so a reload builds a new layer")
         projections = [*matrices(self.fused_qkv_a_proj)[:2], *matrices(self.q_b_proj)]
-        if reason := self._refusal(projections):
+        if reason := self._unsupported_reason(projections):
             logger.info_once("MLA keeps vLLM's prolog in place of MlaPrologV3, because %s", reason)
             return
         attention = self.mla_attn
@@ -70,7 +70,7 @@ class LatentAttention(KimiK3MultiHeadLatentAttentionWrapper):
         out = self.o_proj(values * gate.sigmoid())[0]
         return out
 
-    def _refusal(self, projections: list[Matrix]) -> str:
+    def _unsupported_reason(self, projections: list[Matrix]) -> str:
         schemes = tuple(matrix.scheme for matrix in projections)
         if schemes not in _PROLOG_MODES:
             return f"its projections are {', '.join(scheme.name for scheme in schemes)}"

@@ -43,7 +43,7 @@ KEPT = {
 _DRAFTS = {"gqa": drafts.DSPARK_GQA, "mla": drafts.DSPARK_MLA, "mla-block5": drafts.DSPARK_MLA}
 
 
-def miniature(recipe: Recipe, folder: Path) -> Recipe:
+def scaled_down(recipe: Recipe, folder: Path) -> Recipe:
     """Every count above two becomes two. The checkpoint is written to `folder`."""
     roles = {kind: _small_role(role) for kind, role in recipe.roles.items()}
     if sum(role["count"] * role["dp"] * role["tp"] for role in roles.values()) > MAX_RANKS:
@@ -68,7 +68,7 @@ def miniature(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def left_out(recipe: Recipe) -> list[str]:
-    """The options that a miniature goes without."""
+    """The options that the scaled-down recipe goes without."""
     given = {name for role in recipe.roles.values() for name in role.options.given()}
     return sorted(given - KEPT - SMALL.keys())
 
