@@ -14,9 +14,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from unittest.mock import patch
 
 from vllm_ascend_k3.deploy.network import Network, enter
+from vllm_ascend_k3.patching import patched
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # A Unix socket's path has at most 107 bytes. vLLM names its own by a UUID, and multiprocessing more briefly.
@@ -42,13 +42,15 @@ class ForkedCommand:
         _CONTEXT.set_forkserver_preload([f"{__package__}.preloaded"])
         holder = network.pid if network else None
         self._process = _CONTEXT.Process(target=_run, args=(list(arguments), dict(environment), log, holder))
-        with (
-            patch.dict(os.environ, environment, clear=True),
-            patch.object(tempfile, "tempdir", socket_folder()),
-            # Otherwise the child would run the caller's script again.
-            patch.dict(sys.modules, __main__=ModuleType("__main__")),
-        ):
-            self._process.start()
+        own_environment, main = dict(os.environ), sys.modules["__main__"]
+        try:
+            _set_environment(environment)
+            sys.modules["__main__"] = ModuleType("__main__")  # Or the child would run the caller's script.
+            with patched(tempfile, tempdir=socket_folder()):
+                self._process.start()
+        finally:
+            _set_environment(own_environment)
+            sys.modules["__main__"] = main
         assert self._process.pid is not None
         self.pid = self._process.pid
 
@@ -68,6 +70,11 @@ class ForkedCommand:
         self._process.kill()
 
 
+def _set_environment(environment: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+
+
 def _run(arguments: list[str], environment: dict[str, str], log: Path, network_holder: int | None) -> None:
     os.setsid()
     if network_holder:
@@ -77,8 +84,7 @@ def _run(arguments: list[str], environment: dict[str, str], log: Path, network_h
     with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    os.environ.clear()
-    os.environ.update(environment)
+    _set_environment(environment)
     sys.argv = ["vllm", *arguments]
 
     from vllm.entrypoints.cli.main import main

@@ -1,12 +1,12 @@
 """What our connectors need of a configuration on Ascend, put there while vllm-ascend checks it."""
 
 from typing import Any
-from unittest.mock import patch
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, other_connectors
+from vllm_ascend_k3.patching import patched
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.ascend_k3")
@@ -27,7 +27,7 @@ def register() -> None:
         # vllm-ascend refuses "recompute" for hybrid models, whose failed blocks the scheduler cannot place.
         # Our connectors name whole requests, and those it does recompute.
         policy = transfer.kv_load_failure_policy if other_connectors(transfer) else "fail"
-        with patch.object(transfer, "kv_load_failure_policy", policy):
+        with patched(transfer, kv_load_failure_policy=policy):
             check_stock(config)
 
     current_platform.check_and_update_config = check

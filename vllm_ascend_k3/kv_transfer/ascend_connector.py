@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any
-from unittest.mock import patch
 from weakref import WeakSet
 
 import msgspec
@@ -47,6 +46,7 @@ from vllm_ascend_k3.kv_transfer.plan import (
 )
 from vllm_ascend_k3.kv_transfer.reader import Reader, wait_for_the_transport
 from vllm_ascend_k3.kv_transfer.settings import Settings
+from vllm_ascend_k3.patching import patched
 
 # Followed by a lease's name. Prefill answers with the other, or with the reason why not.
 _IS_HELD, _YES = b"k3 held? ", b"yes"
@@ -80,7 +80,7 @@ class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
 
     def _create_scheduler(self, vllm_config: Any, kv_cache_config: Any) -> Any:
         releases = partial(Releases, timeout=self.settings.transfer_timeout)
-        with patch.object(pull_scheduler, "MooncakeSchedulerRecvingThread", releases):  # It names the class.
+        with patched(pull_scheduler, MooncakeSchedulerRecvingThread=releases):  # It names the class.
             return super()._create_scheduler(vllm_config, kv_cache_config)
 
     def _create_worker(self, vllm_config: Any, kv_cache_config: Any) -> "Worker":
@@ -118,7 +118,7 @@ class K3MooncakeConnector(Handoff, connector.MooncakePullConnector):
         self.set_xfer_handshake_metadata_pp_aware(metadata)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
-        with patch.object(pull_scheduler, "MooncakeSchedulerSendingThread", Leases):  # It names the class.
+        with patched(pull_scheduler, MooncakeSchedulerSendingThread=Leases):  # It names the class.
             super().set_xfer_handshake_metadata_pp_aware(metadata)
         if leases := self.connector_scheduler._sending_thread:
             leases.events = self.events

@@ -11,7 +11,6 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any
-from unittest.mock import patch
 
 import msgspec
 import zmq
@@ -33,6 +32,7 @@ from vllm_ascend_k3.kv_transfer.peers import Peers, host_of
 from vllm_ascend_k3.kv_transfer.plan import Job, RankCache, Shard, TransferError, plan
 from vllm_ascend_k3.kv_transfer.reader import Reader, use_tcp
 from vllm_ascend_k3.kv_transfer.settings import Settings
+from vllm_ascend_k3.patching import patched
 
 MAX_REPLY_BYTES = 16 << 20  # K3's description takes 12 KiB.
 
@@ -66,7 +66,7 @@ class K3MooncakeConnector(Handoff, stock.MooncakeConnector):
             vllm_config.kv_transfer_config.kv_connector_extra_config.setdefault("mooncake_protocol", "tcp")
         self._jobs: dict[str, Job] = {}
         self._granted: dict[str, str] = {}  # Since the last step.
-        with patch.object(stock, "MooncakeConnectorWorker", Worker):  # Its constructor names the class.
+        with patched(stock, MooncakeConnectorWorker=Worker):  # Its constructor names the class.
             super().__init__(vllm_config, role, kv_cache_config)
         if self.connector_worker:
             self.connector_worker.events, self.connector_worker.peers = self.events, self.peers

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial, wraps
 from typing import Any
-from unittest.mock import patch
+
+from vllm_ascend_k3.patching import patched
 
 
 @contextmanager
@@ -29,11 +30,11 @@ def k3_built_from(**classes: type | None) -> Iterator[None]:
         return False
 
     with (
-        patch.multiple(linear, **classes),  # type: ignore[call-overload]
-        # The base KDA layer probes for AMD kernels, which raises without a GPU, and
+        patched(linear, **classes),
+        # The base KDA layer looks for AMD kernels, which raises without a GPU, and
         # then announces a Triton backend that our subclass never calls.
-        patch.multiple(kda, is_fused_kda_decode_supported=absent, is_fused_kda_chunk_supported=absent),
-        patch.object(logging.getLogger(kda.__name__), "disabled", True),
+        patched(kda, is_fused_kda_decode_supported=absent, is_fused_kda_chunk_supported=absent),
+        patched(logging.getLogger(kda.__name__), disabled=True),
     ):
         yield
 
@@ -42,7 +43,7 @@ def mla_draft_built_from(**classes: type) -> AbstractContextManager[object]:
     """The same for vLLM's MLA DSpark draft, which exists only with CUDA layers."""
     from vllm.models.kimi_k3.nvidia import dspark_mla
 
-    return patch.multiple(dspark_mla, **classes)  # type: ignore[call-overload]
+    return patched(dspark_mla, **classes)
 
 
 def allow_mtp_without_vision() -> None:
@@ -113,7 +114,9 @@ def unlink_queues_once_connected() -> None:
 
 def reloading_with(reload: Callable[..., None]) -> AbstractContextManager[object]:
     """Has the model runner call `reload` for the weights. Our connectors' check of them stays around it."""
-    return patch("vllm.v1.worker.gpu.model_runner.reload_weights", reload)
+    from vllm.v1.worker.gpu import model_runner
+
+    return patched(model_runner, reload_weights=reload)
 
 
 @contextmanager

@@ -6,13 +6,14 @@ Our own layers refill theirs in `process_weights_after_loading`.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm_ascend.models import quarot_utils
 from vllm_ascend.utils import get_rotation_matrix, get_rotation_path
+
+from vllm_ascend_k3.patching import patched
 
 
 def check_reloadable(model: nn.Module) -> None:
@@ -61,7 +62,7 @@ class DraftCopies:
             self.layers.append((layer, names, label))
             load(layer, folder, names, rotation, label)
 
-        with patch.object(quarot_utils, "load_quarot_target_layer", record):
+        with patched(quarot_utils, load_quarot_target_layer=record):
             yield
 
     def refill(self, config: VllmConfig) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from copy import copy
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.folder import CONFIG, Checkpoint, has_safetensors
 from vllm_ascend_k3.checkpoint.formats import DESCRIPTION, read_json
+from vllm_ascend_k3.patching import patched
 from vllm_ascend_k3.platforms.host.loading import Weights
 from vllm_ascend_k3.platforms.host.models.kda import DeltaAttention
 from vllm_ascend_k3.platforms.host.models.mla import LatentAttention
@@ -103,7 +103,7 @@ def _moved(model: ModelConfig, path: str | None) -> ModelConfig:
 
 def _load(config: VllmConfig, settings: ModelConfig, weights: Weights | None) -> nn.Module:
     # Layers enter their names here as they are built, and the served model has the same ones.
-    unlisted = patch.multiple(config.compilation_config, static_forward_context={}, static_all_moe_layers=[])
+    unlisted = patched(config.compilation_config, static_forward_context={}, static_all_moe_layers=[])
     with unlisted, set_default_torch_dtype(settings.dtype):
         model: nn.Module = initialize_model(config, model_config=settings)
         if weights is None:
