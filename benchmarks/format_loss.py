@@ -7,8 +7,8 @@ from pydoc_data.topics import topics
 
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.quantize import quantize
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.server import serve
+from vllm_ascend_k3.fixtures import MODEL
 
 # The start of each of the language reference's longer topics, which the model was trained on.
 PROMPTS = [list(text.encode()[:256]) for _, text in sorted(topics.items()) if len(text) > 2000][:16]

@@ -8,7 +8,8 @@ from pathlib import Path
 from matplotlib import pyplot
 
 from vllm_ascend_k3.bench import model
-from vllm_ascend_k3.bench.cases.ascendc import CASES, Case, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES
+from vllm_ascend_k3.bench.cases.work import Case, Tensors
 from vllm_ascend_k3.bench.ops import ascend_peers
 from vllm_ascend_k3.bench.ops.timing import Row, Subject, time_case
 from vllm_ascend_k3.ops.ascendc.twin import SOCS

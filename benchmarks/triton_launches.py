@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from vllm_ascend_k3.bench.cases.ascendc import CASES, Case, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES
+from vllm_ascend_k3.bench.cases.work import Case, Tensors
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.ops.triton import settings
 

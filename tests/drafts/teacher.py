@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.k3_reference import ReferenceK3
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 
 
 class Teacher(ReferenceK3):

@@ -14,7 +14,7 @@ import pytest
 from tests.sensitivity.servers import A_LOG, changed
 from tests.support.serving import get, running, user_environment
 from vllm_ascend_k3 import cli
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 
 COMMAND = [Path(sys.executable).with_name("vllm-ascend-k3"), "demo"]
 KDA_LAYERS = 3

@@ -11,6 +11,7 @@ from tests.support.serving import CHECKS, complete
 from vllm_ascend_k3.cli import demo
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.recipes import loading, scale_down
 from vllm_ascend_k3.recipes.launching import running
 
@@ -89,7 +90,7 @@ def test_a_reply_streams(deployment):
 
 def test_deployed_takes_the_key_from_its_environment():
     environment = demo.ENVIRONMENT | {CHECKS: "0", "VLLM_API_KEY": KEY}
-    with deployed(demo.MODEL, [Role("prefill"), Role("decode")], environment) as deployment:
+    with deployed(MODEL, [Role("prefill"), Role("decode")], environment) as deployment:
         assert complete(deployment.router, demo.PROMPT, 16).text == " conditional exe"
         [decode] = deployment.servers["decode"]
         assert decode.metric("vllm:k3_transfer_tokens_total") == 29

@@ -11,7 +11,7 @@ from tests.support.k3_reference import ReferenceK3
 from tests.support.random_k3 import write_checkpoint
 from tests.support.serving import complete, running
 from vllm_ascend_k3.cli import main
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.platforms.host import launch_counts
 
 # The arguments, and the ranks that share a dense matrix and a routed expert's.

@@ -24,8 +24,8 @@ from tests.support.disaggregation import (
     wait_for,
 )
 from tests.support.serving import complete
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.fixtures import MODEL
 
 SETTINGS = {"transfer_timeout": 3, "kv_lease_duration": 6}
 EVICT = """

@@ -9,8 +9,9 @@ import torch
 
 from tests.support.k3_reference import ReferenceK3
 from tests.support.serving import check_endpoint, complete, running
-from vllm_ascend_k3.cli.demo import MODEL, PROMPT
+from vllm_ascend_k3.cli.demo import PROMPT
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.fixtures import MODEL
 
 HOT = {"temperature": 2.0, "max_tokens": 24}
 

@@ -13,9 +13,9 @@ from tests.support.formats import SERVED, quantized
 from tests.support.k3_reference import ReferenceK3
 from tests.support.reloading import scrambled
 from tests.support.serving import complete, running
-from vllm_ascend_k3.cli.demo import MODEL, PROMPT
+from vllm_ascend_k3.cli.demo import PROMPT
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.fixtures import MODEL, drafts
 from vllm_ascend_k3.fixtures.multimodal import SERVE_ARGUMENTS, random_image, write_multimodal_checkpoint
 
 DRAFTS = {

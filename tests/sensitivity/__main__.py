@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tests.sensitivity.servers import FAULTS, ON_DEEP_MODEL, ROUNDING, Variant, deep_model
 from tests.support.serving import CHECKS
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.diagnostics.compare import record, recording
 from vllm_ascend_k3.diagnostics.compare.differences import compare
+from vllm_ascend_k3.fixtures import MODEL
 
 VARIANTS = {"base": Variant(), **ROUNDING, **FAULTS}
 

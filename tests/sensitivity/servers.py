@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.random_k3 import write_checkpoint
 from tests.support.serving import running
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.topology import Role, deployed
+from vllm_ascend_k3.fixtures import MODEL
 
 ROOT = Path(__file__).parents[2]
 A_LOG = "model.layers.1.self_attn.A_log"

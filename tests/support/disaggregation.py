@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.k3_reference import ReferenceK3
 from tests.support.serving import complete, user_environment
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.topology import Role, deployed
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.platforms.host import launch_counts
 
 BLOCK = 128  # At TP1. A TP2 rank has half the state, and blocks of 64.

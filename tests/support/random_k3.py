@@ -9,7 +9,7 @@ from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
 from vllm_ascend_k3.checkpoint.formats import read_format
 from vllm_ascend_k3.checkpoint.manifest import tensor_manifest
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 
 # One TP16 rank's share of the released model's MLA, for the tests at production widths.
 TP16_MLA = {

@@ -16,7 +16,7 @@ from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
-    from vllm_ascend_k3.bench.cases.ascendc import Case
+    from vllm_ascend_k3.bench.cases.work import Case
     from vllm_ascend_k3.bench.model import Timing
     from vllm_ascend_k3.bench.ops.timing import Row, Subject
 

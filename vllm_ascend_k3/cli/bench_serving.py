@@ -12,9 +12,10 @@ from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.bench.serve.load import Load, send
-from vllm_ascend_k3.cli.demo import MODEL, count
+from vllm_ascend_k3.cli.argument_types import count
 from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.fixtures import MODEL
 
 _COMMANDS = {
     "serve": ("Time requests with vLLM's load generator.", [1024, 2048, 4096], [1, 8, 32]),

@@ -13,6 +13,7 @@ from vllm_ascend_k3.checkpoint import report
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.output_formats import FORMATS
+from vllm_ascend_k3.cli.argument_types import count
 from vllm_ascend_k3.errors import CommandError
 
 
@@ -27,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return action
 
     inspect = add("inspect", "Report the format, the layers, a rank's bytes and every fault.", writes=False)
-    inspect.add_argument("--tp", type=_positive, default=1, help="the tensor-parallel size")
-    inspect.add_argument("--ep", type=_positive, default=1, help="the ranks that share the experts out whole")
+    inspect.add_argument("--tp", type=count, default=1, help="the tensor-parallel size")
+    inspect.add_argument("--ep", type=count, default=1, help="the ranks that share the experts out whole")
     inspect.add_argument(
         "--checksums",
         action="store_true",
@@ -37,18 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     shrink = add("shrink", "Copy the first layers and experts, in the same format.", writes=True)
-    shrink.add_argument("--layers", type=_positive, metavar="N", help="all by default")
-    shrink.add_argument("--experts", type=_positive, metavar="N", help="all by default")
+    shrink.add_argument("--layers", type=count, metavar="N", help="all by default")
+    shrink.add_argument("--experts", type=count, metavar="N", help="all by default")
 
     quantize = add("quantize", "Round a checkpoint to another format, for rehearsals and tests.", writes=True)
     quantize.add_argument("--format", required=True, choices=FORMATS)
     quantize.add_argument("--quarot", action="store_true", help="rotate first (plain and ModelSlim formats)")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer; got {text!r}")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -85,7 +80,7 @@ def _print_json(fields: dict[str, Any]) -> None:
 def _print_report(found: report.Report) -> None:
     rows = {
         "Format": found.format,
-        "Weights": ", ".join(f"{count:,} {name}" for name, count in found.weights.items()),
+        "Weights": ", ".join(f"{number:,} {name}" for name, number in found.weights.items()),
         "Layers": f"{found.kda_layers + found.mla_layers}: {found.kda_layers} KDA and {found.mla_layers} MLA",
         "Experts": f"{found.experts} in each of {found.moe_layers} layers",
         "MTP layers": found.mtp_layers or "none",
@@ -93,7 +88,7 @@ def _print_report(found: report.Report) -> None:
         **({"Cache scales": "yes, for --kv-cache-dtype on an NPU"} if found.cache_scales else {}),
         "Stored": f"{_size(found.stored_bytes)} in {found.tensors:,} tensors",
         "Per rank": f"{_size(sum(found.bytes_per_rank.values()))} at TP{found.tp}, EP{found.ep}",
-        **{f"  {group}": _size(count) for group, count in found.bytes_per_rank.items()},
+        **{f"  {group}": _size(nbytes) for group, nbytes in found.bytes_per_rank.items()},
     }
     if (mismatches := found.checksum_mismatches) is not None:
         rows["Checksums"] = f"{mismatches:,} differ" if mismatches else "all match"
@@ -104,9 +99,9 @@ def _print_report(found: report.Report) -> None:
         print(f"  {fault}")
 
 
-def _size(count: int) -> str:
-    unit, power = ("GiB", 30) if count >= 1 << 30 else ("MiB", 20)
-    return f"{count / (1 << power):,.2f} {unit} ({count:,} bytes)"
+def _size(nbytes: int) -> str:
+    unit, power = ("GiB", 30) if nbytes >= 1 << 30 else ("MiB", 20)
+    return f"{nbytes / (1 << power):,.2f} {unit} ({nbytes:,} bytes)"
 
 
 def _write(args: argparse.Namespace) -> None:

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_ascend_k3.cli.argument_types import seconds
 from vllm_ascend_k3.cli.output_file import OutputFile
-from vllm_ascend_k3.cli.selftest import seconds
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ def _prefix_tokens(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        if missing := [name for name in ("aiohttp", "pydantic") if find_spec(name) is None]:
-            raise CommandError(f"compare needs {' and '.join(missing)}, which come with vLLM")
+        if missing := [name for name in ("aiohttp", "prometheus_client", "pydantic") if not find_spec(name)]:
+            raise CommandError(f"compare needs {', '.join(missing)}, which come with vLLM")
         return _compare(args) if args.save is None else _save(args)
     except CommandError as error:
         print(f"\nvllm-ascend-k3: {error}", file=sys.stderr)

@@ -7,16 +7,16 @@ import sys
 import time
 from collections import Counter
 from importlib.util import find_spec
-from pathlib import Path
 
 from vllm_ascend_k3 import envs
+from vllm_ascend_k3.cli.argument_types import count
 from vllm_ascend_k3.deploy.server import Server, serve
 from vllm_ascend_k3.deploy.topology import Role, deployed
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.platforms import host
 from vllm_ascend_k3.platforms.host import launch_counts
 
-MODEL = Path(__file__).parents[1] / "data" / "tiny-k3-mxfp4"
 PROMPT = 'The "if" statement is used for'
 
 SERVE_ARGUMENTS = [
@@ -187,9 +187,3 @@ def _text(value: str) -> str:
     if not value:
         raise argparse.ArgumentTypeError("must not be empty")
     return value
-
-
-def count(value: str) -> int:
-    if not value.isdecimal() or int(value) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1; got {value!r}")
-    return int(value)

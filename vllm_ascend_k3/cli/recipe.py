@@ -11,7 +11,7 @@ from vllm_ascend_k3.errors import CommandError
 
 # These import pydantic, which `--help` should not wait for.
 if TYPE_CHECKING:
-    from vllm_ascend_k3.deploy.topology import Kind
+    from vllm_ascend_k3.deploy.arguments import Kind
     from vllm_ascend_k3.recipes.fit import Fit
     from vllm_ascend_k3.recipes.schema import Recipe
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ascend_k3 import envs
+from vllm_ascend_k3.cli.argument_types import seconds
 from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.diagnostics.selftest.advice import TOLERANCE, Layer, Row, advise, runs_on_ascend
 from vllm_ascend_k3.errors import CommandError
@@ -33,12 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for each step (default: %(default)s)",
     )
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) <= 86400:
-        raise argparse.ArgumentTypeError(f"expected more than 0 and up to 86400; got {text!r}")
-    return float(text)
 
 
 def _step(name: str, *arguments: object) -> Any:

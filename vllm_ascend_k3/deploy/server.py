@@ -10,21 +10,23 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from http.client import HTTPException
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.forking import ForkedCommand, socket_folder
 from vllm_ascend_k3.deploy.network import LOOPBACK, Network
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.platforms import host
+
+# These come with vLLM. `recipe render` imports this module, and works without it.
+if TYPE_CHECKING:
+    from httpx2 import Response
+    from prometheus_client.samples import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +46,6 @@ _PRIVATE = {
 _NOT_INHERITED = (KEY_VARIABLE, "PYTHONDONTWRITEBYTECODE")
 # The last line of a traceback, after the prefixes that vLLM gives its processes and errors.
 _EXCEPTION = re.compile(r"^(\(.*?\) )?(ERROR .*?\] )?[\w.]+(Error|Exception): ")
-_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Process = subprocess.Popen[bytes] | ForkedCommand
 
@@ -60,32 +61,29 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
     def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        with self._open(path, body) as reply:
-            return json.load(reply)
+        with self._request(path, body) as reply:
+            return json.loads(reply.read())
 
     def text(self, path: str) -> str:
-        with self._open(path, None) as reply:
+        with self._request(path) as reply:
             return reply.read().decode()
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the Prometheus samples that have this name and these labels."""
-        samples = re.findall(rf"^{re.escape(name)}({{.*}})? (\S+)$", self.text("/metrics"), re.MULTILINE)
-        if not samples:
+        if not (found := samples(self.text("/metrics"), name)):
             raise CommandError(f"{self.url} has no metric {name}")
-        wanted = [f'{label}="{value}"' for label, value in labels.items()]
-        return sum(float(value) for found, value in samples if all(label in found for label in wanted))
+        return float(sum(sample.value for sample in found if labels.items() <= sample.labels.items()))
 
     def stream(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
-        with self._open(path, {**body, "stream": True}) as reply:
-            for line in reply:
-                data = line.removeprefix(b"data: ").strip()
-                if data == b"[DONE]":
+        from httpx2 import EventSource
+
+        with self._request(path, {**body, "stream": True}) as reply:
+            for event in EventSource(reply, max_event_size=None):
+                if event.data == "[DONE]":
                     return
-                if data:
-                    event = json.loads(data)
-                    if "error" in event:
-                        raise self.failure(f"the request failed: {event['error']['message']}")
-                    yield event
+                if "error" in (chunk := json.loads(event.data)):
+                    raise self.failure(f"the request failed: {chunk['error']['message']}")
+                yield chunk
         raise self.failure("the server broke off its reply")
 
     def wait_until_ready(self, on_wait: Callable[[], None] = lambda: None) -> None:
@@ -93,7 +91,7 @@ class Server:
         while time.monotonic() < deadline:
             if self.process.poll() is not None:
                 raise self.failure("the server stopped while starting")
-            with suppress(OSError, HTTPException), _NO_PROXY.open(self._request("/health"), timeout=1):
+            with suppress(CommandError), self._request("/health", timeout=1):
                 return
             on_wait()
             time.sleep(0.25)
@@ -107,22 +105,34 @@ class Server:
         excerpt = "".join(f"\n  {line}" for line in lines[start : start + 8])
         return CommandError(f"{what}. From its log, {self.log_path}:{excerpt}")
 
-    def _request(self, path: str, body: Mapping[str, Any] | None = None) -> urllib.request.Request:
-        data = None if body is None else json.dumps(body).encode()
-        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"} | key)
-
     @contextmanager
-    def _open(self, path: str, body: Mapping[str, Any] | None) -> Iterator[IO[bytes]]:
+    def _request(
+        self, path: str, body: Mapping[str, Any] | None = None, timeout: float = REQUEST_TIMEOUT_S
+    ) -> Iterator["Response"]:
+        import httpx2
+
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        headers = {"Content-Type": "application/json"} | key
+        # Plain HTTP on loopback: no proxy from the environment, and no certificates to load.
+        client = httpx2.Client(headers=headers, timeout=timeout, trust_env=False, verify=False)
         try:
-            with _NO_PROXY.open(self._request(path, body), timeout=REQUEST_TIMEOUT_S) as reply:
+            with client, client.stream(method, self.url + path, content=content) as reply:
+                if reply.is_server_error:  # The reply hides the cause.
+                    raise self.failure(f"{path} answered {reply.status_code}")
+                if not reply.is_success:
+                    raise CommandError(f"{path} answered {reply.status_code}: {reply.read().decode()}")
                 yield reply
-        except urllib.error.HTTPError as error:
-            if error.code >= 500:  # The reply hides the cause.
-                raise self.failure(f"{path} answered {error.code}") from error
-            raise CommandError(f"{path} answered {error.code}: {error.read().decode()}") from error
-        except (OSError, HTTPException) as error:
+        except httpx2.RequestError as error:
             raise self.failure(f"{path} did not answer ({error})") from error
+
+
+def samples(metrics: str, name: str) -> list["Sample"]:
+    """Those of one name in the text of `/metrics`."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    families = text_string_to_metric_families(metrics)
+    return [sample for family in families for sample in family.samples if sample.name == name]
 
 
 @contextmanager

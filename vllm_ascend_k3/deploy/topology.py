@@ -11,29 +11,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from vllm_ascend_k3.deploy import proxy
+from vllm_ascend_k3.deploy import arguments, proxy
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.deploy.network import LOOPBACK, Network, private_network
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE, START_TIMEOUT_S, Server, launch, serve_command
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR
 
 STORE_BYTES = 512 << 20
-LOADING_TIMEOUT_S = 4 * 3600
-# By default the router cuts a reply off after 30 minutes, even a stream, and waits ten for its servers.
-ROUTER_TIMEOUTS = (
-    "--request-timeout-secs",
-    str(proxy.REPLY_TIMEOUT_S),
-    "--worker-startup-timeout-secs",
-    str(LOADING_TIMEOUT_S),
-)
-ROUTER, ROUTER_WITH_KEY = "vllm_router.launch_router", "vllm_ascend_k3.deploy.router_with_key"
-KEY_MIDDLEWARE = "vllm_ascend_k3.deploy.authentication.RequireKey"
-KEY_RULE = "an API key is one text of up to 1,024 letters, digits and characters of ._~+/=-"
-
-Kind = Literal["prefill", "decode", "both"]
-_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
 
 
 @dataclass(frozen=True)
@@ -44,32 +30,6 @@ class Role:
     arguments: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # Our connectors' extra config.
     model: Path | None = None  # By default the deployment's.
-
-
-def transfer_config(kind: Kind, settings: Mapping[str, Any], *, store: bool) -> dict[str, Any] | None:
-    """The value of `--kv-transfer-config`. Decode has no use for the store: prefill gives it everything."""
-    uses = {CONNECTOR: kind != "both", STORE_CONNECTOR: store and kind != "decode"}
-    connectors = [
-        {"kv_connector": name, "kv_role": _KV_ROLES[kind], "kv_connector_extra_config": dict(settings)}
-        for name, used in uses.items()
-        if used
-    ]
-    if len(connectors) < 2:
-        return connectors[0] if connectors else None
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": _KV_ROLES[kind],
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"connectors": connectors},
-    }
-
-
-def router_arguments(prefill_urls: Sequence[str], decode_urls: Sequence[str]) -> list[str]:
-    """For `vllm-router`. Its NIXL mode knows no transport: it passes prefill's answer on to decode."""
-    arguments = ["--vllm-pd-disaggregation", "--kv-connector", "nixl"]
-    for flag, urls in (("--prefill", prefill_urls), ("--decode", decode_urls)):
-        arguments += [word for url in urls for word in (flag, url)]
-    return arguments
 
 
 class Deployment:
@@ -85,7 +45,7 @@ class Deployment:
         self.router: Server | None = None  # What clients call.
         self._api_key = environment.get(KEY_VARIABLE)
         if self._api_key and not re.fullmatch(proxy.KEY_PATTERN, self._api_key):
-            raise CommandError(f"{KEY_VARIABLE}: {KEY_RULE}")
+            raise CommandError(f"{KEY_VARIABLE}: {proxy.KEY_RULE}")
         self._environment = {**environment, "no_proxy": LOOPBACK, "NO_PROXY": LOOPBACK}
         self._stack, self._forked = stack, forked
         self._inner_urls: dict[str, str] = {}
@@ -101,16 +61,10 @@ class Deployment:
         """For the servers that start after it."""
         port, http_port, owner_port = (self.network.port() for _ in range(3))
         self.store_address = f"{LOOPBACK}:{port}"
-        master = self.launch(
-            [sys.executable, "-m", "mooncake.cli", f"--rpc_port={port}", f"--metrics_port={http_port}"],
-            http_port,
-        )
+        master_arguments = arguments.store_master_arguments(port, http_port)
+        master = self.launch([sys.executable, "-m", "mooncake.cli", *master_arguments], http_port)
         master.wait_until_ready()
-        shared = {
-            "master_server_address": self.store_address,
-            "metadata_server": "P2PHANDSHAKE",
-            "protocol": "tcp",
-        }
+        shared = arguments.store_client_config(self.store_address, "tcp")
         flags = shared | {"host": LOOPBACK, "port": owner_port, "global_segment_size": STORE_BYTES}
         command = [sys.executable, "-m", "mooncake.cli_client", *(f"--{k}={v}" for k, v in flags.items())]
         owner = self.launch(command, owner_port, MC_FORCE_TCP="1")
@@ -126,18 +80,19 @@ class Deployment:
         path.write_text(json.dumps(client))
         self._environment["MOONCAKE_CONFIG_PATH"] = str(path)
 
-    def start_router(
-        self, prefills: Sequence[Server], decodes: Sequence[Server], arguments: Sequence[str] = ()
-    ) -> Server:
+    def start_router(self, prefills: Sequence[Server], decodes: Sequence[Server]) -> Server:
         """With its proxy."""
-        port, front_port = self.network.port(), self.network.port()
-        module = ROUTER_WITH_KEY if self._api_key else ROUTER
-        command = [sys.executable, "-m", module, "--host", LOOPBACK, "--port", str(port)]
-        command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(self.network.port())]
-        command += ["--policy", "round_robin", "--worker-startup-check-interval", "1", *ROUTER_TIMEOUTS]
-        urls = ([self._inner_urls[server.url] for server in servers] for servers in (prefills, decodes))
-        router = self.launch([*command, *router_arguments(*urls), *arguments], port)
+        port, front_port, metrics_port = (self.network.port() for _ in range(3))
+        prefill, decode = ([self._inner_urls[x.url] for x in servers] for servers in (prefills, decodes))
+        urls: dict[Kind, list[str]] = {"prefill": prefill, "decode": decode}
+        router = self.launch_router(arguments.router_arguments(port, LOOPBACK, metrics_port, urls), port)
         return self.start_proxy(router, proxy.config(LOOPBACK, front_port, port, self._api_key), front_port)
+
+    def launch_router(self, flags: Sequence[str], port: int, **variables: str) -> Server:
+        has_key = self._api_key or KEY_VARIABLE in variables
+        command = [sys.executable, "-m", arguments.ROUTER_WITH_KEY if has_key else arguments.ROUTER, *flags]
+        command += ["--worker-startup-check-interval", "1"]
+        return self.launch(command, port, forked=False, **variables)
 
     def start_proxy(self, router: Server, config: str, port: int) -> Server:
         """Returns the router under the proxy's URL. `stop` then ends both."""
@@ -153,12 +108,12 @@ class Deployment:
         return replace(router, url=front.url)
 
     def _start_server(self, role: Role) -> Server:
-        port, arguments = self.network.port(), list(role.arguments)
-        if config := transfer_config(role.kind, role.settings, store=bool(self.store)):
-            arguments = ["--kv-transfer-config", json.dumps(config), *arguments]
+        port, flags = self.network.port(), list(role.arguments)
+        if config := arguments.transfer_config(role.kind, role.settings, store=bool(self.store)):
+            flags = ["--kv-transfer-config", json.dumps(config), *flags]
         if self._api_key:
-            arguments += ["--middleware", KEY_MIDDLEWARE]
-        command = serve_command(role.model or self.model, port, arguments)
+            flags += ["--middleware", arguments.KEY_MIDDLEWARE]
+        command = serve_command(role.model or self.model, port, flags)
         bootstrap = str(self.network.port())
         server = self.launch(command, port, forked=self._forked, VLLM_MOONCAKE_BOOTSTRAP_PORT=bootstrap)
         self._inner_urls[server.url] = f"http://{LOOPBACK}:{port}"

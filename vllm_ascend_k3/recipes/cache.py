@@ -11,7 +11,7 @@ from math import ceil
 
 from vllm_ascend_k3.checkpoint.headers import ITEMSIZE
 from vllm_ascend_k3.checkpoint.layout import is_kda_layer, mtp_layers, size
-from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.recipes.dspark import cached_numbers, is_gqa, sliding_layers
 from vllm_ascend_k3.recipes.schema import Options, Recipe, RecipeError, number_with_unit
 from vllm_ascend_k3.recipes.sizes import Sizes, errors_at

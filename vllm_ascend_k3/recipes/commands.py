@@ -8,17 +8,9 @@ from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.checkpoint.output_formats import MODELSLIM
-from vllm_ascend_k3.deploy import proxy
+from vllm_ascend_k3.deploy import arguments, proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
-from vllm_ascend_k3.deploy.topology import (
-    KEY_MIDDLEWARE,
-    LOADING_TIMEOUT_S,
-    ROUTER_TIMEOUTS,
-    ROUTER_WITH_KEY,
-    router_arguments,
-    transfer_config,
-)
 from vllm_ascend_k3.kv_transfer import CONNECTOR
 from vllm_ascend_k3.recipes import off_switch
 from vllm_ascend_k3.recipes.placement import Placed, Share, addresses, place
@@ -28,7 +20,7 @@ from vllm_ascend_k3.recipes.schema import MAX_PORT, Recipe, RecipeError
 FIRST_KV_PORT = 36000
 STORE_FILE = "k3-mooncake.json"  # The commands replace it, and a user may well have a mooncake.json.
 # With several engines, vLLM's API server gives up on them after ten minutes, and K3 has 1.4 TB to read.
-LOADING_TIMEOUT = {"VLLM_ENGINE_READY_TIMEOUT_S": str(LOADING_TIMEOUT_S)}
+LOADING_TIMEOUT = {"VLLM_ENGINE_READY_TIMEOUT_S": str(arguments.LOADING_TIMEOUT_S)}
 # As vllm-ascend's guide has it for prefill and decode servers.
 STEP_TIMEOUT = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "30000"}
 # To vLLM an empty list of domains allows them all. No URL has a colon in its host's name.
@@ -107,11 +99,12 @@ class _Renderer:
     def processes(self) -> Iterator[Process]:
         front = self.addresses[0]
         if self.store_port:
-            ports = [f"--rpc_port={self.store_port}", f"--metrics_port={self.next_port()}"]
-            yield Process(
-                "store", "the store's master", 0, front, self.store_port, ["mooncake_master", *ports]
-            )
-        urls: dict[str, list[str]] = {"prefill": [], "decode": [], "both": []}
+            command = [
+                "mooncake_master",
+                *arguments.store_master_arguments(self.store_port, self.next_port()),
+            ]
+            yield Process("store", "the store's master", 0, front, self.store_port, command)
+        urls: dict[arguments.Kind, list[str]] = {"prefill": [], "decode": [], "both": []}
         kv_port = FIRST_KV_PORT
         for server in self.servers:
             port = self.front_port if len(self.servers) == 1 else self.next_port()
@@ -122,16 +115,10 @@ class _Renderer:
         if len(self.servers) > 1:
             yield from self._entry(urls)
 
-    def _entry(self, urls: dict[str, list[str]]) -> Iterator[Process]:
-        """Whoever reaches the router can remove its servers, so it stays on loopback."""
+    def _entry(self, urls: dict[arguments.Kind, list[str]]) -> Iterator[Process]:
         front, metrics_port, port = self.addresses[0], self.next_port(), self.next_port()
-        command = ["python3", "-m", ROUTER_WITH_KEY] if self.key_environment else ["vllm-router"]
-        command += ["--host", LOOPBACK, "--port", str(port), "--policy", "round_robin"]
-        command += ["--prometheus-host", front, "--prometheus-port", str(metrics_port), *ROUTER_TIMEOUTS]
-        workers = urls["both"]
-        command += (
-            ["--worker-urls", *workers] if workers else router_arguments(urls["prefill"], urls["decode"])
-        )
+        command = ["python3", "-m", arguments.ROUTER_WITH_KEY] if self.key_environment else ["vllm-router"]
+        command += arguments.router_arguments(port, front, metrics_port, urls)
         yield Process("router", "the router", 0, front, port, command, self.key_environment)
         files = {proxy.CONFIG_FILE: proxy.config(front, self.front_port, port, self.recipe.api_key)}
         yield Process("proxy", "the proxy", 0, front, self.front_port, list(proxy.COMMAND), files=files)
@@ -173,7 +160,7 @@ class _Renderer:
             environment = (self._npu_environment(share) if self.on_npus else {}) | shared | role.environment
             command = ["vllm", "serve", recipe.model.path, *flags(where | options)]
             if self.key_environment and share is head:
-                command += ["--middleware", KEY_MIDDLEWARE]
+                command += ["--middleware", arguments.KEY_MIDDLEWARE]
                 environment |= self.key_environment
             files = self._store_files() if server.kind != "decode" else {}
             yield Process(
@@ -198,7 +185,8 @@ class _Renderer:
         settings = self.recipe.connector.model_dump(exclude={"peers"}, exclude_none=True)
         if self.recipe.chip == "a5" and not self._pages_agree():
             settings.setdefault("flash_mla", False)
-        if (config := transfer_config(server.kind, settings, store=bool(self.recipe.store))) is None:
+        config = arguments.transfer_config(server.kind, settings, store=bool(self.recipe.store))
+        if config is None:
             return {}
         if not self.on_npus:
             return {"kv_transfer_config": config}
@@ -227,12 +215,8 @@ class _Renderer:
     def _store_files(self) -> dict[str, str]:
         if not (self.store_port and self.recipe.store):
             return {}
-        client = {
-            "master_server_address": f"{self.addresses[0]}:{self.store_port}",
-            "metadata_server": "P2PHANDSHAKE",
-            "protocol": "ascend",
-            "global_segment_size": f"{self.recipe.store.gib_per_npu}GB",
-        }
+        client = arguments.store_client_config(f"{self.addresses[0]}:{self.store_port}", "ascend")
+        client["global_segment_size"] = f"{self.recipe.store.gib_per_npu}GB"
         return {STORE_FILE: json.dumps(client)}
 
     def _npu_environment(self, share: Share) -> dict[str, str]:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from vllm_ascend_k3.checkpoint.architecture import max_positions
-from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.recipes.cache import Cache
 from vllm_ascend_k3.recipes.schema import AUTO, CHIPS, GIB, Recipe, RecipeError
 from vllm_ascend_k3.recipes.sizes import Sizes

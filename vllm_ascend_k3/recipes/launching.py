@@ -1,6 +1,5 @@
 """Running all of a recipe's commands on this machine."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.server import VLLM, Server, free_port, launch
-from vllm_ascend_k3.deploy.topology import ROUTER, ROUTER_WITH_KEY, Deployment, deployed
+from vllm_ascend_k3.deploy.topology import Deployment, deployed
 from vllm_ascend_k3.recipes.commands import Process, processes
 from vllm_ascend_k3.recipes.schema import Recipe
 
@@ -55,11 +54,8 @@ def running(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Running]
 
 def _start_entry(site: Deployment, router: Process, front: Process) -> tuple[Server, Server]:
     assert router.port and front.port
-    module = ROUTER_WITH_KEY if ROUTER_WITH_KEY in router.command else ROUTER
-    arguments = ["--worker-startup-check-interval", "1", *router.command[router.command.index("--host") :]]
-    started = site.launch(
-        [sys.executable, "-m", module, *arguments], router.port, forked=False, **router.environment
-    )
+    flags = router.command[router.command.index("--host") :]
+    started = site.launch_router(flags, router.port, **router.environment)
     return started, site.start_proxy(started, front.files[proxy.CONFIG_FILE], front.port)
 
 

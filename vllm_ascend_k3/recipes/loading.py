@@ -11,8 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from vllm_ascend_k3 import envs
-from vllm_ascend_k3.deploy.proxy import KEY_PATTERN
-from vllm_ascend_k3.deploy.topology import KEY_RULE
+from vllm_ascend_k3.deploy.proxy import KEY_PATTERN, KEY_RULE
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.recipes import schema, serve_flags, yaml_text

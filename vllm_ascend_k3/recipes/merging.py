@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, get_args
 
-from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.recipes import schema, serve_flags
 from vllm_ascend_k3.recipes.schema import RecipeError, unknown
 from vllm_ascend_k3.recipes.yaml_text import Empty, Place

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.deploy.network import LOOPBACK
-from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.recipes.schema import Recipe, RecipeError
 
 MAX_NODES = 254

@@ -1,6 +1,5 @@
 """Runs a scaled-down recipe, and checks its outputs and that each of its features did its work."""
 
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from vllm_ascend_k3 import envs
-from vllm_ascend_k3.deploy.server import Server, serve
+from vllm_ascend_k3.deploy.server import Server, samples, serve
 from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
 from vllm_ascend_k3.recipes.fit import fit
 from vllm_ascend_k3.recipes.launching import Running, running
@@ -75,10 +74,8 @@ class Rehearsal:
             yield self._image()
         yield self._engines()
         for kind, found in fits.items():
-            info = dict(
-                re.findall(r'(\w+)="(.*?)"', _sample(self.deployment.servers[kind][0], "cache_config_info"))
-            )
-            allocated = float(info["kv_cache_max_concurrency"])
+            info, *_ = samples(self.deployment.servers[kind][0].text("/metrics"), "vllm:cache_config_info")
+            allocated = float(info.labels["kv_cache_max_concurrency"])
             finding = (
                 f"{found.requests:.2f} requests by `fit`, and {allocated:.2f} by vLLM, in {kind}'s cache"
             )
@@ -165,7 +162,3 @@ def rehearsal(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Rehear
 
 def _total(servers: list[Server], counter: str) -> float:
     return sum(server.metric(f"vllm:{counter}_total") for server in servers)
-
-
-def _sample(server: Server, name: str) -> str:
-    return next(line for line in server.text("/metrics").splitlines() if line.startswith(f"vllm:{name}{{"))

@@ -6,8 +6,8 @@ from typing import Any
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.quantize import quantize
 from vllm_ascend_k3.deploy.network import LOOPBACK
-from vllm_ascend_k3.fixtures import drafts
-from vllm_ascend_k3.fixtures.multimodal import TINY_K3, write_multimodal_checkpoint
+from vllm_ascend_k3.fixtures import MODEL, drafts
+from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.recipes.loading import validated
 from vllm_ascend_k3.recipes.placement import node_count, place
 from vllm_ascend_k3.recipes.schema import Recipe, Role
@@ -80,7 +80,7 @@ def _small_role(role: Role) -> dict[str, Any]:
 
 
 def _checkpoint(recipe: Recipe, folder: Path) -> Path:
-    text = TINY_K3
+    text = MODEL
     if recipe.draft and recipe.draft.kind == "mtp":
         text = drafts.with_mtp(text, folder / "with-mtp")
     source = Checkpoint(write_multimodal_checkpoint(folder / "with-tower", text))

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from vllm_ascend_k3 import envs
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
-from vllm_ascend_k3.deploy.topology import Kind
 from vllm_ascend_k3.errors import CommandError
 
 VERSION = 1

@@ -12,7 +12,7 @@ from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.folder import CONFIG
 from vllm_ascend_k3.checkpoint.layout import Config, Layout, Weight, size
 from vllm_ascend_k3.checkpoint.output_formats import MODELSLIM, describe
-from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.recipes import released
 from vllm_ascend_k3.recipes.dspark import read_draft
 from vllm_ascend_k3.recipes.merging import merged

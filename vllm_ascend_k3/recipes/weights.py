@@ -4,7 +4,7 @@ from vllm_ascend_k3.checkpoint.footprint import ROUTED_EXPERTS, VISION, Sharding
 from vllm_ascend_k3.checkpoint.headers import ITEMSIZE
 from vllm_ascend_k3.checkpoint.manifest import Manifest
 from vllm_ascend_k3.checkpoint.schemes.base import FLOATS, Field
-from vllm_ascend_k3.deploy.topology import Kind
+from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.recipes import dspark
 from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes, errors_at

@@ -11,7 +11,8 @@ import pytest
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench import model
-from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES
+from vllm_ascend_k3.bench.cases.work import Tensors
 from vllm_ascend_k3.bench.ops import measure, profile
 from vllm_ascend_k3.bench.ops.timing import Subject, time_case
 from vllm_ascend_k3.cli import main

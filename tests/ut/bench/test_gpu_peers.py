@@ -6,7 +6,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.ops.kda_case import relative_error
 from tests.support.ops.triton_backend import ON_GPU
-from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES
+from vllm_ascend_k3.bench.cases.work import Tensors
 from vllm_ascend_k3.bench.ops import compiled_peers, gpu_peers
 from vllm_ascend_k3.bench.ops.timing import Row
 from vllm_ascend_k3.cli import bench

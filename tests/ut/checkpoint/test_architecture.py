@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from vllm_ascend_k3.cli import main
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.recipes import released
 
 DSA = {"dsa_layers": [4], "index_topk": 2048, "index_head_dim": 128, "index_num_heads": 32}

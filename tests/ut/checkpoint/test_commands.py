@@ -18,7 +18,7 @@ from vllm_ascend_k3.checkpoint.formats import RELEASED
 from vllm_ascend_k3.checkpoint.headers import Header, Stored, create_file
 from vllm_ascend_k3.checkpoint.manifest import tensor_manifest
 from vllm_ascend_k3.checkpoint.output_formats import FORMATS
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 

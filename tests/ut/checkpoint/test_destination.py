@@ -11,7 +11,7 @@ import pytest
 from vllm_ascend_k3.checkpoint.destination import staged
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.headers import Stored
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 

@@ -9,7 +9,8 @@ from vllm.engine.arg_utils import EngineArgs
 from tests.support.random_k3 import write_checkpoint
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.quantize import quantize
-from vllm_ascend_k3.fixtures.multimodal import TINY_K3, write_multimodal_checkpoint
+from vllm_ascend_k3.fixtures import MODEL
+from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 
 QKV = "vision_tower.encoder.blocks.1.wqkv.weight"
 
@@ -60,7 +61,7 @@ def test_the_stand_in_overwrites_nothing_and_refuses_what_it_cannot_wrap(folder,
         write_multimodal_checkpoint(folder)
     with pytest.raises(ValueError, match="has a vision tower"):
         write_multimodal_checkpoint(tmp_path / "out", folder)
-    config = json.loads((TINY_K3 / "config.json").read_text())
+    config = json.loads((MODEL / "config.json").read_text())
     for fields, complaint in ({"vocab_size": 256}, "256 tokens, and chat needs 267"), ({}, "no .safetensors"):
         (tmp_path / "config.json").write_text(json.dumps(config | fields))
         with pytest.raises(ValueError, match=complaint):

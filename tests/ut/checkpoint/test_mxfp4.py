@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from tests.support.reference_formats import unpack_mxfp4
 from vllm_ascend_k3.checkpoint.schemes.mxfp4 import dequantize
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

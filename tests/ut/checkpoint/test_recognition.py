@@ -8,7 +8,7 @@ import pytest
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.formats import read_format
 from vllm_ascend_k3.checkpoint.schemes.base import PLAIN, Activations
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 
 LAYER = "language_model.model.layers.1"
 EXPERT = f"{LAYER}.block_sparse_moe.experts.0.w1"

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import psutil
 
+from vllm_ascend_k3.deploy.arguments import ROUTER_WITH_KEY
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.server import free_port, launch
-from vllm_ascend_k3.deploy.topology import ROUTER_WITH_KEY
 
 
 class OnlyHealth(BaseHTTPRequestHandler):

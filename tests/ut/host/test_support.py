@@ -1,4 +1,4 @@
-"""Refusals come from the config alone: these checkpoints have no weights."""
+"""What is unsupported shows in the config alone: these checkpoints have no weights."""
 
 import json
 import logging
@@ -8,9 +8,9 @@ import pytest
 from vllm.config import ProfilerConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.deploy.server import serve
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.fixtures.drafts import DSPARK_MLA
 from vllm_ascend_k3.platforms.host import support
 

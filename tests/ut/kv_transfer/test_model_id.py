@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.support.disaggregation import wait_for
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.kv_transfer import fingerprint as digests
 from vllm_ascend_k3.kv_transfer.model_id import keep_weights, model_id
 

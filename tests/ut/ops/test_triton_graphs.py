@@ -6,7 +6,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.ops.kda_case import relative_error
 from tests.support.ops.triton_backend import ON_GPU
-from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES
+from vllm_ascend_k3.bench.cases.work import Tensors
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 

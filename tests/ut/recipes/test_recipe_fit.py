@@ -8,7 +8,7 @@ import pytest
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.checkpoint.layout import target_layout
 from vllm_ascend_k3.cli import main
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
 from vllm_ascend_k3.recipes import loading, released
 from vllm_ascend_k3.recipes.fit import fit

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from vllm_ascend_k3.cli import main
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA, DSPARK_MLA
-from vllm_ascend_k3.fixtures.multimodal import TINY_K3
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.fit import fit
 from vllm_ascend_k3.recipes.scale_down import SMALL
@@ -45,7 +45,7 @@ def test_a_draft_may_give_more_tokens_than_it_was_trained_for(run, preset, draft
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize(("kind", "path"), [("gqa", DSPARK_GQA), ("mla", DSPARK_MLA)], ids=["gqa", "mla"])
 def test_a_miniature_has_room_for_a_cached_prefix_with_the_longest_draft(kind, path, tp):
-    model = {"path": str(TINY_K3), "format": "mxfp4"}
+    model = {"path": str(MODEL), "format": "mxfp4"}
     draft = {"kind": kind, "path": str(path), "tokens": 15}
     roles = {"both": {"tp": tp, "options": SMALL}}
     recipe = loading.validated({"chip": "host", "model": model, "draft": draft, "roles": roles})

@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from vllm_ascend_k3 import build_info, envs
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 from vllm_ascend_k3.ops import dispatch, policy
 from vllm_ascend_k3.ops.errors import NotLaunchedError

@@ -11,7 +11,8 @@ import torch
 
 from tests.support.ops.kda_case import Case, K, assert_close, int32, log_decay, offsets
 from vllm_ascend_k3 import twin
-from vllm_ascend_k3.bench.cases.ascendc import CASES, Tensors
+from vllm_ascend_k3.bench.cases.ascendc import CASES
+from vllm_ascend_k3.bench.cases.work import Tensors
 from vllm_ascend_k3.bench.ops import ascend_peers as timed_peer
 from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.twin import peer

@@ -8,7 +8,7 @@ import torch
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.bench import model
-from vllm_ascend_k3.bench.cases.ascendc import Case, Tensors, Work
+from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.ops.policy import backends_of
 

@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_ascend_k3.deploy.server import LOOPBACK, Server
+from vllm_ascend_k3.deploy.network import LOOPBACK
+from vllm_ascend_k3.deploy.server import Server
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,11 +11,10 @@ import aiohttp
 from pydantic import ValidationError
 from yarl import URL
 
+from vllm_ascend_k3.deploy.server import KEY_VARIABLE, samples
 from vllm_ascend_k3.diagnostics.compare.record import TOP_TOKENS, Completion, first_problem
 from vllm_ascend_k3.errors import CommandError
 
-# The server's own variable. OPENAI_API_KEY may hold a key that this server must not see.
-KEY_VARIABLE = "VLLM_API_KEY"
 _CONNECT_TIMEOUT_S = 10
 
 
@@ -73,9 +71,12 @@ class Client:
 
     async def prefix_cache_hits(self) -> int | None:
         """In tokens, since the server started. None if it does not say."""
-        _, text = await self._send("/metrics")
-        samples = re.findall(r"^vllm:prefix_cache_hits_total\{.*\} ([\d.e+]+)$", text, re.MULTILINE)
-        return round(sum(map(float, samples))) if samples else None
+        status, text = await self._send("/metrics")
+        try:
+            found = samples(text, "vllm:prefix_cache_hits_total") if status == 200 else []
+        except ValueError:  # A proxy may answer every path with a page of its own.
+            return None
+        return round(sum(sample.value for sample in found)) if found else None
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         status, text = await self._send(path, body)
@@ -130,6 +131,7 @@ def base_url(text: str) -> str:
 
 
 def _api_key() -> str:
+    """From the server's own variable. OPENAI_API_KEY may hold a key that this server must not see."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not key.isprintable():
         raise CommandError(f"{KEY_VARIABLE} holds a control character")
