@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from vllm_ascend_k3 import __version__
 from vllm_ascend_k3.cli import bench, checkpoint, compare, demo, doctor, recipe, selftest
 from vllm_ascend_k3.errors import CommandError
 
@@ -70,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog=PROGRAM, description="Kimi K3 on Ascend NPUs, with vLLM.")
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in SUBCOMMANDS.items():
         module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))

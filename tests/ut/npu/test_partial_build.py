@@ -28,7 +28,7 @@ def checkout(tmp_path, monkeypatch):
     for name in ("build_aclnn.sh", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     write(folder / "CMakeLists.txt", 'message(FATAL_ERROR "this compiler is too old for the twin")')
-    write(folder / "vllm_ascend_k3/__init__.py", "")
+    write(folder / "vllm_ascend_k3/__init__.py", '__version__ = "1.0"')
     write(folder / "vllm_ascend_k3/twin/__init__.py", "")
     shutil.copytree(ROOT / "csrc/launcher", folder / "csrc/launcher")
     shutil.copytree(ROOT / "csrc/twin/include/aclnn", tmp_path / "cann/include/aclnn")
