@@ -6,7 +6,7 @@ With --pinned, torch and transformers have the versions that vllm-ascend pins.
 import os
 import sys
 
-from tests.ascend import environment
+from tests.support.ascend import environment
 
 if len(sys.argv) < 2 or sys.argv[1] not in environment.CHIPS:
     sys.exit(__doc__)

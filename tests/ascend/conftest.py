@@ -3,14 +3,15 @@
     python -m tests.ascend a3 tests/ascend/test_mocked_npu.py -x
 
 Ask for the `ascend_platform` fixture, and import vllm_ascend inside the test. An operator of the device runs
-once `npu.libraries.DEFINITIONS` has it. `environment.variables` gives a server or a script the same mock.
+once `npu.libraries.DEFINITIONS` has it. The mock is in tests/support/ascend, where `environment.variables`
+gives a server or a script the same mock.
 """
 
 import json
 
 import pytest
 
-from tests.ascend import environment
+from tests.support.ascend import environment
 
 
 def pytest_ignore_collect(collection_path):
@@ -62,7 +63,7 @@ def worker_imports(ascend_platform):
     from vllm.model_executor.models import registry
 
     import vllm_ascend_k3.platforms.ascend.models  # noqa: F401
-    from tests.ascend.npu import libraries
+    from tests.support.ascend.npu import libraries
 
     libraries.schemas()
     ascend_platform.register_triton_kernel_overrides()
@@ -73,7 +74,7 @@ def worker_imports(ascend_platform):
 def tiny_k3(tmp_path_factory):
     """The demo model, in bfloat16."""
     from tests.support.formats import quantized
-    from vllm_ascend_k3.cli.demo import MODEL
+    from vllm_ascend_k3.fixtures import MODEL
 
     return quantized(MODEL, tmp_path_factory.mktemp("tiny") / "k3", "bf16")
 
@@ -85,3 +86,16 @@ def kimi_linear(tiny_k3, tmp_path_factory):
     config = json.loads((tiny_k3 / "config.json").read_text()) | {"attn_res_block_size": None}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+@pytest.fixture
+def no_plugins(chip):
+    """Its tests are sorted first. The imports spare each fork its own."""
+    import vllm.plugins
+    import vllm_ascend
+
+    vllm_ascend._ensure_global_patch()
+    import vllm_ascend.model_loader.netloader.netloader
+    import vllm_ascend.models.kimi_k3.kimi_k3
+
+    assert not vllm.plugins.plugins_loaded

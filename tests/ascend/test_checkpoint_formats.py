@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.ascend.npu import libraries
+from tests.support.ascend.npu import libraries
 from tests.support.formats import quantized
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.formats import DESCRIPTION, modelslim_scheme
 from vllm_ascend_k3.checkpoint.schemes.fp8 import Fp8Blocks
 from vllm_ascend_k3.checkpoint.schemes.w4a16 import Int4Groups
-from vllm_ascend_k3.cli.demo import MODEL
+from vllm_ascend_k3.fixtures import MODEL
 
 pytestmark = pytest.mark.chips("a3")  # None of this depends on the chip.
 EXPERTS = "model.layers.1.block_sparse_moe.experts"

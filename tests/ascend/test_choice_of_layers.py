@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.ascend.engine import AS_RELEASED, forked, loaded_worker, our_log
+from tests.support.ascend.engine import AS_RELEASED, forked, loaded_worker, our_log
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.ops.ascendc import twin
 
@@ -47,7 +47,7 @@ CASES = {
         {},
         {"kda": "up to 8 steps", "mla_prolog": "enable_kv_nz"},
     ),
-    "a prefill server with channel-first histories": (
+    "a prefill server with channel-first conv states": (
         {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_producer"}},
         {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"},
         {"kda": "is DS", "mla_prolog": "only prefills", "state_copy": "is DS"},
@@ -203,9 +203,9 @@ def test_a_named_layer_refuses_to_start_before_any_weight_is_read(tiny_k3):
 
 
 @forked
-def test_what_each_verdict_of_the_trial_costs_the_kda_layer(tiny_k3):
+def test_what_each_result_of_the_trial_costs_the_kda_layer(tiny_k3):
     from vllm_ascend_k3.platforms.ascend import backends, kda
-    from vllm_ascend_k3.platforms.ascend.trial.run import Verdict
+    from vllm_ascend_k3.platforms.ascend.trial.run import TrialResult
 
     worker = tried_but_not_installed(tiny_k3, "kda")
     config, layer = worker.vllm_config, worker.model_runner.model.model.layers[0].self_attn
@@ -213,13 +213,13 @@ def test_what_each_verdict_of_the_trial_costs_the_kda_layer(tiny_k3):
     for operator in ("chunk_kda_fwd", "causal_conv1d", "kda_decode", "rms_norm"):
         for status in ("failed", "unsupported"):
             layer.__class__ = stock
-            with patch.dict(backends.verdicts, {operator: Verdict(status, "ascendc", "the cause")}):
+            with patch.dict(backends.trial_results, {operator: TrialResult(status, "ascendc", "the cause")}):
                 outcome = kda.install(layer, config)
             keeps_prefill = status == "unsupported" and operator != "chunk_kda_fwd"
             assert type(layer) is (kda.ChunkDeltaAttention if keeps_prefill else stock)
             assert operator in outcome.reason and "the cause" in outcome.reason
 
-    failed = patch.dict(backends.verdicts, chunk_kda_fwd=Verdict("failed", reason="the cause"))
+    failed = patch.dict(backends.trial_results, chunk_kda_fwd=TrialResult("failed", reason="the cause"))
     os.environ["VLLM_ASCEND_K3_BACKEND"] = "ascendc"
     with failed, pytest.raises(ValueError, match=r"BACKEND=ascendc cannot be met: .*the cause"):
         kda.install(layer, config)

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 import torch
 
-from tests.ascend.environment import REAL_TORCH_NPU, ROOT, SITE
-from tests.ascend.npu import libraries
+from tests.support.ascend.environment import REAL_TORCH_NPU, ROOT, SITE
+from tests.support.ascend.npu import libraries
 from vllm_ascend_k3.ops.ascendc import aclnn
 
 pytestmark = pytest.mark.chips("a3")  # None of this depends on the chip.

@@ -5,8 +5,8 @@ import os
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.ascend import environment, serving
-from tests.ascend.engine import forked, loaded_worker
+from tests.support.ascend import environment, serving
+from tests.support.ascend.engine import forked, loaded_worker
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.platforms.host import launch_counts
 
@@ -49,11 +49,11 @@ def test_the_package_is_on_canns_path_when_it_starts_only_after_a_passed_trial(t
     npu_package.VENDOR_FOLDER = tmp_path
     os.environ["VLLM_ASCEND_K3_LAYERS"] = layers
     if layers:
-        npu_package.announce()  # As inherited from a parent.
+        npu_package.add_to_path()  # As inherited from a parent.
     seen = []
 
     def starting(function):
-        return lambda *args: seen.append(npu_package.is_announced()) or function(*args)
+        return lambda *args: seen.append(npu_package.is_on_path()) or function(*args)
 
     # Each of these starts CANN in the real torch_npu.
     for name in ("get_soc_version", "set_device", "current_device", "get_device_properties", "mem_get_info"):

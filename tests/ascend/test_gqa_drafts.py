@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.ascend.engine import AS_RELEASED, Engine, errors, forked
-from tests.ascend.npu.graph import Graph
-from tests.ascend.serving import MEAN_ERROR
 from tests.drafts.proposals import logit_gaps, watch_proposals
+from tests.support.ascend.engine import AS_RELEASED, TEXT, Engine, errors, forked
+from tests.support.ascend.npu.graph import Graph
+from tests.support.ascend.serving import MEAN_ERROR
 from tests.support.k3_reference import ReferenceK3
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
@@ -13,7 +13,6 @@ from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
-TEXT = b'The "if" statement is used for conditional execution. The "for" statement is used to iterate. '
 # Rounding to bfloat16 gives 0.001. A window that is off by one, or other hidden states, give 0.03 and more.
 MEAN_GAP = 0.01
 

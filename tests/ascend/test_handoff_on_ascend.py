@@ -15,13 +15,13 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.ascend.engine import OPTIONS, errors, our_log
+from tests.support.ascend.engine import OPTIONS, errors, our_log
 from tests.support.connector_overrides import assert_overrides
 from tests.support.disaggregation import fine_tuned, wait_for
 from tests.support.k3_reference import ReferenceK3
 from tests.support.random_k3 import TP16_MLA, write_checkpoint
+from vllm_ascend_k3.deploy.arguments import transfer_config
 from vllm_ascend_k3.deploy.network import private_network
-from vllm_ascend_k3.deploy.topology import transfer_config
 from vllm_ascend_k3.kv_transfer.reader import use_tcp
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
@@ -345,7 +345,7 @@ def test_the_store_is_shared_by_the_same_weights_and_a_failed_load_is_recomputed
 @pytest.mark.chips("a5")
 @forking
 def test_flash_mla_stays_on_and_its_pages_meet_no_others(start, tmp_path_factory):
-    from tests.ascend import flash_mla  # noqa: F401
+    from tests.support.ascend import flash_mla  # noqa: F401
 
     heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 8)
     mla = TP16_MLA | heads | {"hidden_size": 128, "q_lora_rank": 64}

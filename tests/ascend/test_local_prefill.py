@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ascend.engine import AS_RELEASED, OPTIONS, forked, loaded_worker, our_log
+from tests.support.ascend.engine import AS_RELEASED, OPTIONS, forked, loaded_worker, our_log
 from tests.support.formats import quantized
 from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA

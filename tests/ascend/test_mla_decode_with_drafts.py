@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from tests.ascend.engine import Engine, errors, forked
-from tests.ascend.npu.graph import Graph
-from tests.ascend.serving import MEAN_ERROR
-from tests.ascend.test_runner import TEXT, speculation
+from tests.support.ascend.engine import TEXT, Engine, errors, forked
+from tests.support.ascend.npu.graph import Graph
+from tests.support.ascend.serving import MEAN_ERROR
+from tests.support.ascend.speculation import speculation
 from tests.support.k3_reference import ReferenceK3
 from vllm_ascend_k3 import ops
 

@@ -6,8 +6,8 @@ from importlib import metadata
 import pytest
 import torch
 
-from tests.ascend import environment
-from tests.ascend.npu import libraries
+from tests.support.ascend import environment
+from tests.support.ascend.npu import libraries
 
 
 def test_vllm_runs_on_the_real_package_with_this_chips_profile(ascend_platform, chip):

@@ -1,4 +1,4 @@
-"""Each test fails if the private part of vllm-ascend that a seam leans on has moved."""
+"""Each test fails if the private part of vllm-ascend that a patch relies on has moved."""
 
 import inspect
 
@@ -38,4 +38,4 @@ def test_only_a_layers_own_subclass_takes_its_place():
     from vllm_ascend_k3.platforms.ascend import patches
 
     with pytest.raises(TypeError, match="WholeKdaCore does not extend Identity"):
-        patches.recast(torch.nn.Identity(), patches.WholeKdaCore)
+        patches.swap_class(torch.nn.Identity(), patches.WholeKdaCore)

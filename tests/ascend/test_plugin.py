@@ -7,38 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.ascend.engine import forked, our_log
+from tests.support.ascend.engine import forked, our_log
+from tests.support.ascend.startup import load_plugins
 
 pytestmark = [pytest.mark.chips("a3"), pytest.mark.usefixtures("no_plugins")]
-
-ARCHITECTURES = ("KimiLinearForCausalLM", "KimiK3ForCausalLM", "KimiK3MTPModel", "K3DSparkModel")
-
-
-@pytest.fixture
-def no_plugins(chip):
-    """`conftest` puts these tests first. The imports spare each fork its own."""
-    import vllm.plugins
-    import vllm_ascend
-
-    vllm_ascend._ensure_global_patch()
-    import vllm_ascend.model_loader.netloader.netloader
-    import vllm_ascend.models.kimi_k3.kimi_k3
-
-    assert not vllm.plugins.plugins_loaded
-
-
-def load_plugins(ours_first=False):
-    """Returns the modules that K3's architectures then point to."""
-    import vllm.plugins
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda function: function()
-    vllm.plugins.plugins_loaded = True
-    found = vllm.plugins.load_plugins_by_group("vllm.general_plugins")
-    assert {"ascend_k3", "ascend_model"} <= found.keys()
-    for name in sorted(found, key=lambda name: (name == "ascend_k3") != ours_first):
-        found[name]()
-    return {registry.ModelRegistry.models[name].module_name for name in ARCHITECTURES}
 
 
 def configure(model):

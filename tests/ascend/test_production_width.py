@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm
 
-from tests.ascend.engine import AS_RELEASED, Engine, errors, forked
-from tests.ascend.npu.attention import rotate
+from tests.support.ascend.engine import AS_RELEASED, Engine, errors, forked
+from tests.support.ascend.npu.attention import rotate
 from tests.support.formats import quantized
 from tests.support.k3_reference import ReferenceK3
 from tests.support.ops.prolog_case import QUERY_TOLERANCE, assert_rows_close

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ascend import environment
+from tests.support.ascend import environment
 
 
 @pytest.mark.parametrize("chip", environment.CHIPS)

@@ -1,16 +1,16 @@
 """Rendered commands under vllm-ascend's validators, and `fit` against what its worker allocates."""
 
 import json
-import os
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from tests.ascend import environment
-from tests.ascend.engine import forked, worker_of
-from tests.ascend.npu import device
+from tests.support.ascend import environment
+from tests.support.ascend.engine import forked, worker_of
+from tests.support.ascend.npu import device
+from tests.support.ascend.startup import config_of, serve_parser
 from tests.support.cache_scales import add_cache_scales
 from tests.support.formats import quantized
 from tests.support.full_size import DEPLOYMENTS, SHIPPED, label, on_this_machine
@@ -33,32 +33,9 @@ RECIPES = [
 ONE_NODE = {"model": {"experts": 224, "quarot": False}, "roles": {"both": {"dp": 1}}}
 
 
-def serve_parser():
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    ServeSubcommand().subparser_init((top := FlexibleArgumentParser()).add_subparsers(dest="subparser"))
-    return top
-
-
 @pytest.fixture(scope="module")
 def parser(worker_imports):
     return serve_parser()
-
-
-def config_of(process, parser):
-    """What `vllm serve` does before it starts anything."""
-    from vllm import AsyncEngineArgs
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.usage.usage_lib import UsageContext
-
-    os.environ.update(process.environment)
-    args = parser.parse_args(process.command[1:])
-    args.model = args.model_tag
-    ServeSubcommand().validate(args)
-    return AsyncEngineArgs.from_cli_args(args).create_engine_config(
-        UsageContext.OPENAI_API_SERVER, args.headless
-    )
 
 
 @pytest.mark.parametrize(("name", "point"), RECIPES, ids=label)

@@ -5,10 +5,9 @@ import os
 
 import pytest
 
-from tests.ascend import environment, serving
-from tests.ascend.engine import OPTIONS, forked, worker_of
-from tests.ascend.test_plugin import load_plugins, no_plugins  # noqa: F401
-from tests.ascend.test_recipes import config_of, serve_parser
+from tests.support.ascend import environment, serving
+from tests.support.ascend.engine import OPTIONS, forked, worker_of
+from tests.support.ascend.startup import config_of, load_plugins, serve_parser
 from tests.support.full_size import on_this_machine
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.recipes import loading

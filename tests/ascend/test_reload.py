@@ -5,14 +5,14 @@ import shutil
 import pytest
 import torch
 
-from tests.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker
-from tests.ascend.npu.graph import Graph
-from tests.ascend.serving import MEAN_ERROR
+from tests.support.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker
+from tests.support.ascend.npu.graph import Graph
+from tests.support.ascend.serving import MEAN_ERROR
 from tests.support.formats import quantized
 from tests.support.k3_reference import ReferenceK3
 from tests.support.reloading import scrambled
-from vllm_ascend_k3.cli.demo import MODEL, PROMPT
-from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.cli.demo import PROMPT
+from vllm_ascend_k3.fixtures import MODEL, drafts
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 
 pytestmark = pytest.mark.usefixtures("worker_imports")

@@ -6,20 +6,26 @@ from statistics import mean
 import pytest
 import torch
 
-from tests.ascend import environment
-from tests.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker, logprobs, our_log
-from tests.ascend.npu.graph import Graph
-from tests.ascend.npu.libraries import DEFINITIONS
-from tests.ascend.serving import MEAN_ERROR, PUBLISHED, compare_with_published
+from tests.support.ascend import environment
+from tests.support.ascend.engine import (
+    TEXT,
+    Engine,
+    errors,
+    forked,
+    loaded_worker,
+    logprobs,
+    our_log,
+)
+from tests.support.ascend.npu.graph import Graph
+from tests.support.ascend.npu.libraries import DEFINITIONS
+from tests.support.ascend.serving import MEAN_ERROR, PUBLISHED, compare_with_published
+from tests.support.ascend.speculation import speculation
 from tests.support.k3_reference import ReferenceK3
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.fixtures import drafts
-from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
 ON_THE_TWIN = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
-TEXT = b'The "if" statement is used for conditional execution. The "for" statement is used to iterate. '
 
 
 def assert_ours_ran(engine):
@@ -76,18 +82,6 @@ def test_the_router_and_the_decode_attention_in_triton(tiny_k3, layers):
     assert sorted(engine.log) == sorted(f"{name} of K3ForCausalLM: ours" for name in layers.split(","))
     assert {("moe_route", "triton"), ("mla_decode", "triton")} <= ops.launch_counts().keys()
     assert (("mla_prolog_v3", "ascendc") in ops.launch_counts()) == ("mla_prolog" in layers)
-
-
-def speculation(kind, tiny_k3, folder):
-    """The model, the engine's options, and the line that the draft adds to the log."""
-    if kind == "mtp":
-        text, name = drafts.with_mtp(tiny_k3, folder / "text"), "K3MTP"
-        config = {"method": "mtp", "num_speculative_tokens": 2}
-    else:
-        text, name = tiny_k3, "K3DSpark"
-        config = {"method": "dspark", "num_speculative_tokens": 5, "model": str(drafts.DSPARK_MLA)}
-    model = write_multimodal_checkpoint(folder / "k3", text)
-    return model, AS_RELEASED | {"speculative_config": config}, f"mla_prolog of {name}: ours"
 
 
 def generate_across_a_block(engine, reference):
@@ -178,7 +172,7 @@ def test_with_replay_only_the_prefill_is_ours(tiny_k3, tmp_path):
 
 START = """
 import os, sys
-from tests.ascend.engine import OPTIONS
+from tests.support.ascend.engine import OPTIONS
 from vllm import LLM, SamplingParams
 
 os.chdir(sys.argv[2])  # vllm-ascend writes a file there.

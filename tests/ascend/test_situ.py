@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.ascend.engine import forked, loaded_worker, our_log
-from tests.ascend.npu.libraries import DEFINITIONS
+from tests.support.ascend.engine import forked, loaded_worker, our_log
+from tests.support.ascend.npu.libraries import DEFINITIONS
 from tests.support.formats import quantized
 from vllm_ascend_k3 import ops
 

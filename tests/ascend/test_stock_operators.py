@@ -9,14 +9,14 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tests.ascend.engine import forked, loaded_worker
-from tests.ascend.npu.libraries import DEFINITIONS
+from tests.support.ascend.engine import forked, loaded_worker
+from tests.support.ascend.npu.libraries import DEFINITIONS
 from vllm_ascend_k3 import cli, npu_package, ops
 from vllm_ascend_k3.bench.cases import ascendc, triton
 from vllm_ascend_k3.bench.cases.work import Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.diagnostics.selftest import steps, stock
-from vllm_ascend_k3.diagnostics.selftest.verdict import Row, advise
+from vllm_ascend_k3.diagnostics.selftest.advice import Row, advise
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
 
 pytestmark = pytest.mark.usefixtures("ascend_platform")

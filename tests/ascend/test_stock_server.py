@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ascend import serving
+from tests.support.ascend import serving
 from vllm_ascend_k3.errors import CommandError
 
 PARSER = "--reasoning-parser=kimi_k3"  # As in the presets.

@@ -6,12 +6,11 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.test_features import MTP, speculate
 from tests.support.serving import running
+from tests.support.speculation import MTP, speculate
 from tests.support.speculators import speculators_draft
-from vllm_ascend_k3.cli.demo import MODEL
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.fixtures import MODEL, drafts
 
 
 def drop(folder, name):

@@ -1,26 +1,18 @@
 """Each feature against a plain run's outputs: on `torch` in float32, and on the twin in bfloat16."""
 
-import json
 import re
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 from tests.support.k3_reference import ReferenceK3
+from tests.support.prompts import PROMPTS, TEXT
 from tests.support.serving import CHECKS, check_endpoint, complete, complete_together, running
+from tests.support.speculation import GQA, MLA, MTP, speculate
 from tests.support.speculators import FULL, SLIDING, speculators_draft
-from vllm_ascend_k3.cli.demo import MODEL, PROMPT
-from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.cli.demo import PROMPT
+from vllm_ascend_k3.fixtures import MODEL, drafts
 
-
-def speculate(method, count, **options):
-    return f"--speculative-config={json.dumps({'method': method, 'num_speculative_tokens': count} | options)}"
-
-
-MTP = speculate("mtp", 2)
-GQA = speculate("dspark", 7, model=str(drafts.DSPARK_GQA))
-MLA = speculate("dspark", 5, model=str(drafts.DSPARK_MLA))
 DP2 = ["--data-parallel-size=2", "--api-server-count=1"]
 FEATURES = {
     "ngram": [speculate("ngram", 3, prompt_lookup_max=3)],
@@ -65,8 +57,6 @@ MATRIX = [
     for backend in BACKENDS
     if (feature, backend) != ("bfloat16-state", "torch")  # Such a state cannot be right to 1e-3.
 ]
-TEXT = "\n".join(topics.values())
-PROMPTS = [PROMPT, "T", *(TEXT[start : start + 60] for start in range(5000, 400000, 66000))]
 
 
 @pytest.fixture(scope="module")

@@ -26,14 +26,10 @@ from tests.support.disaggregation import (
     wait_for,
 )
 from tests.support.serving import check_endpoint, complete
-from vllm_ascend_k3.cli.demo import MODEL
+from tests.support.speculation import speculate
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.fixtures import MODEL, drafts
 from vllm_ascend_k3.platforms.host import launch_counts
-
-
-def speculate(method, count=3, **options):
-    return f"--speculative-config={json.dumps({'method': method, 'num_speculative_tokens': count} | options)}"
 
 
 def long(*values):
@@ -45,8 +41,8 @@ READERS = 2
 # No read and no lease here runs out of time, however loaded the machine is.
 SETTINGS = {"transfer_timeout": 120, "kv_lease_duration": 600, "num_workers": READERS}
 NOT_ITS_OFFER = "the offer is not the one that prefill made"
-GQA = speculate("dspark", model=str(drafts.DSPARK_GQA))
-MLA = speculate("dspark", model=str(drafts.DSPARK_MLA))
+GQA = speculate("dspark", 3, model=str(drafts.DSPARK_GQA))
+MLA = speculate("dspark", 3, model=str(drafts.DSPARK_MLA))
 ARGUMENTS = {
     "tp1": [],
     "tp2": ["-tp=2"],
@@ -54,7 +50,7 @@ ARGUMENTS = {
     "tp2-mla-replay": ["-tp=2", MLA, "--use-replayssm"],
     "gqa": [GQA],
     "tp2-gqa": ["-tp=2", GQA],
-    "ngram-replay": [speculate("ngram"), "--use-replayssm"],
+    "ngram-replay": [speculate("ngram", 3), "--use-replayssm"],
     "mtp": [speculate("mtp", 2)],
     "uncached": ["--no-enable-prefix-caching"],
 }

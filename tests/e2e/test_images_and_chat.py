@@ -10,16 +10,16 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.e2e.test_features import GQA, MLA, MTP
 from tests.support.chatting import chat, user
 from tests.support.k3_reference import ReferenceK3
 from tests.support.serving import complete, running
+from tests.support.speculation import GQA, MLA, MTP
 from tests.support.vision_reference import ReferenceVision
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.fixtures.drafts import with_mtp
 from vllm_ascend_k3.fixtures.multimodal import (
     SERVE_ARGUMENTS,
     SPECIAL_TOKENS,
-    TINY_K3,
     random_image,
     write_multimodal_checkpoint,
 )
@@ -70,7 +70,7 @@ REPLY = (
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    text = with_mtp(TINY_K3, tmp_path_factory.mktemp("text"))
+    text = with_mtp(MODEL, tmp_path_factory.mktemp("text"))
     return write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"), text)
 
 
@@ -90,7 +90,7 @@ def client(server):
 @pytest.fixture(scope="module")
 def error(folder):
     """The largest distance of a reply's log probabilities from the float64 model's."""
-    vision, text = ReferenceVision(folder), ReferenceK3(TINY_K3)
+    vision, text = ReferenceVision(folder), ReferenceK3(MODEL)
     return lambda completion, *images: vision.errors(completion, text, images).max()
 
 
@@ -186,7 +186,7 @@ def test_requests_with_several_images_or_none_share_steps(server, error):
 def test_text_alone_is_the_text_model_s(server):
     completion = complete(server, 'The "if" statement is used for', 16, prompt_logprobs=0)
     assert completion.text == " conditional exe"
-    assert completion.errors(ReferenceK3(TINY_K3)).max() < 1e-3
+    assert completion.errors(ReferenceK3(MODEL)).max() < 1e-3
 
 
 def test_markers_in_a_user_s_text_stay_text(server, error):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.e2e.test_features import speculate
 from tests.support.random_serving import deploy, tokens
 from tests.support.serving import complete, complete_together
+from tests.support.speculation import speculate
 
 BLOCK, UNIT = 128, 32
 ARGUMENTS = ["--worker-cls=tests.support.hostile_worker.HostileWorker", "--max-num-batched-tokens=300"]

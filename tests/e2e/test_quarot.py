@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.test_features import PROMPTS
 from tests.support.chatting import chat
 from tests.support.formats import quantized
+from tests.support.prompts import PROMPTS
 from tests.support.serving import complete, complete_together, running
-from vllm_ascend_k3.cli.demo import MODEL, PROMPT
-from vllm_ascend_k3.fixtures import drafts
+from vllm_ascend_k3.cli.demo import PROMPT
+from vllm_ascend_k3.fixtures import MODEL, drafts
 from vllm_ascend_k3.fixtures.multimodal import SERVE_ARGUMENTS, random_image, write_multimodal_checkpoint
 
 DRAFTS = {

@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.e2e.test_features import GQA, MLA, TEXT
+from tests.support.prompts import TEXT
 from tests.support.serving import complete, running
-from vllm_ascend_k3.cli.demo import MODEL
+from tests.support.speculation import GQA, MLA
+from vllm_ascend_k3.fixtures import MODEL
 
 pytestmark = pytest.mark.long
 

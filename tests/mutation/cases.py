@@ -7,12 +7,10 @@ from functools import partial
 
 import torch
 
-from tests.support.ops import prolog_case
+from tests.support.ops import conv_case, prolog_case
+from tests.support.ops.decode_case import Layer
 from tests.support.ops.kda_case import Case, int32, offsets
-from tests.support.ops.situ_case import K3, activations
-from tests.ut.ops import test_causal_conv1d
-from tests.ut.ops.test_dequant_situ_quant import accumulators
-from tests.ut.ops.test_kda_decode import Layer
+from tests.support.ops.situ_case import K3, accumulators, activations
 from vllm_ascend_k3 import ops
 
 
@@ -63,7 +61,7 @@ def decode(lengths, heads, slots=None, accepted=None, **options):
 
 def conv(lengths, channels):
     count = len(lengths)
-    x, weight, pool = test_causal_conv1d.inputs(sum(lengths) + 2, channels, 2 * count)
+    x, weight, pool = conv_case.inputs(sum(lengths) + 2, channels, 2 * count)
     slots = int32([-1 if i % 5 == 4 else i for i in range(count)])
     options = dict(
         has_initial_state=torch.arange(count) % 2 == 0,

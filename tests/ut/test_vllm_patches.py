@@ -1,4 +1,4 @@
-"""Each test fails if the private part of vLLM that a seam leans on has moved."""
+"""Each test fails if the private part of vLLM that a patch relies on has moved."""
 
 import inspect
 import time

@@ -63,3 +63,12 @@ def assert_mx(result, values, dtype=torch.float8_e4m3fn):
     low, high = ((size / 2 ** exponent[..., None]).clamp(max=largest).to(dtype).double() for size in sizes)
     got = mx_blocks(y.double()) * torch.where(blocks < 0, -1, 1)
     assert ((low <= got) & (got <= high)).all()
+
+
+def accumulators(rows, width, groups=1):
+    x = (randn(rows, 2 * width) * 3000).int()
+    return x, dict(
+        weight_scale=randn(groups, 2 * width, seed=1) * 0.01,
+        activation_scale=randn(rows, seed=2).abs() * 0.3 + 0.01,
+        bias=randn(groups, 2 * width, seed=3) * 0.1,
+    )

@@ -227,12 +227,12 @@ def test_inspect_counts_a_rank_s_bytes(command, stored):
     copied = re.compile(r"norm\.|_res_proj|_a_proj|moe\.gate\.|routed_expert_")
     whole = sum(size for name, size in tensors.items() if copied.search(name))
     experts = sum(size for name, size in tensors.items() if ".experts." in name)
-    cut = sum(tensors.values()) - whole - experts
+    sharded = sum(tensors.values()) - whole - experts
     for arguments, expected in (
-        ([], whole + cut + experts),
-        (["--tp=2"], whole + (cut + experts) // 2),
-        (["--tp=2", "--ep=2"], whole + cut // 2 + experts * 3 // 5),
-        (["--ep=4"], whole + cut + experts * 2 // 5),
+        ([], whole + sharded + experts),
+        (["--tp=2"], whole + (sharded + experts) // 2),
+        (["--tp=2", "--ep=2"], whole + sharded // 2 + experts * 3 // 5),
+        (["--ep=4"], whole + sharded + experts * 2 // 5),
     ):
         assert per_rank(command("inspect", folder, *arguments)[1]) == expected
     assert "does not divide" in command("inspect", folder, "--tp=3")[2]

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as autoregressive
 
-from tests.ut.host.test_runner_kernels import CPU, REQUESTS, VOCAB, bounds, ints, random_ints
+from tests.support.step_inputs import CPU, REQUESTS, VOCAB, bounds, ints, random_ints
 from vllm_ascend_k3.platforms.host.kernels.verify import accept_drafts
 
 K, MAX_LENGTH, TOKENS = 3, 24, 40

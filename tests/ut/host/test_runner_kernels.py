@@ -3,8 +3,6 @@
 Both are reached through vLLM's own callers, so a changed name or argument fails here.
 """
 
-from itertools import accumulate
-
 import pytest
 import torch
 from vllm.model_executor.layers.rotary_embedding import packed_qk_rope
@@ -14,22 +12,8 @@ from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p, penalties, prompt_logprob
 
+from tests.support.step_inputs import CPU, REQUESTS, VOCAB, bounds, ints, random_ints
 from vllm_ascend_k3.platforms.host.kernels import REPLACEMENTS
-
-CPU = torch.device("cpu")
-REQUESTS, VOCAB = 6, 70
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def bounds(*lengths):
-    return ints(0, *accumulate(lengths))
-
-
-def random_ints(high, *shape, dtype=torch.int32):
-    return torch.randint(high, shape, dtype=dtype)
 
 
 def test_a_step_s_tokens(compare):

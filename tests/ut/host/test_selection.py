@@ -16,10 +16,10 @@ HOST = "vllm_ascend_k3.platforms.host.platform.HostPlatform"
 
 @pytest.fixture(autouse=True)
 def machine_without_a_device(monkeypatch):
-    def broken_probe():
+    def broken_plugin():
         raise OSError("no driver")
 
-    monkeypatch.setattr(vllm.platforms, "builtin_platform_plugins", {"a": lambda: None, "b": broken_probe})
+    monkeypatch.setattr(vllm.platforms, "builtin_platform_plugins", {"a": lambda: None, "b": broken_plugin})
     with patch.dict(os.environ):
         os.environ.pop(envs.PLATFORM, None)
         yield

@@ -13,7 +13,7 @@ from vllm_ascend_k3.deploy.network import private_network
 @pytest.fixture(scope="module")
 def reads():
     with private_network() as network:
-        command = [sys.executable, Path(__file__).with_name("reads.py")]
+        command = [sys.executable, Path(__file__).parents[2] / "support/scripts/mooncake_reads.py"]
         quiet = os.environ | {"MC_LOG_LEVEL": "WARNING"}
         return json.loads(subprocess.check_output(command, env=quiet, preexec_fn=network.enter, timeout=300))
 

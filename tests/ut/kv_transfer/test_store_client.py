@@ -13,7 +13,7 @@ from vllm_ascend_k3.kv_transfer import store_client
 
 def test_a_frozen_store_writes_nothing_once_the_load_has_failed():
     with private_network() as network:
-        command = [sys.executable, Path(__file__).with_name("loads.py")]
+        command = [sys.executable, Path(__file__).parents[2] / "support/scripts/store_loads.py"]
         quiet = os.environ | {"MC_LOG_LEVEL": "WARNING", "VLLM_LOGGING_LEVEL": "ERROR"}
         seen = json.loads(subprocess.check_output(command, env=quiet, preexec_fn=network.enter, timeout=300))
     whole = [1000, True]

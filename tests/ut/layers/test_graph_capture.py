@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.ut.layers.test_kda_core import DIM, HEADS, int32, projections
+from tests.support.kda_projections import DIM, HEADS, projections
+from tests.support.ops.kda_case import int32
 from vllm_ascend_k3.layers.kda import KdaCore
 from vllm_ascend_k3.layers.kda_step import Decodes, KdaStep
 from vllm_ascend_k3.layers.state_copy import StateCopy

@@ -6,10 +6,12 @@ from itertools import accumulate
 import pytest
 import torch
 
+from tests.support.kda_projections import DIM, HEADS, projections
+from tests.support.ops.kda_case import int32
 from vllm_ascend_k3.layers.kda import KdaCore
 from vllm_ascend_k3.layers.kda_step import Decodes, KdaStep, Prefills
 
-HEADS, DIM, SLOTS = 3, 128, 8
+SLOTS = 8
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
@@ -30,17 +32,6 @@ def core(dtype):
         conv_pool=torch.randn(SLOTS, 3, 3 * HEADS * DIM).to(dtype),
         state_pool=torch.randn(SLOTS, HEADS, DIM, DIM),
     )
-
-
-def projections(tokens, dtype):
-    """qkv, the gate, beta and the output gate as views of one matmul's output."""
-    widths = [3 * HEADS * DIM, HEADS * DIM, HEADS, HEADS * DIM, 13]
-    qkv, gate, beta, output_gate, _ = torch.randn(tokens, sum(widths)).to(dtype).split(widths, 1)
-    return qkv, gate.unflatten(1, (HEADS, DIM)), beta, output_gate.unflatten(1, (HEADS, DIM))
-
-
-def int32(values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def prefills_of(rows):

@@ -9,8 +9,8 @@ from vllm.v1.worker.gpu.attn_utils import build_attn_metadata
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
 from vllm.v1.worker.utils import AttentionGroup
 
-from tests.ut.layers.test_kda_core import int32
-from vllm_ascend_k3.cli.demo import MODEL
+from tests.support.ops.kda_case import int32
+from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.platforms.host.models.kda_metadata import KdaBackend
 
 

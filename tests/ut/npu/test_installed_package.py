@@ -189,4 +189,4 @@ def test_what_needs_an_absent_twin_says_how_to_get_it(monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="the twin is not built: run `pip install -v"):
         dispatch.choose("kda_layout_swap12", "cpu", None)
     with pytest.raises(CommandError, match="the twin is not built"):
-        twin.last_tally()
+        twin.open_runtime()

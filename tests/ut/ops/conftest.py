@@ -2,25 +2,13 @@ import pytest
 import torch
 
 from tests.support.ops import triton_backend
-from vllm_ascend_k3.ops.triton import settings
+from tests.support.ops.backends import select
 
 # An NPU's tile sizes, in the interpreter.
 NPU_TILES = pytest.param(
     "triton-npu",
     marks=[pytest.mark.long, pytest.mark.skipif(triton_backend.ON_GPU, reason="needs TRITON_INTERPRET=1")],
 )
-
-
-def select(monkeypatch, name):
-    backend, _, soc = name.partition("-")
-    monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", backend)
-    if name == "triton-npu":
-        monkeypatch.setattr(settings, "INTERPRETER", settings.NPU)
-    else:
-        monkeypatch.setenv("VLLM_ASCEND_K3_SOC", soc)
-    if backend == "triton" and triton_backend.ON_GPU:
-        triton_backend.launch_on_gpu(monkeypatch)
-    return name
 
 
 def pytest_collection_modifyitems(items):

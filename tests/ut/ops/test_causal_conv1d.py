@@ -2,23 +2,10 @@ from itertools import pairwise
 
 import pytest
 import torch
-import torch.nn.functional as F
 
+from tests.support.ops.conv_case import definition, inputs
 from tests.support.ops.kda_case import int32, offsets
 from vllm_ascend_k3 import ops
-
-
-def definition(tape, weight):
-    """Of a sequence that follows its history on `tape`."""
-    return F.silu(F.conv1d(tape.double().T, weight.double().T[:, None], groups=tape.shape[1]).T)
-
-
-def inputs(tokens, channels, slots, taps=4, dtype=torch.bfloat16):
-    """Views, with a spare row in each slot and NaN between the rows of x."""
-    torch.manual_seed(0)
-    x = torch.full((tokens, channels + 7), torch.nan, dtype=dtype)[:, 3:-4].normal_()
-    pool = torch.randn(slots, taps + 2, channels + 5).to(dtype)[:, 1:-1, 5:]
-    return x, torch.randn(taps, channels), pool
 
 
 def assert_rounded(got, want):
@@ -26,7 +13,7 @@ def assert_rounded(got, want):
 
 
 @pytest.mark.parametrize("channels", [64, 384, 2304])
-def test_ragged_sequences_with_histories_and_checkpoints(backend, channels):
+def test_ragged_sequences_with_conv_states_and_checkpoints(backend, channels):
     lengths = [1, 2, 3, 0, 32, 33, 5, 100, 1, 70]
     slots = [4, 2, 9, 10, 1, 7, 0, 3, 5, -1]
     resumes = [True, False, True, False, True, False, True, True, False, True]
@@ -64,7 +51,7 @@ def test_nan_and_huge_values_stay_where_they_are(backend):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
-def test_histories_whose_channels_lie_apart(backend):
+def test_conv_states_whose_channels_lie_apart(backend):
     x, weight, pool = inputs(70, 128, 2, taps=3, dtype=torch.float32)
     pool = pool.mT.contiguous().mT
     want = definition(torch.cat([pool[1, :2], x]), weight)

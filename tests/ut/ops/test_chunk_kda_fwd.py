@@ -7,8 +7,8 @@ import torch
 
 from tests.support.ops import triton_backend
 from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops.pipe_counts import last_pipe_counts
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops.ascendc import twin
 
 
 @pytest.mark.parametrize("layout", ["BSND", "BNSD", "TND", "NTD"])
@@ -90,7 +90,7 @@ def test_the_products_run_on_the_cube(twin_backend, form):
     work = []
     for tokens in (64, 128):
         Case.random(tokens, 1, form).chunked()
-        work.append(twin.last_tally())
+        work.append(last_pipe_counts())
     assert work[1]["M"].instructions == 2 * work[0]["M"].instructions > 0
     one_pass_per_token = 64 * 128 * K * 4
     assert work[1]["V"].bytes_written - work[0]["V"].bytes_written < one_pass_per_token

@@ -5,10 +5,10 @@ from tests.support.ops.situ_case import (
     FLOOR,
     K3,
     TOLERANCE,
+    accumulators,
     activations,
     assert_int8,
     every_bfloat16,
-    randn,
     situ,
 )
 from vllm_ascend_k3 import ops
@@ -19,15 +19,6 @@ SHAPES = [
     (1, 1), (10000, 3), (70, 33), (300, 64), (200, 100), (2400, 384), (130, 2112), (330, 3072),
     (3, 3073), (2, 6144), (70, 6145), (2, 33792),
 ]  # fmt: skip
-
-
-def accumulators(rows, width, groups=1):
-    x = (randn(rows, 2 * width) * 3000).int()
-    return x, dict(
-        weight_scale=randn(groups, 2 * width, seed=1) * 0.01,
-        activation_scale=randn(rows, seed=2).abs() * 0.3 + 0.01,
-        bias=randn(groups, 2 * width, seed=3) * 0.1,
-    )
 
 
 def dequantized(x, counts, weight_scale, activation_scale, bias=None):

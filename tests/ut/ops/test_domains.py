@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.support.ops import argument_cases
+from tests.support.ops.backends import select
 from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
 from tests.support.ops.situ_case import assert_int8, situ
-from tests.ut.ops.conftest import select
 from vllm_ascend_k3 import ops
 
 KERNELS = ["ascendc-a3", "ascendc-a5", "triton"]

@@ -1,73 +1,10 @@
 """The fused decode step against the layer's float64 definition, over several steps."""
 
-from dataclasses import replace
-
 import pytest
 import torch
-import torch.nn.functional as F
 
-from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
-from tests.ut.ops.test_causal_conv1d import definition as convolve
-from vllm_ascend_k3 import ops
-
-EPSILON = 1e-5
-
-
-class Layer:
-    def __init__(self, heads, slots, steps=1, replay=False, form="bounded", dtype=torch.float32):
-        self.case = Case.random(1, heads, form)
-        self.heads, self.width = heads, heads * K
-        self.conv_weight, self.norm_weight = 0.5 * torch.randn(4, 3 * self.width), torch.randn(K)
-        # Slots are strided, and all that no step has written is NaN.
-        self.histories = torch.full((slots, steps + 3, 3 * self.width), torch.nan).bfloat16()[:, 1:]
-        self.histories[:, :3].normal_()
-        self.states = self.case.states(2 * slots, dtype)[::2]
-        self.records = torch.full((slots, heads, 4, steps, K), torch.nan)[:, :, 1:] if replay else None
-
-    def project(self, tokens):
-        return torch.randn(tokens, 5 * self.width + self.heads + 3).bfloat16()
-
-    def split(self, projected):
-        qkv, output_gate, gate, beta, _ = projected.split(
-            [3 * self.width, self.width, self.width, self.heads, 3], 1
-        )
-        return qkv, gate.unflatten(1, (-1, K)), beta, output_gate.unflatten(1, (-1, K))
-
-    def arguments(self, projected, lengths, slots):
-        weights = (self.conv_weight, self.norm_weight, self.case.A_log, self.case.dt_bias)
-        return *self.split(projected), *weights, self.histories, self.states, offsets(lengths), int32(slots)
-
-    def decode(self, projected, lengths, slots, accepted=None, **options):
-        return ops.npu_kda_decode(
-            *self.arguments(projected, lengths, slots),
-            num_accepted_tokens=None if accepted is None else int32(accepted),
-            record_pool=self.records,
-            lower_bound=-5.0 if self.case.form == "bounded" else None,
-            **dict(epsilon=EPSILON) | options,
-        )
-
-    def pools(self):
-        return [x.clone() for x in (self.histories, self.states, self.records) if x is not None]
-
-
-class Request:
-    """The definition: a history and a state, which only accepted tokens enter."""
-
-    def __init__(self, layer, slot):
-        self.layer, self.history, self.state = (
-            layer,
-            layer.histories[slot, :3].clone(),
-            layer.states[slot].clone(),
-        )
-
-    def step(self, projected, accepted):
-        qkv, gate, beta, output_gate = self.layer.split(projected)
-        tape = torch.cat([self.history, qkv])
-        q, k, v = convolve(tape, self.layer.conv_weight).unflatten(1, (3, -1, K)).unbind(1)
-        case = replace(self.layer.case, q=q, k=k, v=v, g=gate, beta=beta)
-        o, _ = case.definition(self.state)
-        self.history, self.state = tape[accepted : accepted + 3], case[:accepted].definition(self.state)[1]
-        return F.rms_norm(o, (K,), self.layer.norm_weight.double(), EPSILON) * output_gate.double().sigmoid()
+from tests.support.ops.decode_case import Layer, Request
+from tests.support.ops.kda_case import assert_close
 
 
 def assert_unchanged(layer, before):
@@ -87,7 +24,7 @@ def test_plain_decoding(backend, form, dtype, heads, sequences):
         for n, (request, slot) in enumerate(zip(requests, slots, strict=True)):
             assert_close(out[n : n + 1], request.step(projected[n : n + 1], 1))
             assert_close(layer.states[slot], request.state)
-            assert torch.equal(layer.histories[slot], request.history)
+            assert torch.equal(layer.conv_states[slot], request.conv_state)
 
 
 @pytest.mark.parametrize("replay", [False, True])
@@ -124,7 +61,7 @@ def test_drafts_with_every_accepted_count(backend, replay, heads, dtype):
 @pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
 def test_three_steps_in_a_pool_whose_channels_lie_apart(backend, replay):
     layer = Layer(2, 3, 3, replay)
-    layer.histories = layer.histories.mT.contiguous().mT
+    layer.conv_states = layer.conv_states.mT.contiguous().mT
     request, slots, projected = Request(layer, 1), [1] if replay else [[1, 2, 0]], layer.project(5)
     assert_close(layer.decode(projected[:3], [3], slots), request.step(projected[:3], 2))
     assert_close(layer.decode(projected[3:], [2], slots, [2]), request.step(projected[3:], 2))
@@ -148,7 +85,7 @@ def test_a_step_without_tokens_commits_the_records(backend):
     request.step(projected[:4], 3)
     assert not layer.decode(projected[:1], [0], [1], [3]).any()
     assert_close(layer.states[1], request.state)
-    assert torch.equal(layer.histories[1, :3], request.history)
+    assert torch.equal(layer.conv_states[1, :3], request.conv_state)
     assert_close(layer.decode(projected[4:], [1], [1], [0]), request.step(projected[4:], 1))
 
 
@@ -162,11 +99,11 @@ def test_records_in_slots_of_their_own_can_be_folded_into_two_states(backend):
 
     assert_close(layer.decode(projected, [4], [[4, 0]], null_slot=0), long.step(projected, 4))
     short.step(projected, 2)
-    layer.states[3], layer.histories[3] = layer.states[4], layer.histories[4]
+    layer.states[3], layer.conv_states[3] = layer.states[4], layer.conv_states[4]
     layer.decode(projected[:1], [0, 0], [[3, 0], [4, 0]], [2, 4], null_slot=0)
     for request, slot in ((short, 3), (long, 4)):
         assert_close(layer.states[slot], request.state)
-        assert torch.equal(layer.histories[slot, :3], request.history)
+        assert torch.equal(layer.conv_states[slot, :3], request.conv_state)
 
 
 @pytest.mark.parametrize("replay", [False, True])
@@ -221,7 +158,7 @@ def test_bad_arguments(slots, options, message):
 @pytest.mark.parametrize("replay", [False, True])
 def test_opcheck(backend, replay):
     layer = Layer(1, 2, 2, replay)
-    layer.histories = layer.histories.nan_to_num()
+    layer.conv_states = layer.conv_states.nan_to_num()
     arguments = layer.arguments(layer.project(2), [2], [1] if replay else [[1, 0]])
     options = dict(record_pool=layer.records.nan_to_num()) if replay else {}
     results = torch.library.opcheck(torch.ops.vllm_ascend_k3.npu_kda_decode, arguments, options)

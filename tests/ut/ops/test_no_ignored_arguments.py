@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.ops import argument_cases
-from tests.ut.ops.conftest import select
+from tests.support.ops.backends import select
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import policy
 

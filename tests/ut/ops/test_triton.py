@@ -13,9 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.ops.decode_case import Layer, Request
 from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
 from tests.support.ops.triton_backend import ON_GPU
-from tests.ut.ops.test_kda_decode import Layer, Request
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import dispatch
 from vllm_ascend_k3.ops.errors import NotLaunchedError

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.exact import assert_same, every
 from vllm_ascend_k3 import twin
 
 TILE = 8192
@@ -28,14 +29,6 @@ def run(name, x, y=None, dtype=None, instruction=0, soc="a3"):
 
 def compute(instruction, x, y=None, soc="a3"):
     return run(f"in_{NAMES[x.dtype]}", x, y, instruction=INSTRUCTIONS.index(instruction), soc=soc)
-
-
-def every(dtype):
-    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-
-
-def assert_same(got, want):
-    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ut.twin.test_arithmetic import assert_same, every
+from tests.support.exact import assert_same, every
 from vllm_ascend_k3 import twin
 
 STEPS = [

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from tests.ascend.npu.libraries import define
+from tests.support.ascend.npu.libraries import define
 
 # `sparse_mode`. Under both masks the last query stands at the last key.
 UNMASKED, CAUSAL, BAND = 0, 3, 4

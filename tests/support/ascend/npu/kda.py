@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import silu
 
-from tests.ascend.npu.libraries import define
+from tests.support.ascend.npu.libraries import define
 
 
 def _sequences(offsets, slots, null_slot=-1):
@@ -14,8 +14,8 @@ def _sequences(offsets, slots, null_slot=-1):
             yield row, slice(start, end), slot
 
 
-def _convolve(history, x, weight):
-    signal = torch.cat([history, x])
+def _convolve(conv_state, x, weight):
+    signal = torch.cat([conv_state, x])
     return silu((signal.float().unfold(0, len(weight), 1) * weight.float().T).sum(-1)), signal
 
 
@@ -23,9 +23,9 @@ def _convolve(history, x, weight):
 def convolve_prompts(x, weight, bias, *, conv_states, query_start_loc, cache_indices, null_block_id, **more):
     out, kept = torch.zeros_like(x), len(weight) - 1
     for row, tokens, slot in _sequences(query_start_loc, cache_indices, null_block_id):
-        history = conv_states[slot, :kept]
-        history = history if more["has_initial_state"][row] else torch.zeros_like(history)
-        out[tokens], signal = _convolve(history, x[tokens], weight)
+        conv_state = conv_states[slot, :kept]
+        conv_state = conv_state if more["has_initial_state"][row] else torch.zeros_like(conv_state)
+        out[tokens], signal = _convolve(conv_state, x[tokens], weight)
         conv_states[slot, :kept] = signal[-kept:]
     return out
 

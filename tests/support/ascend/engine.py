@@ -23,6 +23,7 @@ OPTIONS = {
     "kernel_config": {"enable_jit_warmup": False},
     "additional_config": {"enable_cpu_binding": False},
 }
+TEXT = b'The "if" statement is used for conditional execution. The "for" statement is used to iterate. '
 # vllm-ascend takes drafts only for K3's released architecture, which has a vision tower.
 AS_RELEASED = {"language_model_only": True, "tokenizer_mode": "hf", "trust_remote_code": True}
 

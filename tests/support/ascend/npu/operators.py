@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn.functional import rms_norm
 
-from tests.ascend.npu.libraries import define
+from tests.support.ascend.npu.libraries import define
 
 FRACTAL_ND = 2
 

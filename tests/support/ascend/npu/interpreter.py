@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from tests.ascend.npu.graph import as_one_call
+from tests.support.ascend.npu.graph import as_one_call
 
 _binary_op, _cast = InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl
 _patch_lang, _patched = interpreter._patch_lang, set()

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import torch
 from torch.utils import _device
 
-from tests.ascend.environment import mocked_chip
-from tests.ascend.npu import graph
-from tests.ascend.npu.libraries import StandIn
+from tests.support.ascend.environment import mocked_chip
+from tests.support.ascend.npu import graph
+from tests.support.ascend.npu.libraries import StandIn
 
 # The name, torch_npu's number for it, cube cores and GiB.
 _CHIPS = {"a3": ("Ascend910_9382", 253, 24, 64), "a5": ("Ascend950DT_9582", 260, 32, 96)}

@@ -1,4 +1,4 @@
-"""Processes in which vLLM finds the real vllm-ascend, and `tests.ascend.npu` in place of an NPU.
+"""Processes in which vLLM finds the real vllm-ascend, and the package `npu` in place of an NPU.
 
 vllm-ascend claims vLLM's platform wherever it can be imported, and patches vLLM, so it stays out of .venv.
 """
@@ -14,19 +14,20 @@ CHIPS = ("a3", "a5")
 CHIP_VARIABLE = "MOCKED_NPU"
 PINNED_VARIABLE = "MOCKED_NPU_PINNED"
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 _REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 PINNED_REQUIREMENTS = Path(__file__).with_name("pinned.txt")
+_ENTRY_POINT = "[torch.backends]\ntorch_npu = tests.support.ascend.npu:install\n"
 
 
-def _folder_for(requirements):
-    return ROOT / "build" / "ascend" / hashlib.sha256(requirements.read_bytes()).hexdigest()[:8]
+def _folder_for(contents):
+    return ROOT / "build" / "ascend" / hashlib.sha256(contents.encode()).hexdigest()[:8]
 
 
-FOLDER = _folder_for(_REQUIREMENTS)
+FOLDER = _folder_for(_REQUIREMENTS.read_text() + _ENTRY_POINT)
 SITE = FOLDER / "site"
 REAL_TORCH_NPU = FOLDER / "torch_npu"
-PINNED_SITE = _folder_for(PINNED_REQUIREMENTS)
+PINNED_SITE = _folder_for(PINNED_REQUIREMENTS.read_text())
 
 
 def mocked_chip():
@@ -70,10 +71,7 @@ def _install_vllm_ascend(folder):
     )
     # Importing torch loads the mock through the entry point that would load torch_npu.
     (site / "torch_npu").rename(folder / REAL_TORCH_NPU.name)
-    _replace(
-        next(site.glob("torch_npu-*/entry_points.txt")),
-        "[torch.backends]\ntorch_npu = tests.ascend.npu:install\n",
-    )
+    _replace(next(site.glob("torch_npu-*/entry_points.txt")), _ENTRY_POINT)
 
 
 def _install_pinned(site):

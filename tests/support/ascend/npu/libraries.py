@@ -9,8 +9,8 @@ from types import ModuleType
 import torch
 import yaml
 
-from tests.ascend.environment import REAL_TORCH_NPU
-from tests.ascend.npu.graph import as_one_call
+from tests.support.ascend.environment import REAL_TORCH_NPU
+from tests.support.ascend.npu.graph import as_one_call
 
 PACKAGES = (
     "torch_npu",
@@ -37,7 +37,7 @@ def define(*names):
 
 def _load_definitions():
     """Only at the first call, when torch has been imported."""
-    from tests.ascend.npu import attention, kda, operators  # noqa: F401
+    from tests.support.ascend.npu import attention, kda, operators  # noqa: F401
 
 
 @functools.cache

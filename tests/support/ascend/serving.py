@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 from unittest.mock import patch
 
-from tests.ascend import environment
+from tests.support.ascend import environment
 from vllm_ascend_k3.deploy.server import serve
 
 # From Moonshot AI's modeling code, in float32.

@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.ascend.npu.attention import _attend, _rows
-from tests.ascend.npu.libraries import define
+from tests.support.ascend.npu.attention import _attend, _rows
+from tests.support.ascend.npu.libraries import define
 
 
 @define("cann_ops_transformer.ops.flash_mla_metadata")

@@ -8,8 +8,8 @@ do. Triton kernels run in `interpreter`. `indexing` refuses what would copy a wh
 
 def install():
     """Called at the end of `import torch`."""
-    from tests.ascend.environment import is_pinned
-    from tests.ascend.npu import device, device_checks, indexing, interpreter, libraries, pinned
+    from tests.support.ascend.environment import is_pinned
+    from tests.support.ascend.npu import device, device_checks, indexing, interpreter, libraries, pinned
 
     if is_pinned():
         pinned.install()

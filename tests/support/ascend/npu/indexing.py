@@ -10,7 +10,7 @@ import warnings
 
 import torch
 
-from tests.ascend.npu.graph import called_by_us
+from tests.support.ascend.npu.graph import called_by_us
 
 OPERATORS = (
     "_index_put_impl_ gather index.Tensor index_add_ index_copy_ index_fill_.int_Scalar index_select"
