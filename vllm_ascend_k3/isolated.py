@@ -30,9 +30,10 @@ class Isolated:
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         process, pipe = self._running = self._running or _start()
+        late = f"no answer in {self.timeout:g} s"
         try:
             pipe.send((function, arguments))
-            failure, result = pipe.recv() if pipe.poll(self.timeout) else (self._late(), None)
+            failure, result = pipe.recv() if pipe.poll(self.timeout) else (late, None)
         except (EOFError, OSError):
             code = process.wait()
             failure = f"its process ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}"
@@ -40,9 +41,6 @@ class Isolated:
             self.close()
             raise IsolatedError(failure)
         return result  # type: ignore[return-value]
-
-    def _late(self) -> str:
-        return f"no answer in {self.timeout:g} s"
 
     def close(self) -> None:
         if self._running is not None:

@@ -63,8 +63,8 @@ def write_checkpoint(folder, *, mxfp4, kda=(), **fields):
         shutil.copy(MODEL / name, folder)
 
     generator = torch.Generator().manual_seed(0)
-    shapes = tensor_manifest(KimiLinearConfig(**config), read_format(config)).shapes
-    tensors = {name: random_tensor(name, shape, generator) for name, shape in shapes.items()}
+    fields = tensor_manifest(KimiLinearConfig(**config), read_format(config)).fields
+    tensors = {name: random_tensor(name, field.shape, generator) for name, field in fields.items()}
     save_file(tensors, folder / "model.safetensors")
     return folder
 

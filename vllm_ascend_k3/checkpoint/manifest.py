@@ -24,8 +24,6 @@ from vllm_ascend_k3.checkpoint.schemes.base import FLOATS, PLAIN, Field, Scheme
 if TYPE_CHECKING:
     from torch import Tensor
 
-Shapes = dict[str, tuple[int, ...]]
-
 
 @dataclass
 class Manifest:
@@ -39,10 +37,6 @@ class Manifest:
         self.fields = dict(self.cache_scales)
         for name, weight in self.layout.items():
             self.fields |= self.fields_of(name, weight.shape)
-
-    @property
-    def shapes(self) -> Shapes:
-        return {name: tensor.shape for name, tensor in self.fields.items()}
 
     def fields_of(self, name: str, shape: tuple[int, ...]) -> dict[str, Field]:
         """The tensors that stand for one weight of the layout, or for a rank's part of it."""

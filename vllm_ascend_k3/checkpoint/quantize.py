@@ -48,7 +48,7 @@ def quantize(source: Checkpoint, out: Path, format: str, rotate: bool, progress:
                 writer.put_tensor(f"{matrix}.{suffix}", tensor)
         if rotation:
             (path := writer.folder / output_formats.ROTATION_FILE).parent.mkdir()
-            save_file(rotation.boundary(), path)
+            save_file(rotation.file_tensors(), path)
 
 
 def _read(source: Checkpoint, name: str) -> Tensor:

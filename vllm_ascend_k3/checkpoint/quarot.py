@@ -89,7 +89,7 @@ class Rotation:
             weight = torch.cat([self._times_q(weight[:rows].T).T, weight[rows:]])
         return weight
 
-    def boundary(self) -> dict[str, Tensor]:
+    def file_tensors(self) -> dict[str, Tensor]:
         """The tensors of QuaRot's own file."""
         return {GLOBAL_ROTATION: self._global(), FINAL_NORM: self._read(f"{self._prefix}model.norm.weight")}
 

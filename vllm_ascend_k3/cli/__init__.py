@@ -25,7 +25,7 @@ SUBCOMMANDS = {
     "checkpoint": checkpoint,
     "recipe": recipe,
 }
-_COME_WITH_VLLM = ("vllm", "torch", "numpy", "safetensors", "msgspec", "transformers")
+_COME_WITH_VLLM = ("vllm", "torch", "numpy", "safetensors", "msgspec", "transformers", "tqdm", "filelock")
 
 
 class _Output(io.FileIO):

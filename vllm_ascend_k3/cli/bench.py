@@ -7,7 +7,6 @@ import json
 import sys
 from collections import defaultdict
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,8 +71,6 @@ def run(args: argparse.Namespace) -> None:
         return bench_transfer.run(args)
     if args.benchmark != "ops":
         return bench_serving.run(args)
-    if find_spec("torch") is None:
-        raise CommandError("the benchmarks need torch, which `pip install 'vllm-ascend-k3[cpu]'` brings")
     from vllm_ascend_k3.bench.ops.measure import peaks
     from vllm_ascend_k3.bench.ops.timing import time_case
 
@@ -127,13 +124,14 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     from vllm_ascend_k3.bench.ops import measure
     from vllm_ascend_k3.bench.ops.timing import Subject
     from vllm_ascend_k3.ops.ascendc import twin
+    from vllm_ascend_k3.twin.installation import NOT_BUILT
 
     device = measure.accelerator()
     subjects = []
     for backend in dict.fromkeys(args.backend or _DEFAULT_BACKENDS[None if args.soc else device]):
         if backend == "ascendc" and (args.soc or device != "npu"):
             if not twin.is_built(twin.SOCS[0]):
-                raise CommandError(twin.NOT_BUILT)
+                raise CommandError(NOT_BUILT)
             subjects += [Subject(backend, soc) for soc in dict.fromkeys(args.soc or twin.SOCS)]
         elif backend == "triton" and device is None:
             raise CommandError("--backend triton needs a GPU or an NPU")

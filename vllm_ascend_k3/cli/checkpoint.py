@@ -105,16 +105,10 @@ def _size(nbytes: int) -> str:
 
 
 def _write(args: argparse.Namespace) -> None:
-    try:
-        from tqdm import tqdm
+    from tqdm import tqdm
 
-        from vllm_ascend_k3.checkpoint.quantize import quantize
-        from vllm_ascend_k3.checkpoint.shrink import shrink
-    except ModuleNotFoundError as error:
-        raise CommandError(
-            f"`{args.action}` needs torch and other packages that come with vLLM, and {error.name} is "
-            "missing: install vLLM, or this package with its [cpu] extra"
-        ) from error
+    from vllm_ascend_k3.checkpoint.quantize import quantize
+    from vllm_ascend_k3.checkpoint.shrink import shrink
 
     with ExitStack() as stack:
 

@@ -1,1 +1,1 @@
-"""Deployments: starting servers, and describing clusters."""
+"""Starts servers, a store and a router on this machine, for the demo, rehearsals and tests."""

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, other_connectors
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.patching import patched
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 _RECOMPUTE = "recompute_scheduler_enable"
 

@@ -29,7 +29,7 @@ from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake import connector, pull_
 from vllm_ascend.worker.sentinel import mooncake_recovery
 
 from vllm_ascend_k3.kv_transfer import ascend_pages
-from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_rows, logger
+from vllm_ascend_k3.kv_transfer.handoff import BaseRoute, Handoff, Params, conv_rows
 from vllm_ascend_k3.kv_transfer.handshake import Identity, Text
 from vllm_ascend_k3.kv_transfer.lease import invalid_reason, key_of, valid_keys
 from vllm_ascend_k3.kv_transfer.metrics import Events
@@ -46,6 +46,7 @@ from vllm_ascend_k3.kv_transfer.plan import (
 )
 from vllm_ascend_k3.kv_transfer.reader import Reader, wait_for_the_transport
 from vllm_ascend_k3.kv_transfer.settings import Settings
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.patching import patched
 
 # Followed by a lease's name. Prefill answers with the other, or with the reason why not.

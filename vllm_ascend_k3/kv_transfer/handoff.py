@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta, Struct
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
-from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.request import Request, RequestStatus
 
@@ -25,14 +24,13 @@ from vllm_ascend_k3.kv_transfer.metrics import Events, Metrics, Stats
 from vllm_ascend_k3.kv_transfer.peers import Peers
 from vllm_ascend_k3.kv_transfer.plan import Natural, TransferError
 from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
+from vllm_ascend_k3.logger import logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import KVConnectorOutput
 
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 Params = dict[str, Any]
 BlockTable = Annotated[list[Natural], Meta(min_length=1, max_length=2**20)]

@@ -12,10 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from vllm.logger import init_logger
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
+from vllm_ascend_k3.logger import logger
 
 # Fixed in Mooncake's `TransferEngineOperationState::wait_for_completion`.
 CLIENT_PATIENCE_S = 60

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda_step import Decodes, KdaStep, Prefills
-from vllm_ascend_k3.layers.norm import gated_rms_norm
 
 # Also the step of the offsets at which a prefill can leave a checkpoint.
 CHUNK_SIZE = 64
@@ -109,4 +108,4 @@ class KdaCore:
             state_pool=self.state_pool,
             **sequences,
         )
-        return gated_rms_norm(out, output_gate, self.norm_weight, self.epsilon)
+        return ops.npu_rms_norm(out, self.norm_weight, self.epsilon, gate=output_gate)[0]

@@ -1,1 +1,1 @@
-"""What fits the models into a device: its platform, worker, attention and MoE."""
+"""What the plugin puts into vLLM: on Ascend, on the host, and on both."""

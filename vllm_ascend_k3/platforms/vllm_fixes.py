@@ -11,7 +11,7 @@ from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms import host
 from vllm_ascend_k3.platforms.ascend import support
 from vllm_ascend_k3.platforms.structured_outputs import constrain_plain_prompts
-from vllm_ascend_k3.platforms.vllm_patches import add_middleware
+from vllm_ascend_k3.platforms.vllm_patches import add_middleware, after_config_check
 
 
 @cache  # vLLM may call a plugin twice.
@@ -21,15 +21,12 @@ def register() -> None:
     if not is_known or not (host.is_active() or current_platform.device_type == "npu"):
         return
     constrain_plain_prompts()
-    check_stock = current_platform.check_and_update_config
+    after_config_check(support.MODEL_TYPE, _close_scaling)
 
-    def check(config: Any) -> None:
-        check_stock(config)
-        is_k3 = config.model_config and config.model_config.hf_text_config.model_type == support.MODEL_TYPE
-        if is_k3 and not config.parallel_config.enable_elastic_ep:
-            add_middleware(f"{__name__}.{NoScaling.__name__}")
 
-    current_platform.check_and_update_config = check
+def _close_scaling(config: Any) -> None:
+    if not config.parallel_config.enable_elastic_ep:
+        add_middleware(f"{__name__}.{NoScaling.__name__}")
 
 
 class NoScaling:

@@ -67,6 +67,21 @@ def _draft_config(config: Any, *args: Any, **kwargs: Any) -> Any:
     return _stock_draft_config()(config, *args, **kwargs)
 
 
+def after_config_check(model_type: str, update: Callable[[Any], None]) -> None:
+    """Calls `update` with such a model's config, after the platform's check and before any worker starts."""
+    from vllm.platforms import current_platform
+
+    check_stock = current_platform.check_and_update_config
+
+    def check(vllm_config: Any) -> None:
+        check_stock(vllm_config)
+        model = vllm_config.model_config
+        if model is not None and model.hf_text_config.model_type == model_type:
+            update(vllm_config)
+
+    current_platform.check_and_update_config = check
+
+
 @cache
 def add_middleware(name: str) -> None:
     """As `--middleware NAME` does, if this process is about to serve HTTP.

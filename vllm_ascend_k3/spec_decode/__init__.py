@@ -1,1 +1,1 @@
-"""Speculative decoding: drafts, and the state of the tokens that are accepted."""
+"""Speculative decoding: keeps rejected draft tokens out of KDA's state."""

@@ -1,4 +1,4 @@
-"""K3's shapes for each operator. A rank holds 6 heads at TP16, 12 at TP8 and 96 alone.
+"""K3's shapes for the AscendC operators. A rank holds 6 heads at TP16, 12 at TP8 and 96 alone.
 
 To add an operator, write a function that gives its `Work`, and list its cases in `CASES`.
 """

@@ -54,9 +54,8 @@ class Int4Groups(Scheme):
         from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 
         integers: Tensor = unpack_from_int32(tensors[self.codes], _BITS, self._shape(tensors))
-        return (integers.unflatten(1, (-1, self.group)) * tensors[self.scales].to(dtype)[..., None]).flatten(
-            1
-        )
+        groups = integers.unflatten(1, (-1, self.group))
+        return (groups * tensors[self.scales].to(dtype)[..., None]).flatten(1)
 
     def check_values(self, matrix: str, tensors: Tensors) -> None:
         if (stated := tensors["weight_shape"].tolist()) != (shape := self._shape(tensors)):

@@ -4,6 +4,7 @@ import functools
 
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.ascendc import npu, twin
+from vllm_ascend_k3.twin.installation import NOT_BUILT
 
 DEVICES = ("npu", "cpu")
 
@@ -13,7 +14,7 @@ def unavailable_reason(device: str, operator: str | None = None) -> str | None:
     if device == "npu" and npu.unavailable_reason():
         return npu.unavailable_reason()
     if device == "cpu" and not twin.is_built(twin.soc()):
-        return twin.NOT_BUILT
+        return NOT_BUILT
     if operator and (feature := _a5_feature(operator)) and (npu if device == "npu" else twin).soc() != "a5":
         return f"{feature} needs an A5, and this is an {npu.chip() if device == 'npu' else 'A3'}"
     return None

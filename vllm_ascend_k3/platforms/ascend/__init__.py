@@ -3,13 +3,16 @@
 vLLM calls `register` in each of its processes, also for other models, so it imports no layer.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.platforms.ascend import support
-from vllm_ascend_k3.platforms.vllm_patches import add_middleware, reset_caches_after_reload
+from vllm_ascend_k3.platforms.vllm_patches import (
+    add_middleware,
+    after_config_check,
+    reset_caches_after_reload,
+)
 
 _STOCK_WORKER = "vllm_ascend.worker.worker.NPUWorker"
 _WORKER = f"{__name__}.worker.K3Worker"
@@ -35,11 +38,10 @@ def is_active() -> bool:
 
 @cache  # vLLM may call a plugin twice.
 def register() -> None:
-    if not envs.skips_version_check() and (problem := support.version_problem()):
-        _after_stock_config(partial(_fall_back, f"{problem}. {envs.SKIP_VERSION_CHECK}=1 tries them anyway"))
-        return
-    if problem := support.chip_problem(support.built_chip()):
-        _after_stock_config(partial(_fall_back, problem))
+    problem = "" if envs.skips_version_check() else support.version_problem()
+    problem = problem and f"{problem}. {envs.SKIP_VERSION_CHECK}=1 tries them anyway"
+    if problem := problem or support.chip_problem(support.built_chip()):
+        after_config_check(support.MODEL_TYPE, partial(_fall_back, problem))
         return
 
     import vllm_ascend.models
@@ -55,7 +57,7 @@ def register() -> None:
     _register_models()
     _keep_released_format()
     reset_caches_after_reload(support.MODEL_TYPE)
-    _after_stock_config(_choose_worker)
+    after_config_check(support.MODEL_TYPE, _choose_worker)
 
 
 def _keep_released_format() -> None:
@@ -72,28 +74,11 @@ def _register_models() -> None:
         ModelRegistry.register_model(architecture, f"{__name__}.models:{name}")
 
 
-def _after_stock_config(update: Callable[[Any], None]) -> None:
-    """For K3 and its relatives only. It runs in the front end, before any worker starts."""
-    from vllm.platforms import current_platform
-
-    check_stock = current_platform.check_and_update_config
-
-    def check(vllm_config: Any) -> None:
-        check_stock(vllm_config)
-        model = vllm_config.model_config
-        if model is not None and model.hf_text_config.model_type == support.MODEL_TYPE:
-            update(vllm_config)
-
-    current_platform.check_and_update_config = check
-
-
 def _fall_back(reason: str, vllm_config: Any) -> None:
-    from vllm.logger import init_logger
+    from vllm_ascend_k3.logger import logger
 
     if named := support.named_layers():
         raise support.cannot_serve(named, reason)
-    # vLLM prints only the loggers below its own.
-    logger = init_logger("vllm.ascend_k3")
     logger.warning_once("vllm-ascend-k3 leaves all layers to vllm-ascend, because %s", reason)
 
 

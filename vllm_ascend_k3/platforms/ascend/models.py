@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm_ascend.models.kimi_k3.kimi_k3 import (
     AscendKimiK3DeltaAttention,
     AscendKimiLinearForCausalLM,
@@ -15,6 +14,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3_mtp import AscendKimiK3MTP
 from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts
 
 from vllm_ascend_k3 import kv_transfer
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms import status
 from vllm_ascend_k3.platforms.ascend import (
     backends,
@@ -28,9 +28,6 @@ from vllm_ascend_k3.platforms.ascend import (
     support,
 )
 from vllm_ascend_k3.platforms.ascend.mla_norms import use_published_eps
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 # By the names in `support.LAYERS`: the module to look for, and what puts ours into it.
 _INSTALLERS = {

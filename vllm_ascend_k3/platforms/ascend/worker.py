@@ -7,22 +7,19 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm_ascend.utils import bootstrap_custom_op_env
 from vllm_ascend.worker.worker import NPUWorker
 
 from vllm_ascend_k3 import npu_package
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms.ascend import backends, support
 from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, check_reloadable, keeping_addresses
 from vllm_ascend_k3.platforms.ascend.trial import ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
 from vllm_ascend_k3.platforms.status import WorkerStatus
 from vllm_ascend_k3.platforms.vllm_patches import raised_on_last_rank
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 
 class K3Worker(WorkerStatus, NPUWorker):

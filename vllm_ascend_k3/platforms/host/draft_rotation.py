@@ -10,16 +10,13 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.utils import refill_derived
 
 from vllm_ascend_k3.checkpoint.formats import GLOBAL_ROTATION
 from vllm_ascend_k3.checkpoint.quarot import FINAL_NORM
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms.vllm_patches import transform_drafter_inputs
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 
 class PlainBasis:

@@ -4,11 +4,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
 from vllm_ascend_k3 import envs
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms.host import ignored_layers
 from vllm_ascend_k3.platforms.host.support import DTYPES, check_supported, check_vllm_version
 from vllm_ascend_k3.platforms.vllm_patches import add_middleware
@@ -16,8 +16,6 @@ from vllm_ascend_k3.platforms.vllm_patches import add_middleware
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 _PACKAGE = __name__.rpartition(".")[0]
 _ALL2ALL = "allgather_reducescatter"

@@ -10,12 +10,13 @@ import torch
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.kv_transfer import other_connectors
+from vllm_ascend_k3.platforms.ascend.support import VERSIONS
 from vllm_ascend_k3.platforms.host import ARCHITECTURE, MULTIMODAL_ARCHITECTURE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = VERSIONS["vllm"]
 QUANTIZATIONS = ("ascend", "compressed-tensors", "fp8", "k3_mxfp4")
 DTYPES = [torch.bfloat16, torch.float32]
 DRAFT_ARCHITECTURES = ("KimiK3MTPModel", "K3DSparkModel", "Qwen3DSparkModel")

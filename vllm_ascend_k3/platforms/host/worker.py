@@ -6,7 +6,6 @@ from typing import Any
 import psutil
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.mem_constants import GiB_bytes
 from vllm.utils.mem_utils import format_gib
@@ -15,15 +14,13 @@ from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms.host.draft_rotation import PlainBasis
 from vllm_ascend_k3.platforms.host.loading import format_of
 from vllm_ascend_k3.platforms.host.platform import kda_backend
 from vllm_ascend_k3.platforms.host.reload import Reloader
 from vllm_ascend_k3.platforms.status import WorkerStatus
 from vllm_ascend_k3.platforms.vllm_patches import WorkerWithoutMemoryPool, raised_on_last_rank, reloading_with
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 DEFAULT_CACHE_BYTES = GiB_bytes
 

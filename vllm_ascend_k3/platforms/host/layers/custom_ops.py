@@ -5,7 +5,6 @@ from vllm.model_executor.layers.activation import SituAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.host.layers.situ import situ
 
 
 class K3RMSNorm(RMSNorm):
@@ -19,7 +18,7 @@ class K3RMSNorm(RMSNorm):
 
 class K3SituAndMul(SituAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
-        return situ(x, self.beta, self.linear_beta)
+        return ops.npu_situ_and_mul(x, self.beta, self.linear_beta or 0.0)
 
 
 def register() -> None:

@@ -10,7 +10,6 @@ from vllm_ascend_k3 import ops
 from vllm_ascend_k3.checkpoint.schemes.base import Activations
 from vllm_ascend_k3.checkpoint.schemes.rounding import from_mx_blocks
 from vllm_ascend_k3.platforms.host.layers.packed_matrix import Matrix, Rounded
-from vllm_ascend_k3.platforms.host.layers.situ import situ
 
 
 class Ffn(NamedTuple):
@@ -43,7 +42,7 @@ def feed_forward(
         values, exponents = ops.npu_situ_mx_quant(gate_up, beta, linear_beta or 0.0, activate_left=True)
         activated = Rounded(from_mx_blocks(values, exponents.flatten(1)))
     else:
-        activated = Rounded(situ(_gate_up(groups, x.dtype), beta, linear_beta))
+        activated = Rounded(ops.npu_situ_and_mul(_gate_up(groups, x.dtype), beta, linear_beta or 0.0))
     outputs = zip(ffns, activated.split(counts), strict=True)
     return torch.cat([ffn.down.product(rows, x.dtype) for ffn, rows in outputs])
 

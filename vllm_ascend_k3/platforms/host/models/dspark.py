@@ -3,7 +3,7 @@
 A draft caches keys for the target's hidden states, its context, and then runs a block of queries on them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 from vllm.models.kimi_k3.amd.linear import KimiMLAAttention, KimiMLP
 from vllm.models.kimi_k3.nvidia.dspark_mla import K3DSparkForCausalLM
 
+from vllm_ascend_k3.platforms.host.loading import Weights
 from vllm_ascend_k3.platforms.vllm_patches import mla_draft_built_from
 
-Weights = Iterable[tuple[str, Tensor]]
 Slots = Tensor | list[Tensor] | None  # For all layers, for each, or none in a profiling run.
 
 # A draft may leave these to the target, or go without.

@@ -4,20 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.kimi_k3.amd.mla import KimiK3MultiHeadLatentAttentionWrapper
 
 from vllm_ascend_k3.checkpoint.schemes.base import PLAIN, Activations
 from vllm_ascend_k3.checkpoint.schemes.integer import Int8Channels
 from vllm_ascend_k3.layers.mla_prolog import INNER_NORM_EPS, MlaProlog
+from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.ops.mla.ascendc import mla_prolog_v3_unsupported_reason
 from vllm_ascend_k3.ops.mla.operands import PrologWidths
 from vllm_ascend_k3.platforms.host.layers.packed_linear import matrices, release
 from vllm_ascend_k3.platforms.host.layers.packed_matrix import Matrix, Rounded
-
-# vLLM prints only the loggers below its own.
-logger = init_logger("vllm.ascend_k3")
 
 # The schemes of q_a, kv_a and q_b, by the operator's `weight_quant_mode`.
 _PROLOG_MODES = [(PLAIN,) * 3, (PLAIN, PLAIN, Int8Channels()), (Int8Channels(),) * 3]

@@ -1,10 +1,8 @@
 """The K3 text model."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import SupportsEagle3, SupportsReplaySSM
 from vllm.models.kimi_k3.amd import linear
@@ -12,7 +10,7 @@ from vllm.models.kimi_k3.nvidia.gqa_draft import GQADraftKVCacheGrouping
 
 from vllm_ascend_k3.checkpoint.manifest import tensor_manifest
 from vllm_ascend_k3.platforms.host.layers.packed_linear import follow_checkpoint
-from vllm_ascend_k3.platforms.host.loading import format_of, load_checked
+from vllm_ascend_k3.platforms.host.loading import Weights, format_of, load_checked
 from vllm_ascend_k3.platforms.host.models.kda import DeltaAttention
 from vllm_ascend_k3.platforms.host.models.mla import LatentAttention
 from vllm_ascend_k3.platforms.host.models.mlp import Mlp
@@ -36,7 +34,7 @@ class LatentMoE(linear.KimiMoE):
             )
 
     def process_weights_after_loading(self) -> None:
-        """The base merges weights for one AMD GPU, and fails to probe for it."""
+        """The base merges weights for one AMD GPU, and fails while it looks for one."""
 
 
 def our_layers() -> AbstractContextManager[None]:
@@ -58,6 +56,6 @@ class K3ForCausalLM(linear.KimiLinearForCausalLM, GQADraftKVCacheGrouping, Suppo
         with our_layers():
             super().__init__(vllm_config=vllm_config, prefix=prefix)
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+    def load_weights(self, weights: Weights) -> set[str]:
         manifest = tensor_manifest(self.config, format_of(self.quant_config))
         return load_checked(self, manifest, weights, super().load_weights)
