@@ -7,13 +7,7 @@ from vllm_ascend_k3.checkpoint import download
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.folder import Checkpoint
 from vllm_ascend_k3.checkpoint.footprint import Sharding, bytes_per_rank
-from vllm_ascend_k3.checkpoint.layout import (
-    head_counts,
-    is_kda_layer,
-    is_moe_layer,
-    text_config,
-    text_prefix,
-)
+from vllm_ascend_k3.checkpoint.layout import head_counts, is_kda_layer, is_moe_layer, text_config, text_prefix
 from vllm_ascend_k3.checkpoint.schemes.base import Field
 
 VERSION = 1

@@ -13,14 +13,7 @@ from torch import Tensor
 
 from vllm_ascend_k3.checkpoint.destination import staged
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
-from vllm_ascend_k3.checkpoint.folder import (
-    CONFIG,
-    INDEX_SUFFIX,
-    RECORD,
-    RECORD_VERSION,
-    Checkpoint,
-    digest,
-)
+from vllm_ascend_k3.checkpoint.folder import CONFIG, INDEX_SUFFIX, RECORD, RECORD_VERSION, Checkpoint, digest
 from vllm_ascend_k3.checkpoint.formats import DESCRIPTION
 from vllm_ascend_k3.checkpoint.headers import Header, Stored, create_file
 from vllm_ascend_k3.checkpoint.layout import Config

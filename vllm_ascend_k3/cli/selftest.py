@@ -28,11 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", nargs="+", action="extend", help="operators (default: all)")
     parser.add_argument("--report", type=Path, default=Path("selftest.json"), help="default: %(default)s")
     parser.add_argument(
-        "--timeout",
-        type=seconds,
-        default=300,
-        metavar="SECONDS",
-        help="for each step (default: %(default)s)",
+        "--timeout", type=seconds, default=300, metavar="SECONDS", help="for each step (default: %(default)s)"
     )
 
 

@@ -16,11 +16,7 @@ def invalid(name: str, got: object, accepted: str) -> ValueError:
 
 
 def tensor(
-    name: str,
-    x: Tensor,
-    dtypes: tuple[torch.dtype, ...],
-    device: torch.device,
-    *shapes: tuple[int, ...],
+    name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device, *shapes: tuple[int, ...]
 ) -> None:
     """`x` has one of `dtypes`, lies on `device` and, if any are given, has one of `shapes`."""
     if x.dtype not in dtypes:

@@ -11,11 +11,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.utils.math_utils import cdiv
-from vllm.v1.attention.backend import (
-    AttentionMetadataBuilder,
-    CommonAttentionMetadata,
-    MultipleOf,
-)
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 
 from vllm_ascend_k3 import ops
@@ -50,10 +46,7 @@ class HostMLAMetadataBuilder(AttentionMetadataBuilder[HostMLAMetadata]):
         super().__init__(*args, **kwargs)
 
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
-        fast_build: bool = False,
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> HostMLAMetadata:
         batch, page_size = common_attn_metadata, self.kv_cache_spec.block_size
         starts = batch.query_start_loc_cpu.tolist()
@@ -80,11 +73,7 @@ class HostMLAImpl(MLACommonImpl[HostMLAMetadata]):
             store_latents(cache, torch.cat([latent, k_pe.squeeze(1)], dim=-1), slots)
 
     def forward_mqa(
-        self,
-        q: tuple[Tensor, Tensor],
-        cache: Tensor,
-        attn_metadata: HostMLAMetadata,
-        layer: Any,
+        self, q: tuple[Tensor, Tensor], cache: Tensor, attn_metadata: HostMLAMetadata, layer: Any
     ) -> tuple[Tensor, None]:
         query = torch.cat(q, dim=-1)
         out = query.new_zeros(*query.shape[:2], self.kv_lora_rank)

@@ -35,8 +35,7 @@ class HostWorker(WorkerStatus, WorkerWithoutMemoryPool, CPUWorker):
 
     def init_device(self) -> None:
         logger.info_once(
-            "Kimi K3 runs on the CPU, with no NPU. KDA backend: %s (%s)",
-            *kda_backend(self.vllm_config),
+            "Kimi K3 runs on the CPU, with no NPU. KDA backend: %s (%s)", *kda_backend(self.vllm_config)
         )
         self.device = torch.device("cpu")
         # vLLM stands in for most of torch.accelerator on a CPU, but not for this, which its connectors call.
@@ -77,8 +76,5 @@ class HostWorker(WorkerStatus, WorkerWithoutMemoryPool, CPUWorker):
         # vLLM's default of nearly all memory suits a device, not a shared host.
         ranks = self.parallel_config.world_size_across_dp
         size = min(DEFAULT_CACHE_BYTES, int(psutil.virtual_memory().available) // (2 * ranks))
-        logger.info(
-            "Using %s GiB for the cache; --kv-cache-memory-bytes changes that.",
-            format_gib(size),
-        )
+        logger.info("Using %s GiB for the cache; --kv-cache-memory-bytes changes that.", format_gib(size))
         return size

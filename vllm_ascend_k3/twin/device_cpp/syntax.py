@@ -25,11 +25,7 @@ FUNCTIONS = {
 }
 VARIABLES = {CursorKind.VAR_DECL, CursorKind.PARM_DECL}
 REFERENCES = {CursorKind.DECL_REF_EXPR, CursorKind.MEMBER_REF_EXPR}
-CASTS = {
-    CursorKind.CSTYLE_CAST_EXPR,
-    CursorKind.CXX_STATIC_CAST_EXPR,
-    CursorKind.CXX_FUNCTIONAL_CAST_EXPR,
-}
+CASTS = {CursorKind.CSTYLE_CAST_EXPR, CursorKind.CXX_STATIC_CAST_EXPR, CursorKind.CXX_FUNCTIONAL_CAST_EXPR}
 # libclang does not tell an implicit conversion from the other nodes that stand for no text.
 IMPLICIT = CursorKind.UNEXPOSED_EXPR
 

@@ -13,16 +13,7 @@ from typing import Any
 from vllm.triton_utils.dispatcher import register_kernels
 
 from vllm_ascend_k3.layers.attn_residual import attn_res
-from vllm_ascend_k3.platforms.host.kernels import (
-    batch,
-    blocks,
-    dspark,
-    mtp,
-    ngram,
-    sampling,
-    verify,
-    vision,
-)
+from vllm_ascend_k3.platforms.host.kernels import batch, blocks, dspark, mtp, ngram, sampling, verify, vision
 
 _RUNNER = "vllm.v1.worker.gpu"
 _DRAFTS = f"{_RUNNER}.spec_decode"

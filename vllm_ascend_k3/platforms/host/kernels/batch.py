@@ -40,11 +40,7 @@ def prepare_prefill_inputs(
 
 
 def prepare_pos_seq_lens(
-    idx_mapping: Tensor,
-    query_start_loc: Tensor,
-    num_computed_tokens: Tensor,
-    pos: Tensor,
-    seq_lens: Tensor,
+    idx_mapping: Tensor, query_start_loc: Tensor, num_computed_tokens: Tensor, pos: Tensor, seq_lens: Tensor
 ) -> None:
     computed, positions, lengths = num_computed_tokens.numpy(), pos.numpy(), seq_lens.numpy()
     for row, (request, start, end) in enumerate(spans(idx_mapping, query_start_loc)):
@@ -80,11 +76,7 @@ def combine_tokens(
 
 
 def count_sampled(
-    num_sampled: Tensor,
-    seq_lens: Tensor,
-    cu_num_logits: Tensor,
-    idx_mapping: Tensor,
-    prefill_len: Tensor,
+    num_sampled: Tensor, seq_lens: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, prefill_len: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Tokens sampled and rejected. An unfinished prompt has neither."""
     rows, sampled = len(idx_mapping), num_sampled.numpy()

@@ -102,11 +102,6 @@ def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
 
 
 def token_ranks(
-    ranks: Tensor,
-    logits: Tensor,
-    logits_stride: int,
-    token_ids: Tensor,
-    vocab_size: int,
-    BLOCK_SIZE: int,
+    ranks: Tensor, logits: Tensor, logits_stride: int, token_ids: Tensor, vocab_size: int, BLOCK_SIZE: int
 ) -> None:
     ranks.copy_((logits >= logits.gather(1, token_ids.long().view(-1, 1))).sum(dim=1))

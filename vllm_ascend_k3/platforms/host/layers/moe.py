@@ -4,11 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import (
-    FusedMoEConfig,
-    RoutedExperts,
-    UnquantizedFusedMoEMethod,
-)
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts, UnquantizedFusedMoEMethod
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.platforms.host.layers.packed_ffn import Ffn, feed_forward

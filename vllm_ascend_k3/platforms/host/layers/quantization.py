@@ -13,13 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from vllm_ascend_k3.checkpoint.errors import CheckpointError
 from vllm_ascend_k3.checkpoint.folder import Checkpoint, has_safetensors
-from vllm_ascend_k3.checkpoint.formats import (
-    DESCRIPTION,
-    FP8_AT_LOAD,
-    PLAIN_FORMAT,
-    read_format,
-    read_json,
-)
+from vllm_ascend_k3.checkpoint.formats import DESCRIPTION, FP8_AT_LOAD, PLAIN_FORMAT, read_format, read_json
 from vllm_ascend_k3.checkpoint.layout import LANGUAGE_MODEL
 from vllm_ascend_k3.checkpoint.schemes.base import MX_BLOCK, PLAIN, Activations, Scheme
 from vllm_ascend_k3.checkpoint.schemes.fp8 import Fp8Blocks, Mxfp8
