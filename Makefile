@@ -14,7 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install $(if $(filter --pd,$(ARGS)),mooncake nginx)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
 
-# Two workers, each taking whole files, since a file's tests share its servers.
+# Two workers take whole files, since a file's tests share its servers. The longest in estimated_times.json
+# start first.
 test: lint mooncake nginx
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 

@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 
 from vllm_ascend_k3.errors import CommandError
 
+ROOT = Path(__file__).parents[1]
 NO_NAMESPACE = "only in a network namespace of its own, and this machine refuses one"
 
 os.environ.setdefault("VLLM_ASCEND_K3_TWIN_CHECKS", "1")
@@ -36,6 +38,14 @@ def host_platform():
     if not host.is_active():
         pytest.skip("vLLM has a device here; set VLLM_ASCEND_K3_PLATFORM=host")
     load_general_plugins()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """With several workers the longest files start first, so that the workers end together."""
+    if hasattr(config, "workerinput"):
+        seconds = json.loads((ROOT / "estimated_times.json").read_text())["seconds"]
+        items.sort(key=lambda item: -seconds.get(item.nodeid.partition("::")[0], 0))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,8 +15,10 @@ from tests.support.ascend import environment
 
 
 def pytest_ignore_collect(collection_path):
+    """Plain pytest collects one file for each chip, which runs the others in a process with that mock."""
     if collection_path.name.startswith("test_"):
-        return (collection_path.name == "test_profiles.py") == bool(environment.mocked_chip()) or None
+        starts_a_mock = collection_path.stem.removeprefix("test_on_") in environment.CHIPS
+        return starts_a_mock == bool(environment.mocked_chip()) or None
 
 
 def pytest_configure(config):

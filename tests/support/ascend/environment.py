@@ -123,3 +123,10 @@ def python(chip, *arguments, timeout=900, **more):
         stderr=subprocess.STDOUT,
         timeout=timeout,
     )
+
+
+def run_tests(chip):
+    """Runs tests/ascend on a mocked `chip`, and returns pytest's last line."""
+    run = python(chip, "-m", "tests.ascend", chip, "-q", "--tb=short", timeout=3600)
+    assert run.returncode == 0, run.stdout
+    return run.stdout.splitlines()[-1]
