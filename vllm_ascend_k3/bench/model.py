@@ -72,11 +72,18 @@ class Timing:
 def modelled(
     *, computes: bool = False, trace: bool = False, guesses_doubled: bool = False, as_910b4: bool = False
 ) -> Iterator[Timing]:
-    """Times every twin launch that this thread makes in the block. The result is filled in at its end.
+    """Models the time of every twin launch that this thread makes in a `with` block.
 
-    Unless `computes`, kernels write nothing, and read only their scalars from global memory: a kernel that
-    steers by values that it has copied into the UB needs `computes`. `trace` keeps the first `TRACE_SLICES`
-    slices of each launch's first three cores. `as_910b4` gives an A3 kernel that chip's cores and clock.
+    Args:
+        computes: Whether the kernels compute their results. Otherwise they write nothing, and read only their
+            scalars from global memory. A kernel that branches on values in its UB needs this.
+        trace: Whether to keep a timeline: the first 200,000 slices of each launch's first three cores.
+        guesses_doubled: Whether to double the constants that no measurement covers.
+        as_910b4: Whether an A3 kernel gets the cores and the clock of an Ascend 910B4.
+
+    Yields:
+        An object that is filled in when the block ends. Its `time_us` is the total time in microseconds, and
+        its `busy_us` gives the busy time of each pipe.
     """
     library = _library()
     if not library.twinModelBegin(computes, guesses_doubled, as_910b4, TRACE_SLICES if trace else 0):

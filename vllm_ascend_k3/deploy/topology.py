@@ -24,12 +24,19 @@ STORE_BYTES = 512 << 20
 
 @dataclass(frozen=True)
 class Role:
-    """One `vllm serve`. A server that does both shares nothing but the store."""
+    """One `vllm serve` of a deployment.
+
+    Args:
+        kind: "prefill", "decode" or "both". A server that does both shares nothing but the store.
+        arguments: Further arguments for `vllm serve`.
+        settings: The `kv_connector_extra_config` of our connectors.
+        model: This server's checkpoint. By default it is the deployment's.
+    """
 
     kind: Kind
     arguments: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)  # Our connectors' extra config.
-    model: Path | None = None  # By default the deployment's.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    model: Path | None = None
 
 
 class Deployment:
@@ -142,7 +149,21 @@ def deployed(
     forked: bool = True,
     on_wait: Callable[[], None] = lambda: None,
 ) -> Iterator[Deployment]:
-    """All of `roles` up and ready, behind nginx and a router if they include prefill and decode servers."""
+    """Starts servers in a private network on this machine, and stops them when the `with` block ends.
+
+    Args:
+        model: The checkpoint's folder.
+        roles: The servers to start.
+        environment: Environment variables to add for every process.
+        store: Whether to start a Mooncake store too.
+        forked: Whether the servers are forked from a process that has imported vLLM, which is faster.
+        on_wait: It is called repeatedly while the servers start.
+
+    Yields:
+        The deployment, once it is ready. Its `servers` maps each kind of role to a list of servers. If there
+        are prefill and decode servers, its `router` stands in front of them. A server or router has
+        `call(path, body)`, which sends a request and returns the JSON reply.
+    """
     check_installed()
     if {"prefill", "decode"} <= {role.kind for role in roles}:
         proxy.program()  # Raises before the servers have taken their time.

@@ -116,7 +116,7 @@ def _log_once(operator: str, device: str, choice: Choice) -> None:
 
 
 def launch_counts() -> dict[tuple[str, str], int]:
-    """How often this process has run each (operator, backend)."""
+    """Counts the calls that this process has run, by the pair (operator, backend)."""
     return dict(_launches)
 
 

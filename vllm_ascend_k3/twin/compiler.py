@@ -23,7 +23,7 @@ _FLAGS = (
 
 
 class CompileError(RuntimeError):
-    """The compiler's own message, or the rules of the device's C++ that a kernel breaks."""
+    """A source does not compile, or it breaks a C++ rule of the device compiler. The message says where."""
 
 
 def build_library(sources: Sequence[str], flags: Sequence[str]) -> Path:

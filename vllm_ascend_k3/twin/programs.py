@@ -36,10 +36,18 @@ class _Program:
 
 
 class Operator(_Program):
-    """An operator in CANN's layout: `op_host/*.cpp`, and `op_kernel/<type in snake case>.cpp`.
+    """Runs an operator from its source folder: its shape inference, its tiling and its kernel.
 
-    Its aclnn wrappers are not needed. `include` and `sources` name the header folders and host files that
-    lie elsewhere. The kernel is compiled at the first call with each combination of dtypes.
+    No aclnn code is needed. The kernel is compiled at the first call with each combination of dtypes.
+
+    Args:
+        folder: It has CANN's layout, with `op_host/*.cpp` and `op_kernel/<type in snake case>.cpp`.
+        operator_type: The name in the operator's `OP_ADD`.
+        soc: The chip, "a3" or "a5".
+        include: Further folders with headers.
+        sources: Host source files that lie outside `folder`.
+        checks: Whether the twin's slower checks run too.
+        check_cpp: Whether the kernel is first checked against the C++ rules of the device compiler.
     """
 
     def __init__(
@@ -67,7 +75,16 @@ class Operator(_Program):
     def __call__(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None], /, **attributes: Attribute
     ) -> None:
-        """Tensors come in the definition's order, with None for an optional one. Raises `TwinError`."""
+        """Runs the operator once, on contiguous CPU tensors.
+
+        Args:
+            inputs: In the order of the definition. None leaves out an optional one.
+            outputs: In the order of the definition. The kernel writes into them.
+            attributes: The operator's attributes, by name.
+
+        Raises:
+            TwinError: The host code refused the call, or the kernel broke a rule of the hardware.
+        """
         call = Call()
         call.add_tensors(((f"input {i}", x) for i, x in enumerate(inputs)), output=False)
         call.add_tensors(((f"output {i}", x) for i, x in enumerate(outputs)), output=True)
@@ -81,7 +98,16 @@ class Operator(_Program):
 
 
 class Kernels(_Program):
-    """The `__global__` functions of one file, which need no host code. `defines` are macros for it."""
+    """Compiles the `__global__` functions of one file, which need no host code.
+
+    Args:
+        path: The source file.
+        soc: The chip, "a3" or "a5".
+        include: Further folders with headers.
+        defines: Macros for the compiler, with their values.
+        checks: Whether the twin's slower checks run too.
+        check_cpp: Whether the file is first checked against the C++ rules of the device compiler.
+    """
 
     def __init__(
         self,
@@ -111,10 +137,20 @@ class Kernels(_Program):
         tiling_key: int = 0,
         batch_schedule: bool = False,
     ) -> None:
-        """The kernel takes the inputs and the outputs, and may then take the workspace and the tiling.
+        """Runs one kernel. It takes the inputs and the outputs, and may then take the workspace and tiling.
 
-        The tensors' names are for the reports. `workspace` is the size in bytes of what `GetUserWorkspace`
-        gives. Raises `TwinError`.
+        Args:
+            name: The kernel's function.
+            inputs: Contiguous CPU tensors, in the kernel's order. Their names appear in the reports.
+            outputs: The tensors that the kernel writes, in the same form.
+            blocks: The block dimension, from 1 to 65535.
+            workspace: The size in bytes of the memory that `GetUserWorkspace` gives.
+            tiling: The bytes of the tiling struct.
+            tiling_key: The value that `TILING_KEY_IS` tests.
+            batch_schedule: Whether all cores start together, as after CANN's `SetScheduleMode(1)`.
+
+        Raises:
+            TwinError: The kernel broke a rule of the hardware.
         """
         if not (1 <= blocks <= 65535 and 0 <= workspace < 2**48):
             raise ValueError(

@@ -50,7 +50,7 @@ _SIGNATURES = {
 
 
 class TwinError(RuntimeError):
-    """A call that the host code refused, or the reports on its kernel."""
+    """The host code refused a call, or a kernel broke a rule of the hardware. The message has the reports."""
 
     @property
     def reports(self) -> list[str]:

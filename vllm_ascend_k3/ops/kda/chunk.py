@@ -78,7 +78,8 @@ def npu_chunk_kda_fwd(
         scale: The factor on the queries: 0, or at least 1e-12 in magnitude.
         chunk_size: 64 or 128. Both give the same result.
         layout: The axes of those five tensors: "BSND", "BNSD", "TND" or "NTD".
-        initial_state: float32 or bfloat16, a state for each of the N sequences. It is left unchanged.
+        initial_state: float32 or bfloat16 [N, HV, V, K] or [N, HV, K, V], as `state_v_first` says. It is left
+            unchanged.
         output_final_state: Whether to return the final states.
         cu_seqlens: A list, or int32 or int64 [N + 1], where each sequence starts. B must then be 1. Without
             it, each batch row is a sequence. `torch.ops` takes only a tensor.

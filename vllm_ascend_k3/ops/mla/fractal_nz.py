@@ -13,9 +13,14 @@ def fractal_columns(dtype: torch.dtype) -> int:
 
 
 def pack_nz(weight: Tensor) -> Tensor:
-    """A copy of `weight`, [K, N], as [N / C, K / 16, 16, C], where C is 32 for int8 and else 16.
+    """Packs a weight into the NZ layout, in which the kernel of `npu_mla_prolog_v3` reads it.
 
-    K counts the inputs, so a `torch.nn.Linear` is packed from `weight.T`.
+    Args:
+        weight: [K, N], with K inputs and N outputs, so pass `weight.T` of a `torch.nn.Linear`. K is a
+            multiple of 16. N is a multiple of C, which is 32 for int8 and otherwise 16.
+
+    Returns:
+        A copy, [N / C, K / 16, 16, C].
     """
     columns = fractal_columns(weight.dtype)
     if weight.dim() != 2 or weight.shape[0] % FRACTAL_ROWS or weight.shape[1] % columns:

@@ -11,6 +11,12 @@ SERVE_ARGUMENTS = ["--middleware", f"{__name__}.LaunchCounts"]
 
 
 class LaunchCounts:
+    """Adds the route `GET /ascend-k3/launch-counts` to a server.
+
+    Pass the full name of this class to `vllm serve --middleware`. The route returns a list for the first
+    rank, with an `operator`, a `backend` and the number of `calls` in each entry.
+    """
+
     path, method = PATH, "launch_counts"
 
     def __init__(self, app: Any) -> None:
