@@ -20,12 +20,12 @@ if not torch.cuda.is_available():
 
 
 @pytest.fixture(scope="session")
-def shared():
-    """Reference material that lies beside the checkout, not in it."""
-    path = Path(__file__).parents[2] / "shared"
-    if not (path / "checkpoints").is_dir():
-        pytest.skip("../shared, with the published model's outputs, is absent")
-    return path
+def tiny_k3(tmp_path_factory):
+    """The demo model, in bfloat16."""
+    from tests.support.formats import quantized
+    from vllm_ascend_k3.fixtures import MODEL
+
+    return quantized(MODEL, tmp_path_factory.mktemp("tiny") / "k3", "bf16")
 
 
 @pytest.fixture(scope="session")

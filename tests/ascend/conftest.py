@@ -73,15 +73,6 @@ def worker_imports(ascend_platform):
 
 
 @pytest.fixture(scope="session")
-def tiny_k3(tmp_path_factory):
-    """The demo model, in bfloat16."""
-    from tests.support.formats import quantized
-    from vllm_ascend_k3.fixtures import MODEL
-
-    return quantized(MODEL, tmp_path_factory.mktemp("tiny") / "k3", "bf16")
-
-
-@pytest.fixture(scope="session")
 def kimi_linear(tiny_k3, tmp_path_factory):
     """The configuration of K3's older relative, which has its architecture's name."""
     folder = tmp_path_factory.mktemp("kimi-linear")

@@ -5,8 +5,8 @@ import pytest
 from tests.drafts.proposals import logit_gaps, watch_proposals
 from tests.support.ascend.engine import AS_RELEASED, TEXT, Engine, errors, forked
 from tests.support.ascend.npu.graph import Graph
-from tests.support.ascend.serving import MEAN_ERROR
 from tests.support.k3_reference import ReferenceK3
+from tests.support.published import MEAN_ERROR
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint

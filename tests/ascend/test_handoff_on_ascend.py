@@ -19,6 +19,7 @@ from tests.support.ascend.engine import OPTIONS, errors, our_log
 from tests.support.connector_overrides import assert_overrides
 from tests.support.disaggregation import fine_tuned, wait_for
 from tests.support.k3_reference import ReferenceK3
+from tests.support.published import MEAN_ERROR
 from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3.deploy.arguments import transfer_config
 from vllm_ascend_k3.deploy.network import private_network
@@ -31,7 +32,6 @@ DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 # Nothing here runs out of time, and one read from a frozen engine takes up a whole pool.
 SETTINGS = {"kv_lease_duration": 600, "transfer_timeout": 120, "transfer_max_workers": 1}
 MOONCAKE_PATIENCE_S = 5  # The least that it takes. Its default is 30, which an NPU's transport outlasts.
-MEAN_ERROR = 0.03  # In bfloat16, as `check-endpoint --bf16` has it.
 
 
 def request(prompt, tokens, params):

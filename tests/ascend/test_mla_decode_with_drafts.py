@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.ascend.engine import TEXT, Engine, errors, forked
 from tests.support.ascend.npu.graph import Graph
-from tests.support.ascend.serving import MEAN_ERROR
 from tests.support.ascend.speculation import speculation
 from tests.support.k3_reference import ReferenceK3
+from tests.support.published import MEAN_ERROR
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("worker_imports")

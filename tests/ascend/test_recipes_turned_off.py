@@ -5,10 +5,11 @@ import os
 
 import pytest
 
-from tests.support.ascend import environment, serving
+from tests.support.ascend import environment
 from tests.support.ascend.engine import OPTIONS, forked, worker_of
 from tests.support.ascend.startup import config_of, load_plugins, serve_parser
 from tests.support.full_size import on_this_machine
+from tests.support.published import assert_published_outputs
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
@@ -80,7 +81,7 @@ def test_prefill_and_decode_serve_through_the_router(chip, tiny_k3, tmp_path):
     recipe = small("a3-pd", tiny_k3, tmp_path / "model")
     variables = environment.variables(chip, MC_FORCE_TCP="1")
     with contextlib.chdir(tmp_path), running(recipe, variables) as deployment:
-        serving.assert_published_outputs(deployment.front, alone=[])
+        assert_published_outputs(deployment.front, alone=[])
         [decode] = deployment.servers["decode"]
         assert decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer") > 100
         assert "k3_transfer" not in decode.text("/metrics")

@@ -7,9 +7,9 @@ import torch
 
 from tests.support.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker
 from tests.support.ascend.npu.graph import Graph
-from tests.support.ascend.serving import MEAN_ERROR
 from tests.support.formats import quantized
 from tests.support.k3_reference import ReferenceK3
+from tests.support.published import MEAN_ERROR
 from tests.support.reloading import scrambled
 from vllm_ascend_k3.cli.demo import PROMPT
 from vllm_ascend_k3.fixtures import MODEL, drafts

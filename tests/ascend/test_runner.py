@@ -18,9 +18,9 @@ from tests.support.ascend.engine import (
 )
 from tests.support.ascend.npu.graph import Graph
 from tests.support.ascend.npu.libraries import DEFINITIONS
-from tests.support.ascend.serving import MEAN_ERROR, PUBLISHED, compare_with_published
 from tests.support.ascend.speculation import speculation
 from tests.support.k3_reference import ReferenceK3
+from tests.support.published import MEAN_ERROR, PUBLISHED, compare_with_published
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("worker_imports")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.ascend import serving
+from tests.support.published import PUBLISHED, assert_published_outputs
 from vllm_ascend_k3.errors import CommandError
 
 PARSER = "--reasoning-parser=kimi_k3"  # As in the presets.
@@ -19,13 +20,13 @@ def assert_a_choice_is_kept(server):
     "alone",
     [
         pytest.param(1, marks=pytest.mark.chips("a3")),
-        pytest.param(len(serving.PUBLISHED), marks=pytest.mark.long),
+        pytest.param(len(PUBLISHED), marks=pytest.mark.long),
     ],
 )
 def test_the_published_outputs_and_a_structured_one(chip, tiny_k3, alone):
     with serving.running(chip, tiny_k3, PARSER, VLLM_ASCEND_K3_LAYERS="stock") as server:
         assert ": ours" not in server.log()
-        serving.assert_published_outputs(server, serving.PUBLISHED[:alone])
+        assert_published_outputs(server, alone=PUBLISHED[:alone])
         assert_a_choice_is_kept(server)
 
 

@@ -7,7 +7,8 @@ import torch
 
 from tests.support.k3_reference import ReferenceK3
 from tests.support.prompts import PROMPTS, TEXT
-from tests.support.serving import CHECKS, check_endpoint, complete, complete_together, running
+from tests.support.published import BFLOAT16, FLOAT32, assert_published_outputs
+from tests.support.serving import CHECKS, complete, complete_together, running
 from tests.support.speculation import GQA, MLA, MTP, speculate
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.cli.demo import PROMPT
@@ -47,16 +48,20 @@ ALWAYS = {
     "torch": ["ngram", "ep2", "dp2-ep-mtp", "tp2-speculators-replay", "tp2-mla"],
     "ascendc": ["bfloat16-state", "tp2-mtp"],
 }
-MATRIX = [
-    pytest.param(
-        (feature, backend),
-        id=f"{feature}-{backend}",
-        marks=() if feature in ALWAYS[backend] else pytest.mark.long,
-    )
-    for feature in FEATURES
-    for backend in BACKENDS
-    if (feature, backend) != ("bfloat16-state", "torch")  # Such a state cannot be right to 1e-3.
-]
+
+
+def matrix(always):
+    """Always in the same order, by which pytest lets two tests share a server."""
+    return [
+        pytest.param(
+            (feature, backend),
+            id=f"{feature}-{backend}",
+            marks=() if feature in always[backend] else pytest.mark.long,
+        )
+        for feature in FEATURES
+        for backend in BACKENDS
+        if (feature, backend) != ("bfloat16-state", "torch")  # Such a state cannot be right to 1e-3.
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +74,7 @@ def reference():
     return ReferenceK3(MODEL)
 
 
-@pytest.fixture(scope="module", params=MATRIX)
+@pytest.fixture(scope="module")
 def served(request, with_mtp, tmp_path_factory):
     feature, backend = request.param
     arguments = [*FEATURES[feature], *BACKENDS[backend], "--enable-prompt-tokens-details"]
@@ -85,12 +90,13 @@ def served(request, with_mtp, tmp_path_factory):
         yield server, feature, backend
 
 
-def test_it_matches_the_published_model(shared, served):
+@pytest.mark.parametrize("served", matrix(ALWAYS | {"ascendc": ["tp2-mtp"]}), indirect=True)
+def test_it_matches_the_published_model(served):
     server, _, backend = served
-    result = check_endpoint(shared, server, *["--bf16"] * (backend == "ascendc"))
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert_published_outputs(server, BFLOAT16 if backend == "ascendc" else FLOAT32)
 
 
+@pytest.mark.parametrize("served", matrix(ALWAYS), indirect=True)
 def test_it_matches_the_reference_and_its_drafts_are_accepted(served, reference, record_property):
     server, feature, backend = served
 

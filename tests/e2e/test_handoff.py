@@ -25,7 +25,8 @@ from tests.support.disaggregation import (
     send,
     wait_for,
 )
-from tests.support.serving import check_endpoint, complete
+from tests.support.published import FLOAT32, assert_published_outputs
+from tests.support.serving import complete
 from tests.support.speculation import speculate
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.fixtures import MODEL, drafts
@@ -108,13 +109,12 @@ def plain(server):
         long("mtp", "mtp"),
     ],
 )
-def test_the_published_outputs_come_through_the_router(shared, deployment, server, prefills, decodes):
+def test_the_published_outputs_come_through_the_router(deployment, server, prefills, decodes):
     prefills = [server("prefill", name) for name in prefills.split()]
     decodes = [server("decode", name) for name in decodes.split()]
     router = deployment.start_router(prefills, decodes)
     before, each_before = Counts.of(*decodes), [Counts.of(decode) for decode in decodes]
-    result = check_endpoint(shared, router, "--no-prompt-logprobs")
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert_published_outputs(router, FLOAT32, score_prompts=False)
     change = Counts.of(*decodes) - before
     assert (change.computed, change.fallbacks) == (20, 0)  # The last token of each prompt.
     assert all((Counts.of(d) - earlier).transferred for d, earlier in zip(decodes, each_before, strict=True))

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.support.k3_reference import ReferenceK3
-from tests.support.serving import check_endpoint, complete, running
+from tests.support.published import BFLOAT16, assert_published_outputs
+from tests.support.serving import complete, running
 from vllm_ascend_k3.cli.demo import PROMPT
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.fixtures import MODEL
@@ -56,9 +57,8 @@ def test_it_recites_as_the_reference_does(server, reference):
     assert completion.errors(reference).mean() < 0.03
 
 
-def test_it_matches_the_published_model(shared, server):
-    result = check_endpoint(shared, server, "--bf16")
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_it_matches_the_published_model(server):
+    assert_published_outputs(server, BFLOAT16)
 
 
 def test_chat_streams(server):

@@ -1,8 +1,6 @@
 """Servers for the tests, and completions with their distance from the reference."""
 
 import os
-import subprocess
-import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -40,12 +38,6 @@ def running(model, *arguments, forked=True, **environment):
 def get(url):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
         return reply.read().decode()
-
-
-def check_endpoint(shared, server, *flags):
-    expected = shared / "checkpoints" / "tiny-k3.expected.json"
-    command = [sys.executable, shared / "check-endpoint", server.url, expected, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
 
 
 @dataclass

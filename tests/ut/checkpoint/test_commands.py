@@ -203,7 +203,7 @@ def test_inspect_prints_json_for_a_folder_that_it_cannot_read(command, tmp_path)
 
 def test_what_the_first_release_wrote_opens_whole(command, tmp_path):
     """Its `quantize --format w4a8 --quarot` made this folder. Never write it anew."""
-    folder = Path(__file__).parents[2] / "support" / "k3_manifest_v1"
+    folder = Path(__file__).parents[2] / "support/stored/k3_manifest_v1"
     status, printed, _ = command("inspect", folder, "--checksums", "--json")
     found = json.loads(printed)
     assert (status, found["faults"], found["checksum_mismatches"]) == (0, [], 0)

@@ -180,7 +180,7 @@ def test_packing_puts_each_element_where_fractal_nz_has_it(dtype, columns):
 @pytest.mark.parametrize(("mode", "dtype"), [(0, "bfloat16"), (2, "int8")])
 def test_a_weight_that_the_first_release_packed(backend, mode, dtype):
     """The file has a matrix of each dtype, and what `pack_nz` of commit 1977995 made of it."""
-    stored = load_file(Path(__file__).parents[2] / "support/packed_nz_v1.safetensors")
+    stored = load_file(Path(__file__).parents[2] / "support/stored/packed_nz_v1.safetensors")
     plain, nz = stored[f"{dtype}.plain"], stored[f"{dtype}.packed"]
     assert torch.equal(ops.pack_nz(plain), nz)
     a = inputs(3, (32, 32, 48, 1, 16, 16), mode=mode, weight_dkv_kr=plain)

@@ -1,10 +1,10 @@
 """`recipe fit` against the released checkpoint. tests/ascend compares it with vLLM's own plan."""
 
-import gzip
 import json
 
 import pytest
 
+from tests.support.released import RELEASED_K3, write_config
 from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.checkpoint.layout import target_layout
 from vllm_ascend_k3.cli import main
@@ -33,14 +33,12 @@ def test_the_whole_model_has_the_published_size():
     assert sum(weights_of("a5-4node", ONE_NPU).values()) == pytest.approx(1.56e12, rel=0.01)
 
 
-def test_the_built_in_sizes_are_the_released_checkpoints(shared):
-    config = json.loads((shared / "released" / "config.json").read_text())
-    with gzip.open(shared / "released" / "model.safetensors.index.json.gz") as file:
-        stored = json.load(file)["metadata"]["total_size"]
+def test_the_built_in_sizes_are_the_released_checkpoints(tmp_path):
+    config, stored = RELEASED_K3["config"], RELEASED_K3["total_size"]
     assert released.target()["text_config"].items() <= config["text_config"].items()
     assert target_layout(released.target()) == target_layout(config)
     built_in = weights_of("a5-4node", ONE_NPU)
-    assert built_in == weights_of("a5-4node", ONE_NPU, {"model": {"path": str(shared / "released")}})
+    assert built_in == weights_of("a5-4node", ONE_NPU, {"model": {"path": str(write_config(tmp_path))}})
     assert sum(built_in.values()) == pytest.approx(stored, rel=1e-3)
 
 

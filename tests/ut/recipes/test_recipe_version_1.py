@@ -7,7 +7,7 @@ import pytest
 
 from vllm_ascend_k3.cli import main
 
-STORED = Path(__file__).parents[2] / "support" / "recipes_v1"
+STORED = Path(__file__).parents[2] / "support/stored/recipes_v1"
 
 
 def then_and_now(action, point, capsys):
