@@ -15,7 +15,10 @@ from vllm_ascend_k3.bench.ops.timing import Row, Subject, time_case
 from vllm_ascend_k3.ops.ascendc.twin import SOCS
 
 PAGE = Path(__file__).parents[1] / "docs" / "source" / "performance.md"
-START, END = "<!-- generated -->\n", "<!-- end -->"
+TABLE = re.compile(r"(<!-- generated: (.+) -->\n)(?s:.*?)(?=<!-- end -->)")
+# A rank's heads in the presets, which run TP16 on A3 and TP8 on A5.
+SERVED_HEADS = {"a3": "h6", "a5": "h12"}
+NOT_SERVED = ("recurrent_kda", "kda_gate_cumsum", "kda_layout_swap12")
 
 # By case and chip.
 Rows = dict[tuple[Case, str], Row]
@@ -32,11 +35,21 @@ def cells_of(row: Row | None) -> list[str]:
     return [f"{row.time_us:,.1f}", f"{row.time_us / row.limit_us:.2f}", f"{pipe} {busy_us / row.time_us:.0%}"]
 
 
+def table_name(case: Case, soc: str) -> str:
+    """The table of the page in which this time stands."""
+    if case.op in NOT_SERVED:
+        return "not served"
+    if "situ" in case.op:
+        return "situ"
+    return f"{soc} served" if SERVED_HEADS[soc] in case.name.split("_") else f"{soc} other heads"
+
+
 def limits_table(rows: Rows) -> Iterator[str]:
-    yield line("Operator", "Case", *(f"{soc.upper()} µs | x limit | Busiest" for soc in SOCS))
-    yield line("---", "---", *["--: | --: | ---"] * len(SOCS))
+    socs = sorted({soc for _, soc in rows})
+    yield line("Operator", "Case", *(f"{soc.upper()}, modelled µs | x limit | Busiest" for soc in socs))
+    yield line("---", "---", *["--: | --: | ---"] * len(socs))
     for case in dict.fromkeys(case for case, _ in rows):
-        cells = [cell for soc in SOCS for cell in cells_of(rows.get((case, soc)))]
+        cells = [cell for soc in socs for cell in cells_of(rows.get((case, soc)))]
         yield line(f"`{case.op}`", f"`{case.name}`", *cells)
 
 
@@ -44,11 +57,12 @@ def peer_table(rows: Rows) -> Iterator[str]:
     """The peer has no fused decode, so ours stands beside its recurrence alone."""
     subject = Subject(ascend_peers.BACKEND, ascend_peers.SOC, peer=ascend_peers.OPERATORS)
     theirs = {(case.op, case.name): time_case(case, subject) for case in CASES if subject.serves(case)}
-    yield line("Operator", "Case", "Ours, µs", "vllm-ascend's, µs", "Speed-up")
+    yield line("Operator", "Case", "Ours, modelled µs", "vllm-ascend's, modelled µs", "Speed-up")
     yield line("---", "---", "--:", "--:", "--:")
-    for (case, soc), ours in rows.items():
+    for case, soc in sorted(rows, key=lambda key: key[0].op in NOT_SERVED):
         op = "recurrent_kda" if case.op == "kda_decode" else case.op
         if soc == ascend_peers.SOC and (other := theirs.get((op, case.name.removesuffix("_replay")))):
+            ours = rows[case, soc]
             times = f"{ours.time_us:,.1f}", f"{other.time_us:,.1f}", f"{other.time_us / ours.time_us:.2f}"
             yield line(f"`{case.op}`", f"`{case.name}`", *times)
 
@@ -78,8 +92,13 @@ def roofline(rows: Rows, path: Path) -> None:
 def main() -> None:
     subjects = [Subject("ascendc", soc) for soc in SOCS]
     rows = {(case, on.soc): time_case(case, on) for case in CASES for on in subjects if on.serves(case)}
-    tables = (START + "".join(table(rows)) + END for table in (limits_table, peer_table))
-    page = re.sub(f"(?s){START}.*?{END}", lambda _: next(tables), PAGE.read_text())
+    groups: dict[str, Rows] = {}
+    for key, row in rows.items():
+        groups.setdefault(table_name(*key), {})[key] = row
+    tables = {name: limits_table(group) for name, group in groups.items()} | {"peer": peer_table(rows)}
+    page = TABLE.sub(lambda marker: marker[1] + "".join(tables.pop(marker[2])), PAGE.read_text())
+    if tables:
+        raise SystemExit(f"{PAGE} has no place for these tables: {', '.join(tables)}")
     roofline(rows, PAGE.with_name("roofline.svg"))
     PAGE.write_text(page)
 
