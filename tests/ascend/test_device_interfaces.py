@@ -18,14 +18,39 @@ OP_API = HEADERS / "third_party/op-plugin/op_plugin/utils/op_api_common_base.h"
 EXECUTOR = HEADERS / "torch_npu/csrc/framework/interface/AclOpCompileInterface.h"
 
 
-def test_each_torch_npu_operator_that_we_name_has_a_real_schema(chip):
-    """The mock holds each call against that schema, and the tests here make them all."""
-    named = {
-        node.attr
-        for path in (ROOT / "vllm_ascend_k3").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch_npu" and node.attr != "npu"
+def torch_npu_names(source):
+    """The operators that a module takes from torch_npu, by any of the usual spellings."""
+    nodes = list(ast.walk(ast.parse(source)))
+    owners = {
+        "torch_npu",
+        "torch.ops.npu",
+        "import_module('torch_npu')",
+        "importlib.import_module('torch_npu')",
     }
+    owners |= {x.asname for x in nodes if isinstance(x, ast.alias) and x.name == "torch_npu"}
+    names = {x.attr for x in nodes if isinstance(x, ast.Attribute) and ast.unparse(x.value) in owners}
+    imports = (x for x in nodes if isinstance(x, ast.ImportFrom) and x.module == "torch_npu")
+    return (names | {alias.name for x in imports for alias in x.names}) - {"npu"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch_npu.npu_made_up(x)",
+        "torch.ops.npu.npu_made_up(x)",
+        "from torch_npu import npu_made_up as call",
+        "import torch_npu as vendor; vendor.npu_made_up(x)",
+        'importlib.import_module("torch_npu").npu_made_up(x)',
+    ],
+)
+def test_an_operator_is_found_however_it_is_spelt(source):
+    assert torch_npu_names(source) == {"npu_made_up"}
+
+
+def test_each_torch_npu_operator_that_we_name_has_a_real_schema(chip):
+    """The mock makes up any name. A new one needs a test here that calls it, against its schema."""
+    sources = (path.read_text() for path in (ROOT / "vllm_ascend_k3").rglob("*.py"))
+    named = set().union(*map(torch_npu_names, sources))
     timed_by_selftest = {"npu_mla_prolog_v3", "npu_moe_gating_top_k", "npu_fused_infer_attention_score_v2"}
     assert named == {"npu_dynamic_quant", "npu_format_cast"} | timed_by_selftest
     assert named <= libraries.schemas().keys()

@@ -14,6 +14,7 @@ import weakref
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import torch
 
 from tests.support.ascend.engine import OPTIONS, errors, our_log
 from tests.support.connector_overrides import assert_overrides
@@ -28,6 +29,8 @@ from vllm_ascend_k3.kv_transfer.reader import use_tcp
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
 TEXT = b'The "if" statement is used for conditional execution. The "for" statement is used to iterate. ' * 4
+# It ends in the middle of a word. The model is sure of the rest, and lost without any one layer's state.
+STATE_DEPENDENT = TEXT[19:150]
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
 # Nothing here runs out of time, and one read from a frozen engine takes up a whole pool.
 SETTINGS = {"kv_lease_duration": 600, "transfer_timeout": 120, "transfer_max_workers": 1}
@@ -92,6 +95,20 @@ class Side:
 
     def offer(self, prompt):
         return json.loads(json.dumps(self.generate(prompt, 1, {"do_remote_decode": True}).kv_transfer_params))
+
+    def erase_state(self, offer, layer):
+        """A planted fault: one KDA layer's recurrent state of an offered prompt becomes zeros."""
+        config = self.llm.llm_engine.vllm_config
+        groups = self.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups
+        [(name, blocks)] = [
+            (name, blocks)
+            for group, blocks in zip(groups, offer["remote_block_ids"], strict=True)
+            for name in group.layer_names
+            if f".layers.{layer}." in name
+        ]
+        with torch.inference_mode():
+            config.compilation_config.static_forward_context[name].kv_cache[1][blocks] = 0
+        return offer
 
     def leases(self):
         scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
@@ -231,10 +248,10 @@ def forking(test):
 
 
 def assert_handoffs_are_right(prefill, decode, reference):
-    lengths, before = (2, 5, 140), decode.count("tokens")
     # Each begins a word. After half a word the model is so unsure that bfloat16 alone can pass the limit.
-    for start, length in zip((0, 9, 19), lengths, strict=True):
-        prompt = TEXT[start : start + length]
+    prompts = TEXT[:2], TEXT[9:14], TEXT[19:159], STATE_DEPENDENT
+    lengths, before = list(map(len, prompts)), decode.count("tokens")
+    for prompt in prompts:
         assert errors(decode.generate(prompt, 4, prefill.offer(prompt)), reference).mean() < MEAN_ERROR
     assert (decode.count("tokens") - before, decode.count("fallbacks")) == (sum(lengths) - len(lengths), 0)
     assert decode.count("bytes") > len(lengths) * 3 * 4 * 128 * 128 * 4
@@ -257,6 +274,9 @@ def test_a_handoff_to_an_engine_with_drafts_and_what_may_go_wrong(start, tiny_k3
     decode.next_finished()
 
     assert_handoffs_are_right(prefill, decode, reference)
+    for layer in (0, 1, 3):
+        spoilt = prefill.erase_state(prefill.offer(STATE_DEPENDENT), layer)
+        assert errors(decode.generate(STATE_DEPENDENT, 2, spoilt), reference).mean() > MEAN_ERROR
 
     def assert_falls_back(params, reason):
         before = decode.count("fallbacks", reason=reason)

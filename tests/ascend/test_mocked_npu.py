@@ -1,7 +1,9 @@
 """The ground that the other tests here stand on."""
 
 import importlib
+import inspect
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,10 +21,18 @@ def test_vllm_runs_on_the_real_package_with_this_chips_profile(ascend_platform, 
 
 
 @pytest.mark.parametrize(
-    "module", ["models.kimi_k3.kimi_k3", "worker.v2.model_runner", "quantization.methods"]
+    ("module", "name"),
+    [
+        ("models.kimi_k3.kimi_k3", "AscendKimiK3ForConditionalGeneration"),
+        ("worker.v2.model_runner", "NPUModelRunner"),
+        ("quantization.methods", "get_scheme_class"),
+    ],
 )
-def test_its_modules_import(ascend_platform, module):
-    importlib.import_module(f"vllm_ascend.{module}")
+def test_its_modules_are_the_real_ones(ascend_platform, module, name):
+    """An import alone shows nothing: in the packages that it covers, the mock makes up any name."""
+    found = getattr(importlib.import_module(f"vllm_ascend.{module}"), name)
+    assert not isinstance(found, libraries.StandIn)
+    assert Path(inspect.getfile(found)).is_relative_to(environment.SITE)
 
 
 def test_with_pinned_the_versions_are_those_that_vllm_ascend_asks_for(chip):

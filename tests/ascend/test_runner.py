@@ -53,6 +53,9 @@ def test_the_published_outputs_and_a_grammar(tiny_k3):
     ]
     assert sum(strays for strays, _ in answers) <= 1
     assert mean(error for _, errors in answers for error in errors) < MEAN_ERROR
+    # That leaves out a case that strays, and all that follows a near tie. The reference scores any path.
+    reference = ReferenceK3(tiny_k3)
+    assert max(errors(result, reference).mean() for result in results) < MEAN_ERROR
 
     [result] = engine.generate([TEXT[:30]], 3, structured_outputs=StructuredOutputsParams(regex="[0-9]+"))
     assert bytes(result.outputs[0].token_ids).isdigit()

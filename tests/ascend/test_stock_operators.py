@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.ascend.engine import forked, loaded_worker
 from tests.support.ascend.npu.libraries import DEFINITIONS
@@ -37,9 +37,22 @@ WORKS = {
 }
 
 
+def tensors_in(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.numel()]
+
+
+def assert_same(got, want):
+    got = got.reshape(want.shape)
+    if want.dtype in (torch.bfloat16, torch.float32):
+        assert (got.float() - want.float()).norm() < 0.02 * want.float().norm()
+    else:
+        assert torch.equal(got.float(), want.float())
+
+
 @pytest.mark.chips("a3")
 @pytest.mark.parametrize("operator", sorted(stock.OPERATORS.keys() - {"state_copy"}))
 def test_it_computes_what_ours_does(operator, monkeypatch):
+    """Every result, and every argument, since pools and caches are updated in place."""
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
     # These three have our operators' signatures and meaning, so this checks only how they are called.
     monkeypatch.setitem(DEFINITIONS, "torch_npu.npu_mla_prolog_v3", ops.npu_mla_prolog_v3)
@@ -48,11 +61,22 @@ def test_it_computes_what_ours_does(operator, monkeypatch):
     make, *sizes = WORKS[operator]
     torch.manual_seed(0)
     work = make(*sizes, Tensors("cpu", filled=True))
-    theirs = stock.prepare(operator, tree_map_only(torch.Tensor, torch.clone, work.arguments))()
-    got, want = (x[0] if isinstance(x, tuple) else x for x in (theirs, work.function(**work.arguments)))
-    got = got.transpose(0, 1) if operator == "mla_decode" else got
-    got = got[:, :3] if operator.startswith("mla_") else got.reshape(want.shape)  # Less its padded head.
-    assert (got.float() - want.float()).norm() < 0.02 * want.float().norm()
+    theirs, ours = tree_map_only(torch.Tensor, torch.clone, work.arguments), work.arguments
+    got, want = (tensors_in(x) for x in (stock.prepare(operator, theirs)(), work.function(**ours)))
+    if operator == "mla_decode":
+        got = [got[0].transpose(0, 1)]
+    if operator.startswith("mla_"):
+        got = [x[:, :3] for x in got]  # Less its padded head.
+    if operator == "mla_prolog_v3":  # Theirs rotates by zero, which puts the even channels before the odd.
+        for rope in (got[1], theirs["kr_cache"][0, : len(got[1])]):
+            rope.copy_(rope.unflatten(-1, (2, -1)).mT.flatten(-2))
+    # Theirs return what ours leave in an argument.
+    if operator == "chunk_kda_fwd":
+        theirs["state_pool"] = got[1]
+    if operator == "attn_residual":
+        theirs["running_sum"] = got[1]
+    for pair in zip(got[: len(want)] + tensors_in(theirs), want + tensors_in(ours), strict=True):
+        assert_same(*pair)
 
 
 @pytest.mark.chips("a3")

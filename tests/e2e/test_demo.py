@@ -73,14 +73,27 @@ def start(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def kept(tmp_path_factory):
-    """One `demo --keep`, its output and its folder. The last test that uses it stops it."""
-    folder = tmp_path_factory.mktemp("kept") / ("long" * 10)
-    folder.mkdir()
-    # Beside a vllm-ascend, the demo has to select the host platform itself.
-    (folder / "vllm_ascend.py").write_text("raise RuntimeError('no NPU')")
-    with started(folder, "--keep", "--max-tokens=20", PYTHONPATH=str(folder)) as demo:
-        yield demo, demo.read_until("curl"), folder
+def keep(tmp_path_factory):
+    """Gives a running `demo --keep`, its output and its folder. Tests share it until one stops it."""
+    runs = []
+
+    def keep():
+        if not runs or runs[-1][0].poll() is not None:
+            folder = tmp_path_factory.mktemp("kept") / ("long" * 10)
+            folder.mkdir()
+            # Beside a vllm-ascend, the demo has to select the host platform itself.
+            (folder / "vllm_ascend.py").write_text("raise RuntimeError('no NPU')")
+            demo = stack.enter_context(started(folder, "--keep", "--max-tokens=20", PYTHONPATH=str(folder)))
+            runs.append((demo, demo.read_until("curl"), folder))
+        return runs[-1]
+
+    with ExitStack() as stack:
+        yield keep
+
+
+@pytest.fixture
+def kept(keep):
+    return keep()
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,6 @@ MODES = {
     "ascendc": [],
     "ascendc-replay": ["--use-replayssm"],
 }
-STATE_BYTES = {}
 
 
 @dataclass
@@ -121,11 +120,16 @@ def test_a_request_speculates_up_to_the_last_position(k3):
 
 def test_replay_holds_at_most_a_quarter_of_the_state_memory(k3):
     complete(k3.server, [65], 3)
-    STATE_BYTES[k3.mode] = k3.facts()["state_bytes"]
-    assert STATE_BYTES[k3.mode] > 0
+    kda = k3.reference.config["linear_attn_config"]
+    width, itemsize = kda["num_heads"] * kda["head_dim"], 4 if k3.backend == "torch" else 2
+    conv = (kda["short_conv_kernel_size"] - 1 + K) * 3 * width * itemsize
+    # Without replay, a request has a slot for its token and one for each draft.
+    plain = (1 + K) * len(kda["kda_layers"]) * (conv + width * kda["head_dim"] * 4)
+    held = k3.facts()["state_bytes"]
     if "replay" in k3.mode:
-        plain = STATE_BYTES.get(k3.mode.replace("-replay", "")) or pytest.skip("needs the run without replay")
-        assert STATE_BYTES[k3.mode] <= plain / 4
+        assert plain / (1 + K) < held <= plain / 4
+    else:
+        assert held == plain
 
 
 def test_the_worker_has_the_slots_that_the_scheduler_hands_out(k3):

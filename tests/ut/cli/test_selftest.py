@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +52,24 @@ def test_bad_arguments_write_nothing(in_this_process, tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     assert cli.main(["selftest", *arguments]) == 1
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_report_of_the_first_release_opens_whole(in_this_process, tmp_path):
+    """`selftest` knows it as its own, and still writes each of its fields, for programs that read them."""
+    report = shutil.copy(Path(__file__).parents[2] / "support/stored/selftest_v1.json", tmp_path)
+    then = json.loads(Path(report).read_text())
+    assert advise([Row(**row) for row in then["rows"]], then["device"])[0] == then["settings"]
+
+    assert cli.main(["selftest", "--op", *(row["op"] for row in then["rows"]), "--report", report]) == 0
+    now = json.loads(Path(report).read_text())
+    assert now != then and now["version"] == then["version"]
+    for old, new in [
+        (then, now),
+        (then["packages"], now["packages"]),
+        *zip(then["rows"], now["rows"], strict=True),
+    ]:
+        assert old.keys() <= new.keys()
+        assert all(type(new[key]) is type(value) for key, value in old.items() if value is not None)
 
 
 def timed(op, stock, case="case", **times):
