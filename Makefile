@@ -9,7 +9,7 @@ CXX_FILES := $(shell find csrc tests benchmarks \( -name '*.cpp' -o -name '*.h' 
 # Without bytecode, every server process compiles vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-pinned docs drafts formats mooncake nginx calibrate performance mutation lower lint format install lock clean
+.PHONY: demo test test-long test-pinned docs drafts formats mooncake nginx calibrate performance peers mutation lower lint format install lock clean
 
 demo: install $(if $(filter --pd,$(ARGS)),mooncake nginx)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
@@ -62,6 +62,10 @@ mutation: install
 performance: install
 	$(UV) install --python $(BIN)/python --quiet --constraints requirements.lock --target build/matplotlib matplotlib==3.11.2
 	PYTHONPATH=build/matplotlib $(BIN)/python benchmarks/report.py
+
+# Rewrites the tables of docs/source/against-vllm-ascend.md.
+peers: install
+	$(BIN)/python benchmarks/peers.py
 
 # triton-ascend replaces the package `triton`, so it stays out of .venv. ARGS may name operators, and --soc a5.
 lower: install

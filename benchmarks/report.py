@@ -10,7 +10,6 @@ from matplotlib import pyplot
 from vllm_ascend_k3.bench import model
 from vllm_ascend_k3.bench.cases.ascendc import CASES
 from vllm_ascend_k3.bench.cases.work import Case, Tensors
-from vllm_ascend_k3.bench.ops import ascend_peers
 from vllm_ascend_k3.bench.ops.timing import Row, Subject, time_case
 from vllm_ascend_k3.ops.ascendc.twin import SOCS
 
@@ -53,20 +52,6 @@ def limits_table(rows: Rows) -> Iterator[str]:
         yield line(f"`{case.op}`", f"`{case.name}`", *cells)
 
 
-def peer_table(rows: Rows) -> Iterator[str]:
-    """The peer has no fused decode, so ours stands beside its recurrence alone."""
-    subject = Subject(ascend_peers.BACKEND, ascend_peers.SOC, peer=ascend_peers.OPERATORS)
-    theirs = {(case.op, case.name): time_case(case, subject) for case in CASES if subject.serves(case)}
-    yield line("Operator", "Case", "Ours, modelled µs", "vllm-ascend's, modelled µs", "Speed-up")
-    yield line("---", "---", "--:", "--:", "--:")
-    for case, soc in sorted(rows, key=lambda key: key[0].op in NOT_SERVED):
-        op = "recurrent_kda" if case.op == "kda_decode" else case.op
-        if soc == ascend_peers.SOC and (other := theirs.get((op, case.name.removesuffix("_replay")))):
-            ours = rows[case, soc]
-            times = f"{ours.time_us:,.1f}", f"{other.time_us:,.1f}", f"{other.time_us / ours.time_us:.2f}"
-            yield line(f"`{case.op}`", f"`{case.name}`", *times)
-
-
 def roofline(rows: Rows, path: Path) -> None:
     """Operations a second against operations a byte, both by the definition."""
     pyplot.rcParams.update({"svg.hashsalt": "roofline", "svg.fonttype": "none"})
@@ -95,7 +80,7 @@ def main() -> None:
     groups: dict[str, Rows] = {}
     for key, row in rows.items():
         groups.setdefault(table_name(*key), {})[key] = row
-    tables = {name: limits_table(group) for name, group in groups.items()} | {"peer": peer_table(rows)}
+    tables = {name: limits_table(group) for name, group in groups.items()}
     page = TABLE.sub(lambda marker: marker[1] + "".join(tables.pop(marker[2])), PAGE.read_text())
     if tables:
         raise SystemExit(f"{PAGE} has no place for these tables: {', '.join(tables)}")
