@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_ascend_k3.ops.ascendc import twin
+from vllm_ascend_k3.twin import runtime
 
 TRACE_SLICES = 200_000
 
@@ -105,7 +105,7 @@ def peaks(soc: str) -> tuple[float, float, float]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = twin.open_runtime()
+    library = runtime.library()
     library.twinModelBegin.argtypes = [ctypes.c_bool] * 3 + [ctypes.c_uint64]
     library.twinModelBegin.restype = ctypes.c_bool
     library.twinModelEnd.restype = ctypes.c_char_p
@@ -119,7 +119,7 @@ def _launch(answer: dict[str, Any]) -> Launch:
     cores = {"cube": 0, "vector": 0}
     for cube, cycles in answer["cores"]:
         cores[_kind(cube)] += 1
-        for pipe, each in zip(twin.PIPES, cycles, strict=True):
+        for pipe, each in zip(runtime.PIPES, cycles, strict=True):
             name = f"{_kind(cube)} {pipe}"
             busy[name] = max(busy.get(name, 0), each)
     sites = [

@@ -1,15 +1,19 @@
 """What a user hands to the twin: an operator's folder, or a file of kernels."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from vllm_ascend_k3.twin import device_cpp
+from vllm_ascend_k3.twin import device_cpp, runtime
 from vllm_ascend_k3.twin.compiler import build_library, including
 from vllm_ascend_k3.twin.runtime import Attribute, Call, open_package
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 
@@ -21,6 +25,7 @@ class _Program:
     def __init__(self, soc: str, include: Iterable[PathLike], checks: bool, check_cpp: bool) -> None:
         if soc not in _ARCHITECTURES:
             raise ValueError(f"soc: got {soc!r}, expected one of {', '.join(_ARCHITECTURES)}")
+        self.soc = soc = runtime.observer.soc(soc)
         self.checks = checks
         self._check_cpp = check_cpp
         self._architecture = _ARCHITECTURES[soc]
@@ -85,7 +90,7 @@ class Operator(_Program):
         Raises:
             TwinError: The host code refused the call, or the kernel broke a rule of the hardware.
         """
-        call = Call()
+        call = Call(self.soc)
         call.add_tensors(((f"input {i}", x) for i, x in enumerate(inputs)), output=False)
         call.add_tensors(((f"output {i}", x) for i, x in enumerate(outputs)), output=True)
         for name, value in attributes.items():
@@ -156,7 +161,7 @@ class Kernels(_Program):
             raise ValueError(
                 f"expected 1 to 65535 blocks and a workspace's size, got {blocks} and {workspace}"
             )
-        call = Call()
+        call = Call(self.soc)
         call.add_tensors(inputs.items(), output=False)
         call.add_tensors(outputs.items(), output=True)
         call.plan(blocks, workspace, tiling, tiling_key, batch_schedule)

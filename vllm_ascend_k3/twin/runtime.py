@@ -1,37 +1,47 @@
-"""One call into the twin's library, through the C API of csrc/twin/src/direct.cpp."""
+"""One call into the twin's library, through the C API of csrc/twin/src/direct.cpp.
+
+Importing the twin does not load torch, so that `twin run` can watch a script from before its first line.
+"""
+
+from __future__ import annotations
 
 import ctypes
 import functools
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from vllm_ascend_k3.twin.installation import RUNTIME
+from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.twin.installation import NOT_BUILT, RUNTIME
 from vllm_ascend_k3.twin.reports import with_source_lines
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Attribute = bool | int | float | str | Sequence[int]
 
+# In the order of twin::Pipe.
+PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
 # The values of ge::DataType.
 _DTYPES = {
-    torch.float32: 0,
-    torch.float16: 1,
-    torch.int8: 2,
-    torch.int32: 3,
-    torch.uint8: 4,
-    torch.int16: 6,
-    torch.uint16: 7,
-    torch.uint32: 8,
-    torch.int64: 9,
-    torch.uint64: 10,
-    torch.bool: 12,
-    torch.bfloat16: 27,
-    torch.float8_e5m2: 35,
-    torch.float8_e4m3fn: 36,
-    torch.float8_e8m0fnu: 37,
+    "torch.float32": 0,
+    "torch.float16": 1,
+    "torch.int8": 2,
+    "torch.int32": 3,
+    "torch.uint8": 4,
+    "torch.int16": 6,
+    "torch.uint16": 7,
+    "torch.uint32": 8,
+    "torch.int64": 9,
+    "torch.uint64": 10,
+    "torch.bool": 12,
+    "torch.bfloat16": 27,
+    "torch.float8_e5m2": 35,
+    "torch.float8_e4m3fn": 36,
+    "torch.float8_e8m0fnu": 37,
 }
 _SIGNATURES = {
     "aclGetRecentErrMsg": (c_char_p,),
@@ -58,8 +68,24 @@ class TwinError(RuntimeError):
         return [text.replace("\0", "\n ") for text in str(self).replace("\n ", "\0").splitlines()]
 
 
+class Observer:
+    """Sees what `Kernels` and `Operator` do. `twin run` puts one of its own in `observer`."""
+
+    def soc(self, named: str) -> str:
+        """The chip for a program that names this one."""
+        return named
+
+    def launching(self, call: Call, kernels: int, name: str, checks: bool) -> AbstractContextManager:
+        return nullcontext()
+
+
+observer = Observer()
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
+    if not RUNTIME.exists():
+        raise CommandError(NOT_BUILT)
     twin = ctypes.CDLL(str(RUNTIME))
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(twin, name)
@@ -78,22 +104,30 @@ def open_package(path: Path) -> int:
 class Call:
     """Takes its tensors and attributes, is tiled or planned, and then is launched once."""
 
-    def __init__(self) -> None:
+    def __init__(self, soc: str) -> None:
+        self.soc = soc
+        self.shapes: list[tuple[int, ...]] = []
+        # The attributes, or the plan.
+        self.settings: list[object] = []
         self._twin = library()
         self._call = self._twin.twinNewCall()
         weakref.finalize(self, self._twin.twinFreeCall, self._call)
 
     def add_tensors(self, tensors: Iterable[tuple[str, Tensor | None]], *, output: bool) -> None:
+        from torch import Tensor
+
         for name, x in tensors:
             if x is None:
                 self._twin.twinAddTensor(self._call, output, name.encode(), 0, -1, None, None)
                 continue
-            if not (isinstance(x, Tensor) and x.is_cpu and x.is_contiguous() and x.dtype in _DTYPES):
+            if not (isinstance(x, Tensor) and x.is_cpu and x.is_contiguous() and str(x.dtype) in _DTYPES):
                 raise ValueError(f"{name}: expected a contiguous CPU tensor, of a dtype that Ascend has")
-            described = _DTYPES[x.dtype], x.dim(), (c_int64 * x.dim())(*x.shape), x.data_ptr()
+            self.shapes.append(tuple(x.shape))
+            described = _DTYPES[str(x.dtype)], x.dim(), (c_int64 * x.dim())(*x.shape), x.data_ptr()
             self._twin.twinAddTensor(self._call, output, name.encode(), *described)
 
     def set_attribute(self, name: str, value: Attribute) -> None:
+        self.settings.append((name, value))
         twin, target = self._twin, (self._call, name.encode())
         if isinstance(value, bool):
             twin.twinSetBool(*target, value)
@@ -114,10 +148,12 @@ class Call:
         return name, preamble
 
     def plan(self, blocks: int, workspace: int, tiling: bytes, tiling_key: int, batch_schedule: bool) -> None:
+        self.settings += blocks, workspace, tiling, tiling_key, batch_schedule
         self._twin.twinPlan(self._call, blocks, workspace, tiling, len(tiling), tiling_key, batch_schedule)
 
     def launch(self, kernels: int, name: str, checks: bool) -> None:
-        self._check(self._twin.twinLaunch(self._call, kernels, name.encode(), checks) == 0)
+        with observer.launching(self, kernels, name, checks):
+            self._check(self._twin.twinLaunch(self._call, kernels, name.encode(), checks) == 0)
 
     def _check(self, succeeded: bool) -> None:
         text = self._twin.aclGetRecentErrMsg() or b"the host code failed, and logged no reason"

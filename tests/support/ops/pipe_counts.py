@@ -3,12 +3,12 @@
 import ctypes
 from collections import namedtuple
 
-from vllm_ascend_k3.ops.ascendc import twin
+from vllm_ascend_k3.twin import runtime
 
 PipeCount = namedtuple("PipeCount", "instructions bytes_read bytes_written")
 
 
 def last_pipe_counts():
-    counts = (ctypes.c_uint64 * 3 * len(twin.PIPES))()
-    twin.open_runtime().twinLastTally(counts)
-    return {pipe: PipeCount(*count) for pipe, count in zip(twin.PIPES, counts, strict=True)}
+    counts = (ctypes.c_uint64 * 3 * len(runtime.PIPES))()
+    runtime.library().twinLastTally(counts)
+    return {pipe: PipeCount(*count) for pipe, count in zip(runtime.PIPES, counts, strict=True)}

@@ -20,6 +20,7 @@ from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.ops import dispatch
 from vllm_ascend_k3.ops.ascendc import aclnn, npu, twin
 from vllm_ascend_k3.ops.errors import NotLaunchedError
+from vllm_ascend_k3.twin import runtime
 
 VARIABLE = npu_package.PATH_VARIABLE
 
@@ -183,10 +184,10 @@ def test_an_npu_needs_no_twin(installed, monkeypatch, tmp_path):
 
 
 def test_what_needs_an_absent_twin_says_how_to_get_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(twin, "FOLDER", tmp_path)
+    monkeypatch.setattr(runtime, "RUNTIME", tmp_path / "absent.so")
     monkeypatch.setattr(twin, "is_built", lambda soc: False)
     monkeypatch.setenv(envs.BACKEND, "ascendc")
     with pytest.raises(ValueError, match="the twin is not built: run `pip install -v"):
         dispatch.choose("kda_layout_swap12", "cpu", None)
     with pytest.raises(CommandError, match="the twin is not built"):
-        twin.open_runtime()
+        runtime.library.__wrapped__()
