@@ -1,0 +1,128 @@
+"""Which layers a deployment leaves to vllm-ascend, and why. Loads neither torch nor vLLM.
+
+A server applies these rules as it builds a model, and `recipe fit` to a preset. A layer that they allow still
+falls back if its operators are not built, do not take the model's sizes or fail their trial.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+# vllm-ascend's `MLA_FLASH_SUPPORTED_Q_HEADS`.
+FLASH_MLA_HEADS = frozenset((8, 12, 64, 96))
+
+
+class Outcome(NamedTuple):
+    # `unused`: this deployment has no such work, for either side.
+    served_by: Literal["ours", "partly ours", "vllm-ascend's", "unused"]
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return self.served_by + (self.reason and f", because {self.reason}")
+
+    @property
+    def label(self) -> str:
+        """As `/metrics` has it."""
+        return {"partly ours": "partly", "vllm-ascend's": "stock"}.get(self.served_by, self.served_by)
+
+
+OURS = Outcome("ours")
+
+
+def stock(reason: str) -> Outcome:
+    return Outcome("vllm-ascend's", reason)
+
+
+def prefill_only(reason: str) -> Outcome:
+    return Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")
+
+
+@dataclass(frozen=True)
+class Features:
+    """Of one server. The defaults are those of a plain `vllm serve` on A3."""
+
+    prefix_caching: bool = True
+    only_prefills: bool = False  # Its KV connector is a producer and no consumer.
+    replay: bool = False
+    pipeline_parallel: bool = False
+    prefill_context_parallel: bool = False
+    decode_context_parallel: bool = False
+    dcp_q_replicate: bool = False
+    fine_grained_tp: bool = False  # Of KDA's projections.
+    conv_state_dim_first: bool = False
+    flash_mla: bool = False  # See `uses_flash_mla`.
+    quantized_cache: bool = False
+    nz_cache: bool = False
+    # "int8" is the dynamic scheme, beside an unquantised output gate. MXFP8 and static int8 are "other".
+    mla_projections: Literal["plain", "int8", "other"] = "plain"
+    experts: Literal["w4a8", "mxfp4", "other"] = "w4a8"
+    eplb: bool = False
+    lora: bool = False
+    offloaded_weights: bool = False
+    batch_invariant: bool = False
+
+
+def uses_flash_mla(chip: str, heads: int, decode_context_parallel_size: int, method: str | None) -> bool:
+    """With `heads` MLA heads on a rank, an unquantised cache and drafts by `method`.
+
+    A connector can still turn it off: any `MultiConnector`, or ours with `"flash_mla": false`.
+    """
+    has_kernel = {heads, heads * decode_context_parallel_size} <= FLASH_MLA_HEADS
+    return chip.upper() == "A5" and has_kernel and method in (None, "dspark", "dflash")
+
+
+def outcome(layer: str, features: Features) -> Outcome:
+    """For a name in `support.LAYERS`."""
+    if layer == "state_copy" and not features.prefix_caching:
+        return Outcome("unused", "prefix caching is off")
+    if layer == "mla_prolog" and features.only_prefills:
+        return Outcome("unused", "this server only prefills")
+    if reason := first(_fallbacks(features)[layer]):
+        return stock(reason)
+    if layer == "kda" and (reason := first(_kda_decode_fallbacks(features))):
+        return prefill_only(reason)
+    return OURS
+
+
+def first(reasons: dict[str, object]) -> str:
+    """The first reason that holds, or ""."""
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
+    every_token: dict[str, object] = {"prefill context parallelism is on": on.prefill_context_parallel}
+    mla = every_token | {
+        "decode context parallelism is on": on.decode_context_parallel,
+        "the cache is quantised": on.quantized_cache,
+        "FlashMLA is on": on.flash_mla,
+        "enable_kv_nz is on": on.nz_cache,
+        "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
+    }
+    return {
+        "kda": every_token,
+        "mla_prolog": {
+            **mla,
+            "its projections are neither plain, nor dynamic int8 beside a plain gate": (
+                on.mla_projections == "other"
+            ),
+            "LoRA is on": on.lora,
+            "weights are offloaded": on.offloaded_weights,
+        },
+        "state_copy": {
+            **every_token,
+            "replay is on": on.replay,
+            "pipeline parallelism is on": on.pipeline_parallel,
+            "VLLM_SSM_CONV_STATE_LAYOUT is DS": on.conv_state_dim_first,
+        },
+        "attn_residual": {},
+        "situ": {"the experts are not SiTU in W4A8 or MXFP4": on.experts == "other"},
+        "router": {"its router also maps experts to their replicas": on.eplb},
+        "mla_decode": mla,
+    }
+
+
+def _kda_decode_fallbacks(on: Features) -> dict[str, object]:
+    return {
+        "its runner commits replay records in a form of its own": on.replay,
+        "fine-grained TP overlaps its exchanges with the separate kernels": on.fine_grained_tp,
+        "VLLM_SSM_CONV_STATE_LAYOUT is DS": on.conv_state_dim_first,
+    }
