@@ -72,9 +72,13 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     return process, ours
 
 
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # A call that hangs must not keep the device.
+    end_with_parent()  # A call that hangs must not keep the device.
     while True:
         try:
             function, arguments = pipe.recv()

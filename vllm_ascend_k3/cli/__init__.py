@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from vllm_ascend_k3 import __version__
-from vllm_ascend_k3.cli import bench, checkpoint, compare, demo, doctor, recipe, selftest
+from vllm_ascend_k3.cli import bench, checkpoint, compare, demo, doctor, recipe, selftest, twin
 from vllm_ascend_k3.errors import CommandError
 
 PROGRAM = "vllm-ascend-k3"
@@ -24,6 +24,7 @@ SUBCOMMANDS = {
     "bench": bench,
     "checkpoint": checkpoint,
     "recipe": recipe,
+    "twin": twin,
 }
 _COME_WITH_VLLM = ("vllm", "torch", "numpy", "safetensors", "msgspec", "transformers", "tqdm", "filelock")
 

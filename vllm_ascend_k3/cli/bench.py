@@ -11,19 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_k3.cli import bench_serving, bench_transfer
-from vllm_ascend_k3.cli.output_file import OutputFile
+from vllm_ascend_k3.cli.profile import print_profile, trace_file, write_trace
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
     from vllm_ascend_k3.bench.cases.work import Case
-    from vllm_ascend_k3.bench.model import Timing
     from vllm_ascend_k3.bench.ops.timing import Row, Subject
 
 _OPS = "Time the operators at K3's shapes: measured on an NPU or a GPU, and elsewhere modelled in the twin."
 _DEFAULT_BACKENDS = {None: ["ascendc"], "cuda": ["triton"], "npu": ["ascendc"]}
 _HEADINGS = "op", "case", "backend", "soc", "kind", "time µs", "limit µs", "x limit", "busiest"
 _COLUMNS = "{:<20} {:<18} {:<11} {:<11} {:<8} {:>10} {:>9} {:>7}  {}"
-_PROFILE_COLUMNS = "    {:<11} {:>9} {:>9} {:>9} {:>8}  {:<17} {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
         if not args.json:
             _print_row(row)
         if args.profile and row.timing:
-            _print_profile(row.timing, args.profile)
+            print_profile(row.timing, args.profile)
     if args.json:
         print(json.dumps([row.as_json() for row in rows], indent=1))
     _print_comparisons(rows, {subject.backend for subject in subjects if subject.peer and subject.device})
@@ -104,7 +102,8 @@ def run(args: argparse.Namespace) -> None:
     if args.calls > 1:
         print(f"Each time, the launch's too, is the share of {args.calls} calls in a row.", file=sys.stderr)
     if args.trace:
-        _write_trace(args.trace, rows)
+        timings = {f"{row.op} {row.case} {row.backend} {row.soc}": row.timing for row in rows if row.timing}
+        write_trace(args.trace, timings)
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:
@@ -178,7 +177,7 @@ def _check(args: argparse.Namespace, pairs: list[tuple[Case, Subject]]) -> None:
     elif args.calls > 1:
         raise CommandError("--calls is for measured runs, and some of these are modelled")
     if args.trace:
-        _trace_file(args.trace).check()
+        trace_file(args.trace).check()
 
 
 def _print_row(row: Row) -> None:
@@ -202,42 +201,3 @@ def _print_comparisons(rows: list[Row], peers: set[str]) -> None:
             f"{op}: {peer} takes {spread} times as long as triton, and is faster in {ahead} of {len(each)}."
         )
         print(line, file=sys.stderr)
-
-
-def _print_profile(timing: Timing, count: int) -> None:
-    from vllm_ascend_k3.bench.ops import profile
-
-    lines = profile.by_line(timing)
-    launches = timing.launches
-    print("    busy µs:", ", ".join(f"{pipe} {busy_us:.1f}" for pipe, busy_us in timing.busy_us.items()))
-    print(
-        f"    launch {sum(launch.launch_us for launch in launches):.1f} µs,"
-        f" bank conflicts {sum(line.conflicts_us for line in lines):.1f} µs,"
-        f" memory {sum(launch.memory_bytes for launch in launches) / 1e6:.1f} MB,"
-        f" L2 {sum(launch.l2_bytes for launch in launches) / 1e6:.1f} MB. On the average core:"
-    )
-    print(_PROFILE_COLUMNS.format("pipe", "busy µs", "conflicts", "waited", "calls", "call", "source"))
-    working = [line for line in lines if line.busy_us][:count]
-    waiting = sorted(
-        (line for line in lines if line.waited_us and not line.busy_us), key=lambda x: -x.waited_us
-    )
-    for line in working + waiting[: (count + 1) // 2]:
-        times = (f"{us:.2f}" if us else "" for us in (line.busy_us, line.conflicts_us, line.waited_us))
-        print(
-            _PROFILE_COLUMNS.format(
-                line.pipe, *times, f"{line.executions:.0f}", line.call, " < ".join(line.source)
-            )
-        )
-    print(flush=True)
-
-
-def _trace_file(path: Path) -> OutputFile:
-    return OutputFile("--trace", path, ("traceEvents",), b", modelled: core ")
-
-
-def _write_trace(path: Path, rows: list[Row]) -> None:
-    from vllm_ascend_k3.bench.ops import profile
-
-    timings = {f"{row.op} {row.case} {row.backend} {row.soc}": row.timing for row in rows if row.timing}
-    _trace_file(path).write(json.dumps(profile.trace(timings)))
-    print(f"Wrote {path}, which https://ui.perfetto.dev opens.", file=sys.stderr)

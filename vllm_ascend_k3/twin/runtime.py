@@ -101,6 +101,12 @@ def open_package(path: Path) -> int:
     return package()
 
 
+def _is_accepted(x: object) -> bool:
+    from torch import Tensor
+
+    return isinstance(x, Tensor) and x.is_cpu and x.is_contiguous() and str(x.dtype) in _DTYPES
+
+
 class Call:
     """Takes its tensors and attributes, is tiled or planned, and then is launched once."""
 
@@ -114,13 +120,11 @@ class Call:
         weakref.finalize(self, self._twin.twinFreeCall, self._call)
 
     def add_tensors(self, tensors: Iterable[tuple[str, Tensor | None]], *, output: bool) -> None:
-        from torch import Tensor
-
         for name, x in tensors:
             if x is None:
                 self._twin.twinAddTensor(self._call, output, name.encode(), 0, -1, None, None)
                 continue
-            if not (isinstance(x, Tensor) and x.is_cpu and x.is_contiguous() and str(x.dtype) in _DTYPES):
+            if not _is_accepted(x):
                 raise ValueError(f"{name}: expected a contiguous CPU tensor, of a dtype that Ascend has")
             self.shapes.append(tuple(x.shape))
             described = _DTYPES[str(x.dtype)], x.dim(), (c_int64 * x.dim())(*x.shape), x.data_ptr()

@@ -1,8 +1,5 @@
 """Where a modelled launch's time goes: by the kernel's source lines, and as a trace for Perfetto."""
 
-import re
-import shutil
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from vllm_ascend_k3.bench.model import Launch, Site, Timing
+from vllm_ascend_k3.twin.reports import source_lines
 
 
 @dataclass
@@ -75,25 +73,7 @@ def _sources(sites: Iterable[Site]) -> dict[Site, tuple[str, ...]]:
     for site in sites:
         by_library[site.library].append(site)
     return {
-        site: lines or (f"{PurePath(library).name}+{site.offset:#x}",)
+        site: tuple(PurePath(line).name for line in lines or [f"{library}+{site.offset:#x}"])
         for library, own in by_library.items()
-        for site, lines in zip(own, _resolve(library, [site.offset for site in own]), strict=True)
+        for site, lines in zip(own, source_lines(library, *(site.offset for site in own)), strict=True)
     }
-
-
-def _resolve(library: str, offsets: list[int]) -> list[tuple[str, ...]]:
-    """For each offset, the inlined calls outside the twin's headers, or none if addr2line cannot tell."""
-    stacks = []
-    if shutil.which("addr2line"):
-        command = ["addr2line", "--addresses", "--inlines", "--exe", library]
-        addresses = "\n".join(map(hex, offsets))
-        answer = subprocess.run(command, input=addresses, capture_output=True, text=True, check=False).stdout
-        stacks = re.split(r"^0x[0-9a-f]+\n", answer, flags=re.MULTILINE)[1:]
-    return [
-        tuple(
-            PurePath(frame.split(" (discriminator")[0]).name
-            for frame in stack.splitlines()
-            if "twin/include/" not in frame and "??" not in frame
-        )
-        for stack in stacks or [""] * len(offsets)
-    ]
