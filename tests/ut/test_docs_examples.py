@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from docs.generate import KERNEL_TUTORIAL
 from tests.support.ops.kda_case import Case, assert_close
 from tests.support.serving import user_environment
 
@@ -20,7 +21,8 @@ CHECKOUT = ("benchmarks", "csrc", "tests", "vllm_ascend_k3")
 
 def pages():
     for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/source/**/*.md"))]:
-        if code := "".join(block[2] for block in BLOCK.finditer(path.read_text())):
+        code = "".join(block[2] for block in BLOCK.finditer(path.read_text()))
+        if code and path != KERNEL_TUTORIAL:  # test_docs_kernel_tutorial.py follows that one.
             marks = [pytest.mark.long] * ("deployed(" in code)  # It starts several servers.
             marks += [pytest.mark.slow] * ("import twin" in code)  # It compiles kernels.
             yield pytest.param(path, id=path.relative_to(ROOT).as_posix(), marks=marks)
