@@ -1,6 +1,8 @@
 """Rendered commands under vllm-ascend's validators, and `fit` against what its worker allocates."""
 
 import json
+import multiprocessing
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +22,7 @@ from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
 from vllm_ascend_k3.recipes.fit import fit
+from vllm_ascend_k3.recipes.layers import layers_of
 from vllm_ascend_k3.recipes.sizes import sizes_of
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
@@ -29,6 +32,7 @@ RECIPES = [
     for name, point in [*SHIPPED, *((path, None) for path in DEPLOYMENTS)]
     if loading.read(name).at(point).chip == environment.mocked_chip()
 ]
+OTHER_FORMAT = "w4a8-mxfp" if environment.mocked_chip() == "a5" else "bf16"
 # The pretended ranks are one engine's, so one node stands for the four, with a quarter of the experts.
 ONE_NODE = {"model": {"experts": 224, "quarot": False}, "roles": {"both": {"dp": 1}}}
 
@@ -38,7 +42,11 @@ def parser(worker_imports):
     return serve_parser()
 
 
-@pytest.mark.parametrize(("name", "point"), RECIPES, ids=label)
+@pytest.mark.parametrize(
+    ("name", "point"),
+    [pytest.param(name, point, marks=[pytest.mark.long] * ("8node" in name)) for name, point in RECIPES],
+    ids=label,
+)
 @forked
 def test_every_command_builds_a_config(name, point, parser, tmp_path):
     recipe, engines = on_this_machine(name, point, tmp_path), []
@@ -49,12 +57,12 @@ def test_every_command_builds_a_config(name, point, parser, tmp_path):
         parallel, text = config.parallel_config, config.model_config.hf_text_config
         assert (text.hidden_size, text.num_hidden_layers) == (7168, recipe.model.layers or 93)
         assert (parallel.tensor_parallel_size, parallel.data_parallel_size) == (role.tp, role.dp)
+        assert (parallel.pipeline_parallel_size, parallel.decode_context_parallel_size) == (role.pp, role.dcp)
         assert parallel.worker_cls.endswith(".K3Worker") and parallel.enable_expert_parallel
         assert config.num_speculative_tokens == (recipe.draft.tokens if recipe.draft else 0)
         assert (config.kv_transfer_config is not None) == recipe.uses_mooncake
-        engines += [
-            (process.role, parallel.data_parallel_rank + x) for x in range(parallel.data_parallel_size_local)
-        ]
+        own = range(parallel.data_parallel_size_local if parallel.node_rank_within_dp == 0 else 0)
+        engines += [(process.role, parallel.data_parallel_rank + x) for x in own]
     assert engines == [
         (kind, x) for kind, role in recipe.roles.items() for x in [*range(role.dp)] * role.count
     ]
@@ -69,17 +77,14 @@ def test_a_draft_may_give_more_tokens_than_its_block(kind, tokens, parser, tmp_p
     assert config_of(first, parser).num_speculative_tokens == tokens
 
 
-def assert_fit_agrees(recipe, parser, monkeypatch):
-    """One rank's model is built without memory, and vLLM plans a cache in what `fit` leaves."""
+def build_stage(process, stage, parser, monkeypatch):
+    """One rank's model without memory. Gives its config, its cache layers and the bytes of its weights."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import base_loader, dummy_loader
     from vllm.platforms import current_platform
-    from vllm.v1.core import kv_cache_planning as planning
-    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
     from vllm.v1.engine.core import resolve_kv_cache_layout
 
-    process = next(process for process in processes(recipe) if process.role in recipe.roles)
-    expected, config = fit(recipe, process.role, sizes_of(recipe)), config_of(process, parser)
+    config = config_of(process, parser)
     config.load_config.load_format, config.load_config.device = "dummy", "meta"
     monkeypatch.setattr(dummy_loader.DummyModelLoader, "load_weights", lambda *args: None)
     monkeypatch.setattr(base_loader, "process_weights_after_loading", lambda *args: None)
@@ -92,23 +97,52 @@ def assert_fit_agrees(recipe, parser, monkeypatch):
             return build(*args, **kwargs)
 
     monkeypatch.setattr(base_loader, "initialize_model", build_without_memory)
-    worker = worker_of(config)
+    worker = worker_of(config, rank=stage * config.parallel_config.tensor_parallel_size)
 
     with set_current_vllm_config(config):
         current_platform.update_block_size_for_backend(config)
         layers = worker.get_kv_cache_layer_configs()
         resolve_kv_cache_layout(config, [worker.get_supported_kv_cache_layouts()], list(layers.values()))
-        room = recipe.roles[process.role].options.kv_cache_memory_bytes
-        room = room or expected.memory - sum(expected.weights.values()) - expected.reserve
-        groups = planning.get_global_kv_cache_groups(config, [layers])
-        [cache] = planning.get_kv_cache_configs(config, [layers], [room], groups)
     runner = worker.model_runner
-    models = [runner.model, *([runner.speculator.model] if recipe.draft else [])]
-    held = sum(parameter.nbytes for parameter in torch.nn.ModuleList(models).parameters())
+    models = [runner.model, *([runner.speculator.model] if runner.speculator else [])]
+    return config, layers, sum(parameter.nbytes for parameter in torch.nn.ModuleList(models).parameters())
 
-    assert (expected.block_tokens, expected.blocks) == (config.cache_config.block_size, cache.num_blocks)
-    assert expected.requests == pytest.approx(get_max_concurrency_for_kv_cache_config(config, cache))
-    assert sum(expected.weights.values()) == pytest.approx(held, rel=0.02)
+
+def in_a_fork(function):
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    (child := context.Process(target=lambda: writer.send(function()))).start()
+    writer.close()
+    result = reader.recv()
+    child.join()
+    return result
+
+
+def assert_fit_agrees(recipe, parser, monkeypatch, kind=None):
+    """vLLM plans a cache in what `fit` leaves on each stage."""
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.core import kv_cache_planning as planning
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    kind = kind or next(iter(recipe.roles))
+    role, expected = recipe.roles[kind], fit(recipe, kind, sizes_of(recipe))
+    nodes = [process for process in processes(recipe) if process.role == kind]
+    *earlier, last = (partial(build_stage, nodes[x], x, parser, monkeypatch) for x in range(role.pp))
+    stages = [in_a_fork(lambda build=build: build()[1:]) for build in earlier]
+    config, *stage = last()
+    layers, held = map(list, zip(*stages, stage, strict=True))
+
+    weights = [sum(stage.weights.values()) for stage in expected.stages]
+    rooms = [role.options.kv_cache_memory_bytes or expected.memory - x - expected.reserve for x in weights]
+    with set_current_vllm_config(config):
+        groups = planning.get_global_kv_cache_groups(config, layers)
+        caches = planning.get_kv_cache_configs(config, layers, rooms, groups)
+        block_bytes = [stage.bytes_per_block for stage in planning.get_pipeline_stages(config, caches)]
+
+    assert (expected.block_tokens, expected.blocks) == (config.cache_config.block_size, caches[0].num_blocks)
+    assert [stage.block_bytes for stage in expected.stages] == block_bytes
+    assert expected.requests == pytest.approx(get_max_concurrency_for_kv_cache_config(config, caches[-1]))
+    assert weights == pytest.approx(held, rel=0.02)
 
 
 @pytest.mark.chips("a3")
@@ -174,3 +208,45 @@ def test_fit_agrees_for_a_speculators_draft_at_full_size(layer_types, parser, tm
 @forked
 def test_fit_agrees_at_full_size(name, parser, tmp_path, monkeypatch):
     assert_fit_agrees(on_this_machine(name, None, tmp_path, ONE_NODE), parser, monkeypatch)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+@forked
+def test_fit_agrees_for_a_million_tokens_on_eight_nodes(kind, chip, parser, tmp_path, monkeypatch):
+    one_engine = {"model": {"experts": 224, "quarot": False}, "roles": {"decode": {"dp": 1}}}
+    recipe = on_this_machine(f"{chip}-8node-pd", "1m", tmp_path, one_engine)
+    assert_fit_agrees(recipe, parser, monkeypatch, kind)
+
+
+@pytest.mark.long
+@pytest.mark.chips("a5")
+@pytest.mark.parametrize("draft", [None, {}], ids=["alone", "draft"])
+@forked
+def test_fit_agrees_for_an_fp8_cache(draft, parser, tmp_path, monkeypatch):
+    model = {"experts": 224, "quarot": False, "format": "w4a8-mxfp"}
+    changes = {"model": model, "draft": draft, "roles": {"decode": {"dp": 1}}}
+    recipe = on_this_machine("a5-8node-pd", None, tmp_path, changes, {"options": {"kv_cache_dtype": "fp8"}})
+    assert_fit_agrees(recipe, parser, monkeypatch, "decode")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "format"), [("prefill", "w4a8"), ("decode", "w4a8"), ("decode", OTHER_FORMAT)]
+)
+@forked
+def test_fit_names_the_layers_that_a_server_gets(kind, format, chip, parser, tmp_path, monkeypatch):
+    from vllm_ascend_k3.platforms import status
+
+    changes = {
+        "model": {"layers": 8, "experts": 16, "quarot": False, "format": format},
+        "roles": {"prefill": {"pp": 2, "pp_layer_partition": None}, "decode": {"dp": 1}},
+    }
+    recipe = on_this_machine(f"{chip}-8node-pd", "1m", tmp_path, changes)
+    build_stage(next(x for x in processes(recipe) if x.role == kind), 0, parser, monkeypatch)
+    got = {
+        layer: label
+        for (model, layer), (label, wanted) in status.layers.items()
+        if wanted and model == "K3ForCausalLM"
+    }
+    assert got == {name: x.label for name, x in layers_of(recipe, kind, sizes_of(recipe)).items()}

@@ -16,6 +16,7 @@ from vllm_ascend_k3.fixtures.multimodal import image_part, random_image
 from vllm_ascend_k3.recipes import loading, scale_down
 from vllm_ascend_k3.recipes.launching import running
 from vllm_ascend_k3.recipes.rehearsal import rehearsal
+from vllm_ascend_k3.recipes.schema import Role
 
 HAS_NPUS = find_spec("torch_npu") is not None and len(glob.glob("/dev/davinci[0-9]*")) >= 16
 EVERYWHERE = {"known text", "a batch", "a long prompt", "prefix cache", "image", "engines", "memory"}
@@ -69,6 +70,7 @@ def test_every_preset_rehearses(name, point, capsys):
 
     recipe = loading.read(name).at(point)
     features = {"draft": recipe.draft, "store": recipe.store, "handoff": "decode" in recipe.roles}
+    features |= dict.fromkeys(("router", "each server"), recipe.roles.get("prefill", Role()).apis > 1)
     checked = {line[9:24].strip() for line in output.out.splitlines() if line.startswith("  ok ")}
     assert checked == EVERYWHERE | {feature for feature, used in features.items() if used}
 

@@ -58,6 +58,18 @@ def test_a_choice_is_kept_through_the_router(deployment):
     assert deployment.front.call("/v1/completions", body)["choices"][0]["text"] in ("yes", "no")
 
 
+def test_a_chats_prefix_keeps_it_on_a_server_that_is_busy(deployment):
+    """The router compares tokens, which it must get from servers that ask for the key."""
+    if "both" not in deployment.servers:
+        pytest.skip("there is only one prefill server")
+    chat = CHAT | {"messages": [{"role": "user", "content": demo.PROMPT * 30}]}
+    events = deployment.front.stream("/v1/chat/completions", chat | {"max_tokens": 1500, "ignore_eos": True})
+    next(events)
+    usage = deployment.front.call("/v1/chat/completions", chat)["usage"]
+    events.close()
+    assert usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+
 def test_health_needs_no_key_and_the_models_do(deployment):
     assert [status(deployment.front, path) for path in ("/health", "/liveness", "/readiness")] == [200] * 3
     assert [status(deployment.front, "/v1/models", key=key) for key in (KEY, None)] == [200, 401]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -13,7 +14,9 @@ from vllm_ascend_k3.errors import CommandError
 if TYPE_CHECKING:
     from vllm_ascend_k3.deploy.arguments import Kind
     from vllm_ascend_k3.recipes.fit import Fit
+    from vllm_ascend_k3.recipes.remedies import Load
     from vllm_ascend_k3.recipes.schema import Recipe
+    from vllm_ascend_k3.recipes.sizes import Sizes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,27 +49,64 @@ def run(args: argparse.Namespace) -> None:
 
     from vllm_ascend_k3.recipes import loading, placement
 
-    recipe = loading.read(args.preset).at(args.point, list(map(loading.override, args.set)))
+    preset = loading.read(args.preset)
 
-    from vllm_ascend_k3.recipes.fit import fit
+    def load(settings: list[str]) -> "Recipe":
+        return preset.at(args.point, list(map(loading.override, [*args.set, *settings])))
+
+    recipe = load([])
+
     from vllm_ascend_k3.recipes.sizes import sizes_of
 
     if (context := getattr(args, "context", None)) is not None and context < 1:
         raise CommandError(f"--context: it must be at least 1; got {context}")
     sizes = sizes_of(recipe)
     placement.addresses(recipe)  # Raises unless the cluster has the nodes.
-    fits = {kind: fit(recipe, kind, sizes, context) for kind in recipe.roles}
+    fits = _fits(recipe, sizes, context, load)
     if args.action == "render":
         _render(recipe, args.node, args.json)
     elif args.action == "rehearse":
         _rehearse(recipe)
-    elif args.json:
-        roles = {kind: asdict(found) | {"requests": found.requests} for kind, found in fits.items()}
-        print(json.dumps({"version": 1, "sizes": sizes.source, "roles": roles}, indent=2))
     else:
-        print(f"Calculated from the sizes of {sizes.source}, not measured.")
-        for kind, found in fits.items():
-            _print_fit(recipe, kind, found)
+        _report(recipe, sizes, fits, args.json)
+
+
+def _fits(recipe: "Recipe", sizes: "Sizes", context: int | None, load: "Load") -> "dict[Kind, Fit]":
+    from vllm_ascend_k3.recipes.fit import OutOfMemoryError, fit
+    from vllm_ascend_k3.recipes.remedies import advice
+
+    try:
+        fits = {kind: fit(recipe, kind, sizes, context) for kind in recipe.roles}
+    except OutOfMemoryError as error:
+        raise CommandError(f"{error}. {advice(load, sizes)}") from None
+    if warnings := [found.warning for found in fits.values() if found.warning]:
+        print(f"warning: {'. '.join(warnings)}. {advice(load, sizes)}", file=sys.stderr)
+    return fits
+
+
+def _report(recipe: "Recipe", sizes: "Sizes", fits: "dict[Kind, Fit]", as_json: bool) -> None:
+    from vllm_ascend_k3.recipes.fit import requests_without_draft
+    from vllm_ascend_k3.recipes.layers import layers_of
+
+    undrafted = {kind: requests_without_draft(recipe, kind, sizes, found) for kind, found in fits.items()}
+    layers = {kind: layers_of(recipe, kind, sizes) for kind in fits}
+    if as_json:
+        roles = {kind: asdict(found) | {"requests": found.requests} for kind, found in fits.items()}
+        for kind, role in roles.items():
+            role["requests_without_draft"] = undrafted[kind]
+            role["layers"] = {
+                name: {"served_by": x.label, "reason": x.reason} for name, x in layers[kind].items()
+            }
+        print(json.dumps({"version": 1, "sizes": sizes.source, "roles": roles}, indent=2))
+        return
+    print(f"Calculated from the sizes of {sizes.source}, not measured.")
+    for kind, found in fits.items():
+        _print_fit(recipe, kind, found)
+        if without := undrafted[kind]:
+            cost = 1 - found.requests / without
+            print(f"The draft costs {cost:.0%} of the capacity: without it, {without:.2f} fit.")
+        for name, outcome in layers[kind].items():
+            print(f"{name}: {outcome}")
 
 
 def _list() -> None:
@@ -104,7 +144,7 @@ def _print_fit(recipe: "Recipe", kind: "Kind", fit: "Fit") -> None:
     rows = {
         "memory for vLLM": fit.memory,
         **{f"  {name}": count for name, count in sorted(fit.weights.items(), key=lambda row: -row[1])},
-        "  reserve (an allowance)": fit.reserve,
+        f"  reserve ({'all that is left' if fit.warning else 'an allowance'})": fit.reserve,
         f"  cache: {fit.blocks:,} blocks of {fit.block_tokens:,} tokens": fit.blocks * fit.block_bytes,
         f"a request of {fit.context:,} tokens": (fit.state_blocks + fit.attention_blocks) * fit.block_bytes,
         "  KDA state": fit.state_blocks * fit.block_bytes,
@@ -113,6 +153,11 @@ def _print_fit(recipe: "Recipe", kind: "Kind", fit: "Fit") -> None:
     print(f"\n{f'{kind}: {_shape(recipe, kind)} on {recipe.chip.upper()}':42}{'GiB per NPU':>12}")
     for label, count in rows.items():
         print(f"{label:42}{count / (1 << 30):12.3f}")
+    if role.pp > 1:
+        print("That is the stage with room for the fewest blocks, and every stage gets that number:")
+        for number, stage in enumerate(fit.stages):
+            held = f"{stage.layers} layers, {sum(stage.weights.values()) / (1 << 30):.1f} GiB of weights"
+            print(f"  stage {number}: {held}, room for {stage.blocks:,} blocks")
     running = min(int(fit.requests), role.options.max_num_seqs or int(fit.requests))
     total = running * role.dp * role.count
     limit = f", and max_num_seqs admits {running}" * (running < int(fit.requests))
@@ -140,5 +185,7 @@ def _rehearse(recipe: "Recipe") -> None:
 
 def _shape(recipe: "Recipe", kind: "Kind") -> str:
     role = recipe.roles[kind]
-    parts = [f"DP{role.dp}"] * (role.dp > 1) + [f"TP{role.tp}"] + [f"EP{role.npus}"] * role.expert_parallel
+    sizes = {"DP": role.dp, "PP": role.pp, "TP": role.tp, "DCP": role.dcp}
+    parts = [f"{name}{size}" for name, size in sizes.items() if size > 1 or name == "TP"]
+    parts += [f"EP{role.expert_npus}"] * role.expert_parallel
     return f"{role.count} x " * (role.count > 1) + "/".join(parts)

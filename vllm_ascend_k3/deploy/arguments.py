@@ -12,6 +12,10 @@ ROUTER, ROUTER_WITH_KEY = "vllm_router.launch_router", "vllm_ascend_k3.deploy.ro
 KEY_MIDDLEWARE = "vllm_ascend_k3.deploy.authentication.RequireKey"
 
 Kind = Literal["prefill", "decode", "both"]
+Policy = Literal["cache_aware", "round_robin", "random", "power_of_two", "consistent_hash"]
+# A prefix stays with its server until that has this many requests more than another. The router's own 64
+# would put all requests with one system prompt on one engine, which admits 16 or 32.
+MAX_IMBALANCE = 4
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
 
 
@@ -42,16 +46,32 @@ def store_client_config(master: str, protocol: str) -> dict[str, Any]:
 
 
 def router_arguments(
-    port: int, metrics_host: str, metrics_port: int, urls: Mapping[Kind, Sequence[str]]
+    port: int,
+    metrics_host: str,
+    metrics_port: int,
+    urls: Mapping[Kind, Sequence[str]],
+    policy: Policy = "round_robin",
+    decode_policy: Policy = "round_robin",
+    retries: int = 1,
 ) -> list[str]:
     """Whoever reaches the router can remove its servers, so it stays on loopback."""
-    arguments = ["--host", LOOPBACK, "--port", str(port), "--policy", "round_robin"]
+    # `cache_aware` has each server tokenise each request, which is for nothing where there is no choice.
+    policy = policy if len(urls.get("both") or urls["prefill"]) > 1 else "round_robin"
+    arguments = ["--host", LOOPBACK, "--port", str(port), "--policy", policy]
+    if "cache_aware" in (policy, decode_policy):
+        arguments += ["--balance-abs-threshold", str(MAX_IMBALANCE)]
+    # A dead server has no load, so it attracts requests, by default for three minutes. A busy one is slow.
+    arguments += ["--health-check-interval-secs", "1", "--health-check-timeout-secs", "30"]
     arguments += ["--prometheus-host", metrics_host, "--prometheus-port", str(metrics_port)]
     # By default it cuts a reply off after 30 minutes, even a stream, and waits ten for its servers.
     arguments += ["--request-timeout-secs", str(REPLY_TIMEOUT_S)]
     arguments += ["--worker-startup-timeout-secs", str(LOADING_TIMEOUT_S)]
     if urls.get("both"):
+        # It counts attempts. With its own five, a request that kills an engine would kill five.
+        arguments += ["--retry-max-retries", str(1 + retries)]
+        # Until three checks have failed, it would choose the same server again.
+        arguments += ["--retry-initial-backoff-ms", "5000"]
         return [*arguments, "--worker-urls", *urls["both"]]
-    # Its NIXL mode knows no transport: it passes prefill's answer on to decode.
-    arguments += ["--vllm-pd-disaggregation", "--kv-connector", "nixl"]
+    # Its NIXL mode knows no transport: it passes prefill's answer on to decode. It never retries.
+    arguments += ["--vllm-pd-disaggregation", "--kv-connector", "nixl", "--decode-policy", decode_policy]
     return arguments + [word for kind, each in urls.items() for url in each for word in (f"--{kind}", url)]

@@ -16,7 +16,7 @@ COMMAND = ("nginx", "-p", ".", "-c", CONFIG_FILE)
 # What a bearer token may hold, none of which means anything to nginx between quotes.
 KEY_PATTERN = r"[A-Za-z0-9._~+/=-]{1,1024}"
 KEY_RULE = "an API key is one text of up to 1,024 letters, digits and characters of ._~+/=-"
-REPLY_TIMEOUT_S = 24 * 3600
+REPLY_TIMEOUT_S = 72 * 3600  # A million tokens, at five a second.
 
 INFERENCE = ("/v1/models", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 HEALTH = ("/health", "/liveness", "/readiness")

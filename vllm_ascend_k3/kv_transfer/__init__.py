@@ -9,6 +9,8 @@ from typing import Any
 
 CONNECTOR = "K3MooncakeConnector"
 STORE_CONNECTOR = "K3StoreConnector"
+# As `kv_connector_module_path`, it puts our check of peers before vllm-ascend's MooncakeConnectorV2.
+STOCK_MODULE = f"{__name__}.ascend_stock"
 
 
 @cache  # vLLM may call a plugin twice, and refuses a second registration.
@@ -27,9 +29,16 @@ def register() -> None:
     KVConnectorFactory.register_connector(STORE_CONNECTOR, f"{__name__}.{store}", STORE_CONNECTOR)
 
 
+def is_our_handoff(transfer: Any) -> bool:
+    """Whether a `KVTransferConfig` names a handoff that reads our settings, and no other connector."""
+    if transfer is None:
+        return False
+    return bool(transfer.kv_connector == CONNECTOR or transfer.kv_connector_module_path == STOCK_MODULE)
+
+
 def prepare_ascend_model(config: Any) -> None:
     """Called before K3 is built on Ascend, where the choice of attention depends on the connector."""
-    if getattr(config.kv_transfer_config, "kv_connector", None) == CONNECTOR:
+    if is_our_handoff(config.kv_transfer_config):
         from vllm_ascend_k3.kv_transfer import ascend_pages
 
         ascend_pages.allow_flash_mla()

@@ -23,7 +23,10 @@ def register() -> None:
         _adjust(config)
         # vllm-ascend refuses "recompute" for hybrid models, whose failed blocks the scheduler cannot place.
         # Our connectors name whole requests, and those it does recompute.
-        policy = transfer.kv_load_failure_policy if other_connectors(transfer) else "fail"
+        others = set(other_connectors(transfer))
+        if transfer.kv_role == "kv_producer":
+            others.discard("MooncakeConnectorV2")  # It loads nothing there.
+        policy = transfer.kv_load_failure_policy if others else "fail"
         with patched(transfer, kv_load_failure_policy=policy):
             check_stock(config)
 

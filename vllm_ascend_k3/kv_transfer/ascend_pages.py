@@ -13,7 +13,7 @@ from vllm_ascend.attention import utils as attention
 from vllm_ascend.device.device_config import get_ascend_device_type
 from vllm_ascend.device.hardware_profile import HardwareCapability, get_current_hardware_profile
 
-from vllm_ascend_k3.kv_transfer import CONNECTOR
+from vllm_ascend_k3.kv_transfer import is_our_handoff
 from vllm_ascend_k3.kv_transfer.settings import Settings
 
 ADVICE = 'Set "flash_mla": false in kv_connector_extra_config on both sides'
@@ -28,7 +28,7 @@ def allow_flash_mla() -> None:
 
 def _supports(config: Any) -> bool:
     """A MultiConnector is left to vllm-ascend, which keeps FlashMLA off beside its store."""
-    if getattr(config.kv_transfer_config, "kv_connector", None) != CONNECTOR:
+    if not is_our_handoff(config.kv_transfer_config):
         return bool(_stock_supports(config))
     has_flash_mla = get_current_hardware_profile().supports(HardwareCapability.MLA_FLASH)
     return bool(has_flash_mla) and Settings.of(config).flash_mla

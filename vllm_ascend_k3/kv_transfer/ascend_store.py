@@ -27,13 +27,11 @@ class K3StoreConnector(AscendStoreConnector):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         extra = vllm_config.kv_transfer_config.kv_connector_extra_config
-        if (
-            extra.get("backend", "mooncake") != "mooncake"
-            or extra.get("use_layerwise")
-            or "store_tp_size" in extra
-        ):
+        store = extra.get("backend", "mooncake")
+        if store not in ("mooncake", "memcache") or extra.get("use_layerwise") or "store_tp_size" in extra:
             raise ValueError(
-                "K3StoreConnector keeps whole blocks in Mooncake; use AscendStoreConnector for the rest"
+                "K3StoreConnector keeps whole blocks in Mooncake or MemCache; use AscendStoreConnector for "
+                "the rest"
             )
         extra["load_async"] = True  # Only then is a load that fails reported to the scheduler.
         recompute_on_failure(vllm_config)
@@ -47,6 +45,8 @@ class K3StoreConnector(AscendStoreConnector):
         renamed.model_config = copy.copy(vllm_config.model_config)
         renamed.model_config.model = _key_prefix(vllm_config, kv_cache_config)
         super().__init__(renamed, role, kv_cache_config)
+        if store != "mooncake":  # What follows is about Mooncake's timeouts.
+            return
 
         backend, timeout = self.connector_worker.m_store, Settings.of(vllm_config).transfer_timeout
         connect = backend._setup_store  # It runs again after a device fault.

@@ -4,7 +4,8 @@ KDA states and attention pages come from one pool. A block is just long enough f
 hold one layer's state, and has a page for each layer of the largest group. Each group of attention layers
 takes blocks as a request grows, up to a bound if it has a sliding window. Each group of KDA layers takes a
 fixed number: the state, its copy at the last block boundary, and one for each draft token unless those are
-replayed.
+replayed. Pipeline stages have the same groups and the same number of blocks, and each holds the pages of its
+own layers.
 """
 
 from math import ceil
@@ -36,14 +37,19 @@ class Cache:
         channels = shape["num_heads"] // role.tp * shape["head_dim"]
         state = channels * shape["head_dim"] * (2 if options.mamba_ssm_cache_dtype == "bfloat16" else 4)
         state += 3 * channels * (shape["short_conv_kernel_size"] - 1 + drafted) * width
-        token = cached_numbers(text, role.tp) * width
+        token = cached_numbers(text, role.tp) * (1 if options.has_quantized_cache else width)
         alignment = max(options.block_size or 0, BLOCK_ALIGNMENT)
         self.block_tokens = alignment * ceil(state / (alignment * token))
+        if options.has_quantized_cache:  # The rotary part keeps its two bytes, which vLLM has not counted.
+            token += text["qk_rope_head_dim"]
         page = self.block_tokens * token
 
-        layers = range(mtp_layers(text).stop if draft and draft.kind == "mtp" else text["num_hidden_layers"])
-        kda = sum(is_kda_layer(text, index) for index in layers)
-        attention = len(layers) - kda
+        # A layer is known by its stage. Those of a draft are on the last.
+        stages, last = sizes.stages(role), role.pp - 1
+        stage_of = {index: stage for stage, layers in enumerate(stages) for index in layers}
+        stage_of |= dict.fromkeys(mtp_layers(text) if draft and draft.kind == "mtp" else (), last)
+        kda = [stage for index, stage in stage_of.items() if is_kda_layer(text, index)]
+        attention = [stage for index, stage in stage_of.items() if not is_kda_layer(text, index)]
         if not kda or not attention:
             raise RecipeError("model.path", "the model must have layers of KDA and of MLA")
 
@@ -62,24 +68,28 @@ class Cache:
             page = max(page, self._draft_span * draft_token)
 
         self.spans: list[int] = []  # The tokens in a block, for each group that grows with a request.
+        groups: list[list[int]] = []
         if dspark and not on_host and not sliding:  # vllm-ascend keeps all attention layers in one group.
-            group = draft_group = attention = attention + full
+            group = draft_group = len(attention := attention + [last] * full)
         elif dspark and on_host and is_gqa(dspark):  # vLLM's K3 groups the draft's layers apart.
             group, draft_group = _group_size(attention, kda), full or sliding
+            groups.append([last] * full)
             self.spans += [self._draft_span] * bool(full)
         else:  # Sliding layers have no say in the size of a group.
-            group = draft_group = _group_size(attention := attention + full, kda)
-        self.spans += [self.block_tokens * options.decode_context_parallel_size] * ceil(attention / group)
+            group = draft_group = _group_size(attention := attention + [last] * full, kda)
+        self.spans += [self.block_tokens * role.dcp] * ceil(len(attention) / group)
         self._sliding_groups = ceil(sliding / draft_group)
-        self.block_bytes = max(group, draft_group) * page
+        groups += _dealt(attention, group) + _dealt(kda, group) + _dealt([last] * sliding, draft_group)
+        # Of each stage.
+        self.block_bytes = [page * max(layers.count(stage) for layers in groups) for stage in range(role.pp)]
         self.hit_tokens = max(*self.spans, self._draft_span)
 
         # On the host a prefill also saves the state at a boundary that it passes.
         copies = options.enable_prefix_caching * (1 + on_host)
-        self.state_blocks = ceil(kda / group) * (1 + copies + (0 if draft and draft.replay else drafted))
+        self.state_blocks = ceil(len(kda) / group) * (1 + copies + (0 if recipe.replays(kind) else drafted))
 
-        overlaps = not on_host and options.given().get("async_scheduling") is not False
-        self._steps = _count(options, "async_scheduling_depth", ASYNC_DEPTH) if overlaps else 1
+        overlaps = (role.pp > 1 or not on_host) and options.given().get("async_scheduling") is not False
+        self._steps = last + (_count(options, "async_scheduling_depth", ASYNC_DEPTH) if overlaps else 1)
         self._step_tokens, self._drafted = _count(options, "max_num_batched_tokens", BATCHED_TOKENS), drafted
         self._lookahead = drafted + (not dspark.get("sample_from_anchor", True))
 
@@ -111,6 +121,13 @@ def _span_within(page: int, block_tokens: int, token: int) -> int:
     raise RecipeError("draft.path", f"no block of this draft fits the model's page of {page:,} bytes")
 
 
-def _group_size(*layers: int) -> int:
+def _group_size(*kinds: list[int]) -> int:
     """vLLM pads the fewer kind up to the other where they are close, and else cuts the other into groups."""
-    return max(layers) if max(layers) < 1.5 * min(layers) else min(layers)
+    fewest, most = sorted(map(len, kinds))
+    return most if most < 1.5 * fewest else fewest
+
+
+def _dealt(layers: list[int], group: int) -> list[list[int]]:
+    """vLLM deals the layers out in turn, so that each group has a like share of every stage."""
+    count = ceil(len(layers) / group)
+    return [layers[first::count] for first in range(count)]

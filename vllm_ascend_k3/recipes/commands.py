@@ -11,14 +11,15 @@ from vllm_ascend_k3.checkpoint.output_formats import MODELSLIM
 from vllm_ascend_k3.deploy import arguments, proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
-from vllm_ascend_k3.kv_transfer import CONNECTOR
 from vllm_ascend_k3.recipes import off_switch
+from vllm_ascend_k3.recipes.connectors import transfer_config
+from vllm_ascend_k3.recipes.merging import merged
 from vllm_ascend_k3.recipes.placement import Placed, Share, addresses, place
-from vllm_ascend_k3.recipes.schema import MAX_PORT, Recipe, RecipeError
+from vllm_ascend_k3.recipes.schema import MAX_PORT, PARTITION_VARIABLE, Recipe, RecipeError, Role
+from vllm_ascend_k3.recipes.stores import Config, store_of
 
 # Mooncake's Ascend transport takes 1,000 ports for each of a node's NPUs from 20,000 on.
 FIRST_KV_PORT = 36000
-STORE_FILE = "k3-mooncake.json"  # The commands replace it, and a user may well have a mooncake.json.
 # With several engines, vLLM's API server gives up on them after ten minutes, and K3 has 1.4 TB to read.
 LOADING_TIMEOUT = {"VLLM_ENGINE_READY_TIMEOUT_S": str(arguments.LOADING_TIMEOUT_S)}
 # As vllm-ascend's guide has it for prefill and decode servers.
@@ -36,10 +37,11 @@ class Process:
     name: str
     node: int
     address: str
-    port: int | None  # None for engines whose API is on another node
+    port: int | None  # None for engines or stages whose API is on another node
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # To be written to its working folder.
+    server: str | None = None  # The commands of one server wait for each other, so they start together.
 
     def shell(self) -> str:
         # A file may hold the API key. The shell has printf built in, so no process shows the text.
@@ -93,131 +95,96 @@ class _Renderer:
         self.on_npus = recipe.chip != "host"
         self.key_environment = {KEY_VARIABLE: recipe.api_key} if recipe.api_key else {}
         self.front_port = next_port()
-        # On the host platform `topology` starts the store, with a process that holds its entries.
-        self.store_port = next_port() if recipe.store and self.on_npus else None
+        self.store = store_of(recipe, next_port)
 
     def processes(self) -> Iterator[Process]:
-        front = self.addresses[0]
-        if self.store_port:
-            command = [
-                "mooncake_master",
-                *arguments.store_master_arguments(self.store_port, self.next_port()),
-            ]
-            yield Process("store", "the store's master", 0, front, self.store_port, command)
+        for name, node, port, command, config in self.store.services() if self.store else ():
+            yield Process("store", name, node, self.addresses[node], port, command, *_configured(config))
         urls: dict[arguments.Kind, list[str]] = {"prefill": [], "decode": [], "both": []}
         kv_port = FIRST_KV_PORT
         for server in self.servers:
-            port = self.front_port if len(self.servers) == 1 else self.next_port()
-            urls[server.kind].append(f"http://{self.addresses[server.shares[0].node]}:{port}")
-            yield from self._server(server, port, kv_port)
+            for process in self._server(server, kv_port):
+                urls[server.kind] += [f"http://{process.address}:{process.port}"] * bool(process.port)
+                yield process
             role = self.recipe.roles[server.kind]
             kv_port += role.npus + role.dp  # One for each worker, then one for each scheduler.
-        if len(self.servers) > 1:
+        if self.recipe.has_router:
             yield from self._entry(urls)
 
     def _entry(self, urls: dict[arguments.Kind, list[str]]) -> Iterator[Process]:
         front, metrics_port, port = self.addresses[0], self.next_port(), self.next_port()
         command = ["python3", "-m", arguments.ROUTER_WITH_KEY] if self.key_environment else ["vllm-router"]
-        command += arguments.router_arguments(port, front, metrics_port, urls)
+        command += arguments.router_arguments(
+            port, front, metrics_port, urls, **self.recipe.router.model_dump()
+        )
         yield Process("router", "the router", 0, front, port, command, self.key_environment)
         files = {proxy.CONFIG_FILE: proxy.config(front, self.front_port, port, self.recipe.api_key)}
         yield Process("proxy", "the proxy", 0, front, self.front_port, list(proxy.COMMAND), files=files)
 
-    def _server(self, server: Placed, port: int, kv_port: int) -> Iterator[Process]:
-        recipe, role, head = self.recipe, self.recipe.roles[server.kind], server.shares[0]
-        options: dict[str, Any] = {"tensor_parallel_size": role.tp}
-        if role.dp > 1:
-            options["data_parallel_size"] = role.dp
-        if len(server.shares) > 1:
-            options |= {
-                "data_parallel_address": self.addresses[head.node],
-                "data_parallel_rpc_port": self.next_port(),
-            }
-        if role.expert_parallel:
-            options["enable_expert_parallel"] = True
-        if recipe.model.format in MODELSLIM:
-            options["quantization"] = "ascend"
-        options |= role.options.given() | self._speculation() | self._transfer(server, kv_port)
-        if recipe.is_off(server.kind):
-            options = off_switch.with_workarounds(options, recipe)
-        shared = {} if self.on_npus else self._host_environment()
-        options.pop("api_key", None)  # Every user of a machine can read a command line.
-        if options.get("allowed_media_domains"):
-            shared |= NO_REDIRECTS
-        else:
-            options["allowed_media_domains"] = NO_MEDIA_DOMAIN
+    def _server(self, server: Placed, kv_port: int) -> Iterator[Process]:
+        recipe, role = self.recipe, self.recipe.roles[server.kind]
+        with_api = server.shares if role.external_lb and role.dp > 1 else server.shares[:1]
+        ports = {share: self.next_port() if recipe.has_router else self.front_port for share in with_api}
+        options = self._parallelism(server) | self._options(server, kv_port)
+        shared = {} if options["allowed_media_domains"] == NO_MEDIA_DOMAIN else dict(NO_REDIRECTS)
+        if role.pp_layer_partition:
+            shared[PARTITION_VARIABLE] = ",".join(map(str, role.pp_layer_partition))
         name: str = "the server" if server.kind == "both" else server.kind
         name += f" {server.number}" * (role.count > 1)
 
         for share in server.shares:
-            address, first = self.addresses[share.node], share.engines.start
-            where: dict[str, Any] = {"host": address, "port": port}
-            if share is not head:
-                where = {"headless": True, "data_parallel_start_rank": first}
+            address, port = self.addresses[share.node], ports.get(share)
+            part, where = _part(server, role, share)
+            if port:
+                where = {"host": address, "port": port} | where
+                shared |= {} if self.on_npus else self._host_environment()
+            else:
+                where = {"headless": True} | where
                 options.pop("api_server_count", None)  # vLLM refuses it there.
-            if len(server.shares) > 1:
-                where["data_parallel_size_local"] = len(share.engines)
             environment = (self._npu_environment(share) if self.on_npus else {}) | shared | role.environment
             command = ["vllm", "serve", recipe.model.path, *flags(where | options)]
-            if self.key_environment and share is head:
+            if self.key_environment and port:
                 command += ["--middleware", arguments.KEY_MIDDLEWARE]
                 environment |= self.key_environment
-            files = self._store_files() if server.kind != "decode" else {}
+            variables, files = _configured(
+                self.store.client(share) if self.store and server.kind != "decode" else None
+            )
+            environment |= variables
             yield Process(
-                server.kind,
-                name if share is head else f"{name}, from engine {first}",
-                share.node,
-                address,
-                where.get("port"),
-                command,
-                environment | ({"MOONCAKE_CONFIG_PATH": STORE_FILE} if files else {}),
-                files,
+                server.kind, name + part, share.node, address, port, command, environment, files, name
             )
 
-    def _speculation(self) -> dict[str, Any]:
-        if (draft := self.recipe.draft) is None:
-            return {}
-        config = {"method": "dspark", "model": draft.path} if draft.is_dspark else {"method": draft.kind}
-        options = {"speculative_config": config | {"num_speculative_tokens": draft.tokens} | draft.options}
-        return options | ({"use_replayssm": True} if draft.replay else {})
+    def _parallelism(self, server: Placed) -> dict[str, Any]:
+        role, head = self.recipe.roles[server.kind], self.addresses[server.shares[0].node]
+        options: dict[str, Any] = {"tensor_parallel_size": role.tp}
+        sizes = {"data": role.dp, "pipeline": role.pp, "decode_context": role.dcp}
+        options |= {f"{name}_parallel_size": size for name, size in sizes.items() if size > 1}
+        if len(server.shares) > 1 and role.dp > 1:
+            options |= {"data_parallel_address": head, "data_parallel_rpc_port": self.next_port()}
+        elif len(server.shares) > 1:
+            options |= {"nnodes": len(server.shares), "master_addr": head, "master_port": self.next_port()}
+            options["distributed_executor_backend"] = "mp"
+        if role.expert_parallel:
+            options["enable_expert_parallel"] = True
+        return options
 
-    def _transfer(self, server: Placed, kv_port: int) -> dict[str, Any]:
-        settings = self.recipe.connector.model_dump(exclude={"peers"}, exclude_none=True)
-        if self.recipe.chip == "a5" and not self._pages_agree():
-            settings.setdefault("flash_mla", False)
-        config = arguments.transfer_config(server.kind, settings, store=bool(self.recipe.store))
-        if config is None:
-            return {}
-        if not self.on_npus:
-            return {"kv_transfer_config": config}
-        for connector in config["kv_connector_extra_config"].get("connectors", [config]):
-            if connector["kv_connector"] == CONNECTOR:
-                connector["kv_port"] = kv_port
-                if server.kind == "decode":
-                    connector["kv_connector_extra_config"]["peers"] = self._prefill_addresses()
-            else:
-                # The "port" names a socket file, which servers on one node must not share.
-                connector["kv_connector_extra_config"]["lookup_rpc_port"] = str(server.number)
-        if any(map(self.recipe.is_off, self.recipe.roles)):  # Both sides need the same connector.
-            config = off_switch.with_stock_connectors(config)
-        return {"kv_transfer_config": config}
-
-    def _prefill_addresses(self) -> list[str]:
-        shares = (share for server in self.servers if server.kind == "prefill" for share in server.shares)
-        named = self.recipe.connector.peers or []
-        return list(dict.fromkeys([*(self.addresses[share.node] for share in shares), *named]))
-
-    def _pages_agree(self) -> bool:
-        """vllm-ascend chooses FlashMLA by the heads that a rank attends with, and never beside its store."""
-        splits = {(x.tp, x.options.decode_context_parallel_size) for x in self.recipe.roles.values()}
-        return len(splits) == 1 and not self.recipe.store
-
-    def _store_files(self) -> dict[str, str]:
-        if not (self.store_port and self.recipe.store):
-            return {}
-        client = arguments.store_client_config(f"{self.addresses[0]}:{self.store_port}", "ascend")
-        client["global_segment_size"] = f"{self.recipe.store.gib_per_npu}GB"
-        return {STORE_FILE: json.dumps(client)}
+    def _options(self, server: Placed, kv_port: int) -> dict[str, Any]:
+        recipe, role = self.recipe, self.recipe.roles[server.kind]
+        options: dict[str, Any] = {"quantization": "ascend"} if recipe.model.format in MODELSLIM else {}
+        options |= role.options.given()
+        if draft := recipe.draft:
+            config = {"method": "dspark", "model": draft.path} if draft.is_dspark else {"method": draft.kind}
+            given = config | {"num_speculative_tokens": draft.tokens} | draft.options
+            options["speculative_config"] = merged(given, role.draft_options)
+        if recipe.replays(server.kind):
+            options["use_replayssm"] = True
+        if transfer := transfer_config(recipe, server, kv_port):
+            options["kv_transfer_config"] = transfer
+        if recipe.is_off(server.kind):
+            options = off_switch.with_workarounds(options, recipe)
+        options.pop("api_key", None)  # Every user of a machine can read a command line.
+        options["allowed_media_domains"] = options.get("allowed_media_domains") or NO_MEDIA_DOMAIN
+        return options
 
     def _npu_environment(self, share: Share) -> dict[str, str]:
         environment = {"ASCEND_RT_VISIBLE_DEVICES": ",".join(map(str, share.npus))}
@@ -232,3 +199,21 @@ class _Renderer:
         if self.recipe.uses_mooncake:
             environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(self.next_port())
         return environment
+
+
+def _part(server: Placed, role: Role, share: Share) -> tuple[str, dict[str, Any]]:
+    """What tells one of a server's commands from the others: the end of its name, and flags."""
+    index, first = server.shares.index(share), share.engines.start
+    if len(server.shares) == 1:
+        return "", {}
+    if role.dp == 1:
+        return f", from stage {share.stages.start}" * bool(index), {"node_rank": index}
+    if role.external_lb:
+        return f", engine {first}", {"data_parallel_rank": first}
+    local = {"data_parallel_size_local": len(share.engines)}
+    return (f", from engine {first}", {"data_parallel_start_rank": first} | local) if index else ("", local)
+
+
+def _configured(config: Config | None) -> tuple[dict[str, str], dict[str, str]]:
+    """As an environment and files."""
+    return ({config.variable: config.file}, {config.file: config.text}) if config else ({}, {})

@@ -62,8 +62,8 @@ def sliding_layers(draft: Config) -> tuple[int, int]:
     return sliding, size(draft, "sliding_window")
 
 
-def parameters(draft: Config, tp: int, *, rotated: bool) -> int:
-    """Its matrices. It shares the target's embedding and head, unless those are in another basis."""
+def parameters(draft: Config, tp: int, *, rotated: bool, pipelined: bool) -> int:
+    """Its matrices. It shares the target's embedding and head, unless those are in another basis or stage."""
     hidden, vocabulary = size(draft, "hidden_size"), size(draft, "vocab_size")
     heads = size(draft, "num_attention_heads") // tp
     layer = hidden * (cached_numbers(draft, tp) + 3 * size(draft, "intermediate_size") // tp)
@@ -80,7 +80,7 @@ def parameters(draft: Config, tp: int, *, rotated: bool) -> int:
     drafted = _optional(draft, "draft_vocab_size", vocabulary)
     markov = (vocabulary + drafted) * size(draft, "markov_rank")
     # A smaller vocabulary needs a head of its own.
-    own_rows = rotated * vocabulary + (rotated or drafted != vocabulary) * drafted
+    own_rows = (rotated or pipelined) * vocabulary + (rotated or drafted != vocabulary) * drafted
     return layers * layer + context + markov + own_rows * hidden // tp
 
 

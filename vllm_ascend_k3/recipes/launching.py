@@ -16,7 +16,7 @@ from vllm_ascend_k3.recipes.schema import Recipe
 @dataclass(frozen=True)
 class Running:
     front: Server  # What clients call.
-    servers: dict[str, list[Server]]  # By role.
+    servers: dict[str, list[Server]]  # By role, each API.
     router: Server | None = None  # At its own port, behind the front.
 
 
@@ -25,7 +25,7 @@ def running(recipe: Recipe, environment: Mapping[str, str]) -> Iterator[Running]
     """Every address must be loopback. Mooncake and the router get a network that has nothing else."""
     with ExitStack() as stack:
         start: Callable[..., Server]
-        if recipe.uses_mooncake or any(role.count > 1 for role in recipe.roles.values()):
+        if recipe.uses_mooncake or recipe.has_router:
             site = stack.enter_context(
                 deployed(Path(recipe.model.path), [], environment, store=bool(recipe.store))
             )
@@ -69,4 +69,4 @@ def _require_alive(headless: list[Server]) -> None:
     """The API server would wait for them for ever."""
     for engines in headless:
         if engines.process.poll() is not None:
-            raise engines.failure("a node's engines stopped while starting")
+            raise engines.failure("a node's engines or stages stopped while starting")

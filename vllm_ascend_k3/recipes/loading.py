@@ -20,6 +20,11 @@ from vllm_ascend_k3.recipes.schema import Recipe, RecipeError, unknown
 from vllm_ascend_k3.recipes.yaml_text import Empty, Place
 
 PRESETS = Path(__file__).with_name("presets")
+# A file of version 1 extends the presets of its time, and keeps the router's policy of then.
+PRESETS_V1 = PRESETS / "v1"
+_DEFAULTS_V1: Tree = {"router": {"policy": "round_robin"}}
+_VERSIONS = (1, schema.VERSION)
+_DCP = "decode_context_parallel_size"
 MAX_PARENTS = 32
 _NO_QUOTES = "it must be a number, so write it without quotes"
 _FIELDS = "it must hold fields, each as `name: value` with a space after the colon"
@@ -46,7 +51,7 @@ class Preset:
 
 def read(name: str) -> Preset:
     """A shipped preset, or a file. Every operating point is checked."""
-    preset = _read(name, Path(), ())
+    preset = _read(name, Path(), (), schema.VERSION)
     for point in preset.points or [None]:
         with _naming_the_line(name, preset.lines, point):
             preset.at(point)
@@ -80,14 +85,32 @@ def validated(tree: Tree) -> Recipe:
         serve_flags.check(f"roles.{kind}.options", role.options)
         _check_variables(f"roles.{kind}.environment", role.environment)
         shared = {"options": recipe.options.given(), "environment": recipe.environment}
-        roles[kind] = schema.Role.model_validate(merged(shared, tree["roles"][kind]))
+        merged_role = schema.Role.model_validate(merged(shared, tree["roles"][kind]))
+        roles[kind] = _with_one_dcp(merged_role, f"roles.{kind}")
     _check_key([role.api_key for role in roles.values()])
     _check_draft(recipe)
     return recipe.model_copy(update={"roles": roles})
 
 
-def _read(name: str, folder: Path, children: tuple[Path, ...]) -> Preset:
-    path = PRESETS / f"{name}.yaml" if name in shipped() else folder / name
+def _with_one_dcp(role: schema.Role, where: str) -> schema.Role:
+    """Version 1 had only vLLM's flag for it."""
+    flag = role.options.given().get(_DCP)
+    if flag is None:
+        return role
+    if "dcp" in role.model_fields_set and flag != role.dcp:
+        raise RecipeError(f"{where}.dcp", f"it is {role.dcp}, and the option {_DCP} is {flag}; set only dcp")
+    return role.model_copy(update={"dcp": flag})
+
+
+def _path(name: str, folder: Path, version: int) -> Path:
+    if name not in shipped():
+        return folder / name
+    then = PRESETS_V1 / f"{name}.yaml"
+    return then if version == 1 and then.exists() else PRESETS / then.name
+
+
+def _read(name: str, folder: Path, children: tuple[Path, ...], child_version: int) -> Preset:
+    path = _path(name, folder, child_version)
     try:
         with path.open("rb") as file:
             tree, numbers = yaml_text.parse(file.read(yaml_text.MAX_BYTES + 1), name)
@@ -98,19 +121,19 @@ def _read(name: str, folder: Path, children: tuple[Path, ...]) -> Preset:
         raise RecipeError(name, str(error.strerror)) from None
     if not isinstance(tree, dict):
         raise RecipeError(name, f"a preset is a YAML mapping that starts with `version: {schema.VERSION}`")
-    if (version := tree.pop("version", Empty())) != schema.VERSION:
-        if version == str(schema.VERSION):
+    if (version := tree.pop("version", Empty())) not in _VERSIONS:
+        if version in map(str, _VERSIONS):
             raise RecipeError(f"{name}, line {numbers.get(('version',), 1)}: version", _NO_QUOTES)
         found = "it is missing" if isinstance(version, Empty) else f"it is {version!r:.80}"
-        raise RecipeError(f"{name}: version", f"{found}, and this release reads {schema.VERSION}")
+        raise RecipeError(f"{name}: version", f"{found}, and this release reads 1 and {schema.VERSION}")
 
-    below = Preset({}, {}, {})
+    below = Preset(_DEFAULTS_V1 if version == 1 else {}, {}, {})
     if (parent := tree.pop("extends", None)) is not None:
         if not isinstance(parent, str) or path.resolve() in children:
             raise RecipeError(f"{name}: extends", "it must name another preset, and none may lead back here")
         if len(children) >= MAX_PARENTS:
             raise RecipeError(f"{name}: extends", f"the limit is {MAX_PARENTS} parents in a row")
-        below = _read(parent, path.parent, (*children, path.resolve()))
+        below = _read(parent, path.parent, (*children, path.resolve()), version)
 
     own = {} if name in shipped() else {_unspelled(at): f"{name}, line {n}" for at, n in numbers.items()}
     with _naming_the_line(name, lines := below.lines | own):

@@ -16,6 +16,7 @@ _SECTIONS: dict[str, type[schema.Section]] = {
     "roles": schema.Role,
     "connector": schema.Connector,
     "store": schema.Store,
+    "router": schema.Router,
     "cluster": schema.Cluster,
 }
 FILE_FIELDS = ("version", "extends", "points")
@@ -37,7 +38,7 @@ def merged(below: Tree, above: Tree) -> Tree:
 def changed(below: Tree, changes: Tree, place: Place = ()) -> Tree:
     """`merged` for what a user wrote. A role's options and variables keep a null, for the shared ones."""
     match place:
-        case ("options",) | ("draft", "options") | ("roles", _, "options"):
+        case ("options",) | ("draft", "options") | ("roles", _, "options" | "draft_options"):
             changes = serve_flags.spelled(".".join(place), changes)
     tree = dict(below)
     for key, value in changes.items():
@@ -76,7 +77,7 @@ def _may_be_empty(key: str, below: Tree) -> bool:
     """A section whose lines are all commented out changes nothing, unless it may mean "no draft"."""
     if key in ("draft", "store"):
         return key not in below
-    return key in (*_SECTIONS, "options", "environment") or key.endswith("_config")
+    return key in (*_SECTIONS, "options", "draft_options", "environment") or key.endswith("_config")
 
 
 def _mapping(tree: Tree, key: str) -> Tree:

@@ -20,14 +20,14 @@ def with_stock_connectors(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stock_connector(ours: dict[str, Any]) -> dict[str, Any]:
-    """vllm-ascend's in place of one of ours, with the one setting that the two share."""
+    """vllm-ascend's in place of one of ours, with the settings that the two share."""
     if ours["kv_connector"] == CONNECTOR:
-        name, shared, extra = "MooncakeConnectorV2", "kv_lease_duration", {}
+        name, shared, extra = "MooncakeConnectorV2", ["kv_lease_duration"], {}
     else:
         # Without `load_async` it computes on after a load that has failed.
-        name, shared = "AscendStoreConnector", "lookup_rpc_port"
+        name, shared = "AscendStoreConnector", ["lookup_rpc_port", "backend"]
         extra = {"backend": "mooncake", "load_async": True}
-    kept = {key: value for key, value in ours["kv_connector_extra_config"].items() if key == shared}
+    kept = {key: value for key, value in ours["kv_connector_extra_config"].items() if key in shared}
     return ours | {"kv_connector": name, "kv_connector_extra_config": extra | kept}
 
 

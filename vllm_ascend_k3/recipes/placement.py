@@ -5,7 +5,7 @@ from ipaddress import IPv4Address
 
 from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.deploy.network import LOOPBACK
-from vllm_ascend_k3.recipes.schema import Recipe, RecipeError
+from vllm_ascend_k3.recipes.schema import Recipe, RecipeError, Role
 
 MAX_NODES = 254
 # Reserved for documentation, so that a command that is pasted as it is reaches nobody.
@@ -14,18 +14,19 @@ _EXAMPLE_NETWORK = IPv4Address("192.0.2.0")
 
 @dataclass(frozen=True)
 class Share:
-    """A server's engines on one node."""
+    """What one `vllm serve` runs: some of a server's engines, or some stages of its only engine."""
 
     node: int
     npus: range
     engines: range
+    stages: range
 
 
 @dataclass(frozen=True)
 class Placed:
     kind: Kind
     number: int  # among the servers of its kind
-    shares: list[Share]  # The first has the API.
+    shares: list[Share]  # The first has the API. With `external_lb`, each has one.
 
 
 def place(recipe: Recipe) -> list[Placed]:
@@ -33,19 +34,33 @@ def place(recipe: Recipe) -> list[Placed]:
     room, node, used = recipe.npus_per_node, 0, 0
     servers = []
     for kind, role in recipe.roles.items():
-        if role.tp > room:
-            raise RecipeError(f"roles.{kind}.tp", f"{role.tp} is more than a node's {room} NPUs; raise dp")
+        parts = _parts(role, room, f"roles.{kind}")
         for number in range(role.count):
             shares = []
-            for first in range(0, role.dp, room // role.tp):
-                engines = range(first, min(first + room // role.tp, role.dp))
-                if used + len(engines) * role.tp > room:
+            for engines, stages in parts:
+                npus = len(engines) * len(stages) * role.tp
+                if used + npus > room or (used and len(stages) < role.pp):
                     node, used = node + 1, 0
                 if node >= MAX_NODES:
                     raise RecipeError(f"roles.{kind}", f"the limit is {MAX_NODES} nodes")
-                shares.append(Share(node, range(used, used := used + len(engines) * role.tp), engines))
+                shares.append(Share(node, range(used, used := used + npus), engines, stages))
             servers.append(Placed(kind, number, shares))
     return servers
+
+
+def _parts(role: Role, room: int, where: str) -> list[tuple[range, range]]:
+    """The engines and the stages of each of a server's commands."""
+    if role.tp > room:
+        raise RecipeError(f"{where}.tp", f"{role.tp} is more than a node's {room} NPUs; raise dp or pp")
+    if (engine := role.pp * role.tp) <= room:
+        step = 1 if role.external_lb else room // engine
+        return [(range(at, min(at + step, role.dp)), range(role.pp)) for at in range(0, role.dp, step)]
+    if role.dp > 1:
+        problem = f"an engine of {engine} NPUs spans nodes, and a server can have only one such; raise count"
+        raise RecipeError(f"{where}.dp", problem)
+    # vLLM gives each node of an engine the same number of ranks.
+    step = max(stages for stages in range(1, room // role.tp + 1) if role.pp % stages == 0)
+    return [(range(1), range(at, at + step)) for at in range(0, role.pp, step)]
 
 
 def node_count(recipe: Recipe) -> int:

@@ -56,12 +56,22 @@ class Rehearsal:
         first = recipe.roles.get("prefill") or recipe.roles["both"]
         long = list(_TEXT[9000:][: max(found.hit_tokens for found in fits.values()) + 30])
         prompts = [long] * (first.count * first.dp + 1)
+        before = [_total([server], "prompt_tokens") for server in self.prefills]
         yield self._agreement("a long prompt", prompts, [self._complete(prompt, 8) for prompt in prompts])
         if recipe.draft and recipe.draft.kind == "ngram":
             yield self._drafts()
         if first.options.enable_prefix_caching:
             hits = _total(self.prefills, "prefix_cache_hits")
             yield Check(hits > 0, "prefix cache", f"{hits:.0f} tokens were not computed again")
+        if first.apis > 1 and recipe.router.policy == "cache_aware":
+            chosen = sum(
+                _total([x], "prompt_tokens") > old for x, old in zip(self.prefills, before, strict=True)
+            )
+            finding = f"{len(prompts)} requests with one prefix went to {chosen} of {first.apis} servers"
+            yield Check(chosen == 1, "router", finding)
+            # The router has kept them from the others, which may have had no request at all.
+            replies = [self._complete(long, 8, server) for server in self.prefills]
+            yield self._agreement("each server", [long] * len(replies), replies)
         if recipe.store and first.count * first.dp > 1:
             hits = _total(self.prefills, "external_prefix_cache_hits")
             yield Check(hits > 0, "store", f"{hits:.0f} tokens came from another engine's prefill")
@@ -81,9 +91,11 @@ class Rehearsal:
             )
             yield Check(abs(found.requests / allocated - 1) <= 0.02, "memory", finding)
 
-    def _complete(self, prompt: list[int], tokens: int) -> Any:
+    def _complete(self, prompt: list[int], tokens: int, server: Server | None = None) -> Any:
         body = {"prompt": prompt, "max_tokens": tokens, "logprobs": 0, "return_token_ids": True}
-        return self.deployment.front.call("/v1/completions", body | {"temperature": 0})["choices"][0]
+        return (server or self.deployment.front).call("/v1/completions", body | {"temperature": 0})[
+            "choices"
+        ][0]
 
     def _agreement(self, subject: str, prompts: list[list[int]], replies: list[Any]) -> Check:
         """The plain server scores the very tokens that were chosen, so a near tie does no harm."""
@@ -136,13 +148,10 @@ class Rehearsal:
         return Check(same < other, "image", finding)
 
     def _engines(self) -> Check:
-        engines = [
-            server.metric("vllm:prompt_tokens_total", engine=str(engine))
-            for kind, role in self.recipe.roles.items()
-            for server in self.deployment.servers[kind]
-            for engine in range(role.dp)
-        ]
-        return Check(all(engines), "engines", f"{sum(map(bool, engines))} of {len(engines)} served requests")
+        counts = (samples(server.text("/metrics"), "vllm:prompt_tokens_total") for server in self.servers)
+        served = sum(sample.value > 0 for engines in counts for sample in engines)
+        engines = sum(role.count * role.dp for role in self.recipe.roles.values())
+        return Check(served == engines, "engines", f"{served} of {engines} served requests")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A recipe scaled down to the demo model and this machine's CPU, with the same roles and features."""
 
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm_ascend_k3.checkpoint.quantize import quantize
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.fixtures import MODEL, drafts
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from vllm_ascend_k3.kv_transfer import CONNECTOR
 from vllm_ascend_k3.recipes.loading import validated
 from vllm_ascend_k3.recipes.placement import node_count, place
 from vllm_ascend_k3.recipes.schema import Recipe, Role
@@ -40,19 +42,24 @@ KEPT = {
     "tokenizer_mode",
     "tool_call_parser",
 }
+_COUNTS = ("count", "dp", "pp", "tp")
+# Uneven, as real ones are. The first stage has the MLA layer, and the last has the draft's.
+_PARTITION = [3, 1]
 _DRAFTS = {"gqa": drafts.DSPARK_GQA, "mla": drafts.DSPARK_MLA, "mla-block5": drafts.DSPARK_MLA}
 
 
 def scaled_down(recipe: Recipe, folder: Path) -> Recipe:
     """Every count above two becomes two. The checkpoint is written to `folder`."""
     roles = {kind: _small_role(role) for kind, role in recipe.roles.items()}
-    if sum(role["count"] * role["dp"] * role["tp"] for role in roles.values()) > MAX_RANKS:
+    if sum(prod(role[name] for name in _COUNTS) for role in roles.values()) > MAX_RANKS:
         roles = {kind: role | {"tp": 1} for kind, role in roles.items()}
-    # If servers span nodes, each engine gets a node, and so a command, of its own.
+    # If servers span nodes, each engine or stage gets a node, and so a command, of its own.
     spans = any(len(server.shares) > 1 for server in place(recipe))
-    room = max(role["tp"] for role in roles.values()) if spans else None
+    room = max(x["tp"] * (x["pp"] if x["dp"] > 1 else 1) for x in roles.values()) if spans else None
     tree: dict[str, Any] = recipe.model_dump(
-        include={"summary", "draft", "connector", "store"}, exclude_none=True
+        include={"summary", "draft", "connector", "store", "router"},
+        exclude={"connector": {"name"}, "store": {"backend"}},
+        exclude_none=True,
     ) | {
         "chip": "host",
         "model": {"path": str(_checkpoint(recipe, folder)), "format": recipe.model.format},
@@ -68,15 +75,25 @@ def scaled_down(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def left_out(recipe: Recipe) -> list[str]:
-    """The options that the scaled-down recipe goes without."""
+    """The options and the fields that the scaled-down recipe goes without."""
     given = {name for role in recipe.roles.values() for name in role.options.given()}
-    return sorted(given - KEPT - SMALL.keys())
+    fields = {
+        "dcp": any(role.dcp > 1 for role in recipe.roles.values()),
+        "replay on pipeline stages": any(
+            recipe.replays(x) and role.pp > 1 for x, role in recipe.roles.items()
+        ),
+        "connector.name": recipe.connector.name != CONNECTOR,
+        "store.backend": recipe.store and recipe.store.backend != "mooncake",
+    }
+    return [*(name for name, is_set in fields.items() if is_set), *sorted(given - KEPT - SMALL.keys())]
 
 
 def _small_role(role: Role) -> dict[str, Any]:
     options = {name: value for name, value in role.options.given().items() if name in KEPT}
-    counts = {name: min(getattr(role, name), 2) for name in ("count", "dp", "tp")}
-    return counts | {"expert_parallel": role.expert_parallel, "options": options | SMALL}
+    counts = {name: min(getattr(role, name), 2) for name in _COUNTS}
+    switches = role.model_dump(include={"expert_parallel", "external_lb"})
+    partition = {"pp_layer_partition": _PARTITION} if role.pp > 1 else {}
+    return counts | switches | partition | {"options": options | SMALL}
 
 
 def _checkpoint(recipe: Recipe, folder: Path) -> Path:

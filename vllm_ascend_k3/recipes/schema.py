@@ -1,4 +1,4 @@
-"""The fields of a preset, version 1."""
+"""The fields of a preset."""
 
 import json
 import re
@@ -10,17 +10,18 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from vllm_ascend_k3 import envs
-from vllm_ascend_k3.deploy.arguments import Kind
+from vllm_ascend_k3.deploy.arguments import Kind, Policy
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.errors import CommandError
 
-VERSION = 1
+VERSION = 2
 GIB = 1 << 30
 MAX_PORT = 65535
 # With the token before them, the 16 queries of a request that CANN's attention takes in a decode step.
 MAX_DRAFT_TOKENS = 15
 # The max_model_len that leaves it to vLLM to find the longest that fits.
 AUTO = -1
+PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
 
 class RecipeError(CommandError):
@@ -78,10 +79,9 @@ def _length(value: Any) -> Any:
     return value
 
 
-def _cache_dtype(value: Any) -> Any:
-    if value not in ("auto", "bfloat16", "float16"):
-        raise ValueError("a preset cannot size a quantised cache; add the flag to the rendered commands")
-    return value
+def _partition(value: Any) -> Any:
+    """Also as vLLM's variable has it."""
+    return [_number(part.strip()) for part in value.split(",")] if isinstance(value, str) else value
 
 
 def json_object(value: Any) -> Any:
@@ -114,11 +114,15 @@ class Options(Section):
     enable_prefix_caching: bool = True
     decode_context_parallel_size: Annotated[Count, _AS_NUMBER] = 1
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "half", "float32"], _AS_DTYPE] = "auto"
-    kv_cache_dtype: Annotated[str, BeforeValidator(_cache_dtype)] = "auto"
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "int8"] = "auto"
     mamba_ssm_cache_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     language_model_only: bool = False
     additional_config: _JsonObject = {}
     hf_overrides: _JsonObject = {}
+
+    @property
+    def has_quantized_cache(self) -> bool:
+        return self.kv_cache_dtype in ("fp8", "int8")
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
@@ -146,6 +150,7 @@ class Draft(Section):
 
 
 class Connector(Section):
+    name: Literal["K3MooncakeConnector", "MooncakeConnectorV2"] = "K3MooncakeConnector"
     transfer_timeout: Size | None = None
     kv_lease_duration: Annotated[int, Field(ge=6)] | None = None
     model_id: Annotated[Line, Field(max_length=200)] | None = None
@@ -157,21 +162,43 @@ class Connector(Section):
 
 class Store(Section):
     gib_per_npu: Count  # Of the node's memory, which each rank that uses the store gives to it.
+    backend: Literal["mooncake", "memcache"] = "mooncake"
+
+
+class Router(Section):
+    policy: Policy = "cache_aware"  # Among the servers that prefill.
+    # A decode server gets the cache by transfer, so an even load is worth more there than a hit.
+    decode_policy: Policy = "round_robin"
+    retries: Annotated[int, Field(ge=0, le=10)] = 1
 
 
 class Role(Section):
-    """`count` servers, each of `dp` engines on `tp` NPUs."""
+    """`count` servers, each of `dp` engines. An engine has `pp` stages, each on `tp` NPUs."""
 
     count: Count = 1
     dp: Count = 1
     tp: Count = 1
+    pp: Count = 1
+    pp_layer_partition: Annotated[list[Count], BeforeValidator(_partition)] | None = None
+    dcp: Count = 1  # Of a stage's NPUs, those that split the MLA cache.
     expert_parallel: bool = True
+    external_lb: bool = False  # Each engine has an API of its own, and the router chooses among them.
+    draft_options: dict[str, JsonValue] = {}
     environment: Environment = {}
     options: Options = Options()
 
     @property
     def npus(self) -> int:
+        return self.dp * self.pp * self.tp
+
+    @property
+    def expert_npus(self) -> int:
+        """Those that share a layer's experts."""
         return self.dp * self.tp
+
+    @property
+    def apis(self) -> int:
+        return self.count * (self.dp if self.external_lb else 1)
 
     @property
     def may_exceed_positions(self) -> bool:
@@ -204,6 +231,7 @@ class Recipe(Section):
     roles: Annotated[dict[Kind, Role], Field(min_length=1)]
     connector: Connector = Connector()
     store: Store | None = None
+    router: Router = Router()
     cluster: Cluster = Cluster()
     environment: Environment = {}
     options: Options = Options()
@@ -217,6 +245,10 @@ class Recipe(Section):
         return "decode" in self.roles or self.store is not None
 
     @property
+    def has_router(self) -> bool:
+        return sum(role.apis for role in self.roles.values()) > 1
+
+    @property
     def api_key(self) -> str | None:
         """Once loaded, all roles have the same."""
         key: str | None = next(iter(self.roles.values())).api_key
@@ -226,6 +258,10 @@ class Recipe(Section):
         """Whether this role has the plugin turned off, and is vllm-ascend's alone."""
         setting = self.roles[kind].environment.get(envs.LAYERS, "")
         return self.chip != "host" and setting.strip() == "none"
+
+    def replays(self, kind: Kind) -> bool:
+        """Only vllm-ascend replays under pipeline parallelism."""
+        return bool(self.draft and self.draft.replay) and (self.chip != "host" or self.roles[kind].pp == 1)
 
     def field_of(self, kind: Kind, option: str) -> str:
         """Where a role's option is set, for messages."""

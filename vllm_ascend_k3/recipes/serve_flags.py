@@ -20,6 +20,8 @@ _SYNONYMS = {
 # Flags that follow from other fields, by the start of their names.
 _DERIVED = {
     "tensor_parallel_size": "a role's tp",
+    "pipeline_parallel_size": "a role's pp",
+    "data_parallel_external_lb": "a role's external_lb",
     "data_parallel_": "a role's dp",
     "enable_expert_parallel": "a role's expert_parallel",
     "disable_expert_parallel": "a role's expert_parallel",
@@ -30,9 +32,11 @@ _DERIVED = {
 }
 _NOT_DERIVED = {"data_parallel_coordinator_startup_timeout_seconds"}
 _PLACED = {"host", "port", "headless", "model", "nnodes", "node_rank", "config"}
-_UNPLACED = {"pipeline_parallel_size", "prefill_context_parallel_size"}
+_PREFILL_CP = "prefill_context_parallel_size"
 # These say what the rendered commands do anyway.
-_DEFAULTS = dict.fromkeys([*_UNPLACED, "nnodes"], 1) | {"data_parallel_backend": "mp"}
+_DEFAULTS = dict.fromkeys(["pipeline_parallel_size", _PREFILL_CP, "nnodes"], 1) | {
+    "data_parallel_backend": "mp"
+}
 
 
 def spelled(where: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -66,8 +70,9 @@ def check(where: str, options: Options) -> None:
             raise RecipeError(f"{where}.{name}", f"it follows from {source}; set that")
         if name in _PLACED:
             raise RecipeError(f"{where}.{name}", "each node's follows from model, roles and cluster")
-        if name in _UNPLACED:
-            raise RecipeError(f"{where}.{name}", "a preset places only tensor, data and expert parallelism")
+        if name == _PREFILL_CP:
+            problem = "a preset cannot place prefill context parallelism; use a role's pp for long prompts"
+            raise RecipeError(f"{where}.{name}", problem)
         if name not in SERVE_FLAGS:
             raise RecipeError(f"{where}.{name}", unknown(name, SERVE_FLAGS, FLAG))
         if isinstance(value, str) and (choices := SERVE_FLAGS[name]) and value not in choices:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from vllm_ascend_k3.checkpoint import formats, layout
@@ -13,10 +14,11 @@ from vllm_ascend_k3.checkpoint.folder import CONFIG
 from vllm_ascend_k3.checkpoint.layout import Config, Layout, Weight, size
 from vllm_ascend_k3.checkpoint.output_formats import MODELSLIM, describe
 from vllm_ascend_k3.deploy.arguments import Kind
+from vllm_ascend_k3.kv_transfer import CONNECTOR
 from vllm_ascend_k3.recipes import released
 from vllm_ascend_k3.recipes.dspark import read_draft
 from vllm_ascend_k3.recipes.merging import merged
-from vllm_ascend_k3.recipes.schema import Model, Recipe, RecipeError, json_object
+from vllm_ascend_k3.recipes.schema import PARTITION_VARIABLE, Model, Recipe, RecipeError, Role, json_object
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,18 @@ class Sizes:
     def text(self) -> Config:
         return layout.text_config(self.config)
 
+    def stages(self, role: Role) -> list[range]:
+        """The layers of each pipeline stage. Without a partition, vLLM spares the last, then the first."""
+        each, rest = divmod(self.text["num_hidden_layers"], role.pp)
+        even = [each + (role.pp - 1 - rest <= stage < role.pp - 1) for stage in range(role.pp)]
+        return [range(*ends) for ends in pairwise(accumulate(role.pp_layer_partition or even, initial=0))]
+
 
 def sizes_of(recipe: Recipe) -> Sizes:
     """From the checkpoints where this machine has them. Raises if the recipe cannot serve them."""
     model, draft = recipe.model, recipe.draft
     _check_parts(recipe)
+    _check_cache_dtype(recipe)
     mtp = draft is not None and draft.kind == "mtp"
     folder = Path(model.path)
     with errors_at("model.path"):
@@ -43,6 +52,8 @@ def sizes_of(recipe: Recipe) -> Sizes:
             config, source = formats.read_json(folder / CONFIG), str(folder / CONFIG)
             described = folder / formats.DESCRIPTION
             format = formats.read_format(config, formats.read_json(described) if described.exists() else None)
+            if not format.cache_scales and any(x.options.has_quantized_cache for x in recipe.roles.values()):
+                raise CheckpointError(f"{folder} has no scales for the quantised cache of kv_cache_dtype")
         else:
             config, source = _released(model, mtp), "the released model"
             format = formats.read_format(*describe(config, _weights(config, mtp), model.format, model.quarot))
@@ -58,7 +69,7 @@ def sizes_of(recipe: Recipe) -> Sizes:
             dspark = released.draft(draft.kind, layout.text_config(config)["num_hidden_layers"])
         sizes = Sizes(config, format, weights, dspark, source)
         for kind in recipe.roles:
-            _check_split(recipe, kind, sizes)
+            check_split(recipe, kind, sizes)
     return sizes
 
 
@@ -125,11 +136,47 @@ def _check_parts(recipe: Recipe) -> None:
         raise RecipeError("draft.path", "it is missing" if draft.is_dspark else f"{draft.kind} takes none")
     if draft and draft.replay and not draft.is_dspark and recipe.chip != "host":
         raise RecipeError("draft.replay", "vllm-ascend replays only with a DSpark draft")
-    if draft and (derived := draft.options.keys() & {"method", "model", "num_speculative_tokens"}):
-        raise RecipeError(f"draft.options.{min(derived)}", "it follows from draft's kind, path and tokens")
+    holders = {f"roles.{kind}.draft_options": role.draft_options for kind, role in roles.items()}
+    for at, options in ({"draft.options": draft.options} | holders if draft else {}).items():
+        if derived := options.keys() & {"method", "model", "num_speculative_tokens"}:
+            raise RecipeError(f"{at}.{min(derived)}", "it follows from draft's kind, path and tokens")
+    if recipe.chip == "host" and recipe.connector.name != CONNECTOR:
+        raise RecipeError("connector.name", f"{recipe.connector.name} needs NPUs")
+    if recipe.chip == "host" and recipe.store and recipe.store.backend != "mooncake":
+        raise RecipeError("store.backend", f"{recipe.store.backend} needs NPUs")
 
 
-def _check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:
+def _check_cache_dtype(recipe: Recipe) -> None:
+    """A handoff copies pages as they are, and only an A5 prefills into a quantised cache."""
+    for kind, role in recipe.roles.items():
+        if not role.options.has_quantized_cache:
+            continue
+        field = recipe.field_of(kind, "kv_cache_dtype")
+        if (recipe.chip, role.options.kv_cache_dtype) != ("a5", "fp8"):
+            problem = "the only quantised cache that a prefill can fill and a handoff can copy is fp8 on A5"
+            raise RecipeError(field, problem)
+        if not all(other.options.has_quantized_cache for other in recipe.roles.values()):
+            raise RecipeError(field, "prefill and decode need the same, since a handoff copies the pages")
+        if recipe.model.format not in MODELSLIM:
+            raise RecipeError(field, f"it needs scales from ModelSlim, which {recipe.model.format} lacks")
+
+
+def _check_stages(recipe: Recipe, kind: Kind, layers: int) -> None:
+    role, at = recipe.roles[kind], f"roles.{kind}"
+    if role.pp > layers:
+        raise RecipeError(f"{at}.pp", f"the model has {layers} layers; got {role.pp}")
+    if (parts := role.pp_layer_partition) is not None and (len(parts), sum(parts)) != (role.pp, layers):
+        problem = f"it needs {role.pp} numbers, one for each stage, that add up to the {layers} layers"
+        raise RecipeError(f"{at}.pp_layer_partition", f"{problem}; got {parts!r:.80}. null splits evenly")
+    if role.pp == 1:
+        return
+    if PARTITION_VARIABLE in role.environment:
+        raise RecipeError(f"{at}.environment.{PARTITION_VARIABLE}", "it follows from pp_layer_partition")
+    if "pipeline_parallel_size" in role.options.given():
+        raise RecipeError(f"{at}.pp", "the option pipeline_parallel_size is given too; remove that")
+
+
+def check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:
     role, text, at = recipe.roles[kind], sizes.text, f"roles.{kind}"
     heads = layout.head_counts(text)
     if sizes.dspark:
@@ -137,10 +184,12 @@ def _check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:
     for name, count in heads.items():
         if count % role.tp:
             raise RecipeError(f"{at}.tp", f"{role.tp} does not divide the {count} {name} heads")
-    if role.tp % (dcp := role.options.decode_context_parallel_size):
-        field = recipe.field_of(kind, "decode_context_parallel_size")
-        raise RecipeError(field, f"{dcp} does not divide tp, which is {role.tp}")
-    if role.expert_parallel and text["num_experts"] % role.npus:
+    _check_stages(recipe, kind, text["num_hidden_layers"])
+    if role.tp % role.dcp:
+        flag = "decode_context_parallel_size"
+        field = recipe.field_of(kind, flag) if flag in role.options.given() else f"{at}.dcp"
+        raise RecipeError(field, f"{role.dcp} does not divide tp, which is {role.tp}")
+    if role.expert_parallel and text["num_experts"] % role.expert_npus:
         problem = f"dp {role.dp} times tp {role.tp} does not divide the {text['num_experts']} experts"
         raise RecipeError(f"{at}.{'dp' if role.dp > 1 else 'tp'}", problem)
     if role.may_exceed_positions:

@@ -1,7 +1,10 @@
 """The bytes of weights on one NPU, by kind."""
 
+import re
+
 from vllm_ascend_k3.checkpoint.footprint import ROUTED_EXPERTS, VISION, Sharding, bytes_per_rank
 from vllm_ascend_k3.checkpoint.headers import ITEMSIZE
+from vllm_ascend_k3.checkpoint.layout import Layout
 from vllm_ascend_k3.checkpoint.manifest import Manifest
 from vllm_ascend_k3.checkpoint.schemes.base import FLOATS, Field
 from vllm_ascend_k3.deploy.arguments import Kind
@@ -9,13 +12,15 @@ from vllm_ascend_k3.recipes import dspark
 from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes, errors_at
 
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
 
 def model_dtype(recipe: Recipe, kind: Kind) -> str:
     """With `auto`, vLLM takes a dtype of two bytes, also for a float32 checkpoint."""
     return "float32" if recipe.roles[kind].options.dtype == "float32" else "bfloat16"
 
 
-def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, int]:
+def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes, stage: int = 0) -> dict[str, int]:
     role, dtype = recipe.roles[kind], model_dtype(recipe, kind)
 
     def loaded_dtype(name: str, field: Field) -> str:
@@ -24,22 +29,39 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, int]:
         return dtype if field.dtypes == FLOATS else field.dtypes[0]
 
     whole_shared = role.expert_parallel and role.options.additional_config.get("enable_shared_expert_dp")
-    # Without expert parallelism, all of a server's NPUs cut every expert.
-    ep, expert_tp = (role.npus, 1) if role.expert_parallel else (1, role.npus)
+    # Without expert parallelism, all of a stage's NPUs cut every expert.
+    ep, expert_tp = (role.expert_npus, 1) if role.expert_parallel else (1, role.expert_npus)
     sharding = Sharding(role.tp, ep, expert_tp, shared_expert_tp=1 if whole_shared else role.tp)
     with errors_at("model.path"):
-        manifest = Manifest(sizes.weights, sizes.format)
+        manifest = Manifest(_of_stage(recipe, sizes, sizes.stages(role)[stage]), sizes.format)
     with errors_at(f"roles.{kind}.tp"):
         groups = bytes_per_rank(manifest, sizes.text["num_experts"], sharding, loaded_dtype)
     if role.options.language_model_only:
         groups.pop(VISION, None)
     routed = groups.pop(ROUTED_EXPERTS, 0)
     totals = {"other weights": sum(groups.values()), ROUTED_EXPERTS: routed}
-    if sizes.dspark:
+    if sizes.dspark and stage == role.pp - 1:
         with errors_at("draft.path"):
-            count = dspark.parameters(sizes.dspark, role.tp, rotated=bool(sizes.format.rotation))
+            rotated = bool(sizes.format.rotation)
+            count = dspark.parameters(sizes.dspark, role.tp, rotated=rotated, pipelined=role.pp > 1)
         # The weights of a quantised draft are counted as if they were plain.
         totals["draft (at most)" if sizes.dspark.get("quantization_config") else "draft"] = (
             count * ITEMSIZE[dtype]
         )
     return totals
+
+
+def _of_stage(recipe: Recipe, sizes: Sizes, layers: range) -> Layout:
+    """Every stage builds the vision tower. The last has the head, and an MTP layer with its embedding."""
+    depth = sizes.text["num_hidden_layers"]
+    is_last = layers.stop == depth
+    has_mtp = is_last and recipe.draft is not None and recipe.draft.kind == "mtp"
+
+    def is_held(name: str) -> bool:
+        if found := _LAYER.search(name):
+            return int(found[1]) in layers or (has_mtp and int(found[1]) >= depth)
+        if "embed_tokens" in name:
+            return layers.start == 0 or has_mtp
+        return is_last or name.startswith(("vision_tower.", "mm_projector."))
+
+    return {name: weight for name, weight in sizes.weights.items() if is_held(name)}

@@ -1,5 +1,5 @@
 # The other three extend this one: K3's widths with few layers and experts, and no weights to read.
-version: 1
+version: 2
 extends: a3-1node
 summary: The block-5 MLA draft at TP16
 model: {path: /dummy, format: bf16, quarot: false, layers: 8, experts: 16}

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 extends: mla-block5-tp16.yaml
 summary: MTP with an image
 draft: {kind: mtp, path: null, tokens: 1}

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 extends: mla-block5-tp16.yaml
 summary: Prefill on eight NPUs and decode on the other eight
 draft: {kind: mla, tokens: 7}

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 extends: mla-block5-tp16.yaml
 summary: W4A8 with the GQA draft at DP2/TP8
 model: {format: w4a8}

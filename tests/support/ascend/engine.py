@@ -77,8 +77,8 @@ def loaded_worker(model, **options):
     return worker_of(EngineArgs(str(model), **OPTIONS | options).create_engine_config())
 
 
-def worker_of(config):
-    """The first rank's worker with its weights, and no cache yet. Other ranks are only pretended."""
+def worker_of(config, rank=0):
+    """One rank's worker with its weights, and no cache yet. Other ranks are only pretended."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm.config import set_current_vllm_config
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
@@ -88,14 +88,14 @@ def worker_of(config):
 
     other_ranks.agree = lambda own, *others: own
     ranks = config.parallel_config.world_size
-    torch.distributed.init_process_group(backend="fake", store=FakeStore(), rank=0, world_size=ranks)
+    torch.distributed.init_process_group(backend="fake", store=FakeStore(), rank=rank, world_size=ranks)
     new_group = torch.distributed.new_group
     torch.distributed.new_group = lambda ranks, **unused: new_group(ranks, backend="fake")
     hccl = SimpleNamespace(get_hccl_comm_name=str)
     torch.distributed.ProcessGroup._get_backend = lambda group, device: hccl
     MessageQueue.create_from_process_group = lambda *args, **kwargs: None
     with set_current_vllm_config(config):
-        worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)(config, 0, 0, "unused://")
+        worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)(config, 0, rank, "unused://")
         worker.init_device()
         worker.load_model()
     return worker

@@ -12,6 +12,7 @@ from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.deploy import proxy
 from vllm_ascend_k3.deploy.network import private_network
 from vllm_ascend_k3.errors import CommandError
+from vllm_ascend_k3.kv_transfer import STOCK_MODULE
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
 
@@ -64,7 +65,8 @@ def test_no_npu_and_no_port_is_taken_twice(name, point):
         ports += [(process.node, process.port)] * bool(process.port)
         if role := recipe.roles.get(process.role):
             visible = process.environment["ASCEND_RT_VISIBLE_DEVICES"].split(",")
-            assert len(visible) == role.tp * int(value(process, "--data-parallel-size-local", role.dp))
+            engines = int(value(process, "--data-parallel-size-local", 1 if role.external_lb else role.dp))
+            assert len(visible) == engines * role.tp * role.pp // int(value(process, "--nnodes", 1))
             npus += [(process.node, int(npu)) for npu in visible]
             transfer = json.loads(value(process, "--kv-transfer-config", "{}"))
             handoff = transfer.get("kv_connector_extra_config", {}).get("connectors", [transfer])[0]
@@ -90,7 +92,7 @@ def test_the_router_knows_every_server():
         (flag, url) for flag, url in zip(router.command, router.command[1:], strict=False) if "//" in url
     ]
     servers = [x for x in others if x.port and x.role != "store"]
-    assert listed == [(f"--{x.role}", f"http://{x.address}:{x.port}") for x in servers] and len(servers) == 3
+    assert listed == [(f"--{x.role}", f"http://{x.address}:{x.port}") for x in servers] and len(servers) == 12
 
     *replicas, router, _ = processes(loading.read("a3-1node").at(None, [{"roles": {"both": {"count": 2}}}]))
     assert router.command[-3:] == ["--worker-urls", *(f"http://{x.address}:{x.port}" for x in replicas)]
@@ -102,7 +104,7 @@ def test_a_single_node_stays_on_loopback():
 
 
 def handoffs(name, point, *changes):
-    """Of each server's first node."""
+    """Of each process with an API."""
     servers = [x for x in processes(loading.read(name).at(point, changes)) if x.port and x.environment]
     transfers = [json.loads(value(server, "--kv-transfer-config")) for server in servers]
     return [x["kv_connector_extra_config"].get("connectors", [x])[0] for x in transfers]
@@ -117,7 +119,7 @@ def test_the_off_switch_gives_both_sides_the_stock_connector(off):
     found = [
         (x["kv_connector"], x["kv_connector_extra_config"]) for x in handoffs("a3-xpyd", None, off, settings)
     ]
-    assert found == [("MooncakeConnectorV2", {"kv_lease_duration": 60})] * 2
+    assert found == [("MooncakeConnectorV2", {"kv_lease_duration": 60})] * 8
 
 
 @pytest.mark.parametrize(
@@ -127,15 +129,10 @@ def test_the_off_switch_gives_both_sides_the_stock_connector(off):
         ({"store": {"gib_per_npu": 1}}, False),
         ({"roles": {"decode": {"tp": 4}}}, False),
         ({"roles": {"decode": {"options": {"decode_context_parallel_size": 2}}}}, False),
-        (
-            {
-                "roles": {"decode": {"options": {"decode_context_parallel_size": 8}}},
-                "connector": {"flash_mla": True},
-            },
-            True,
-        ),
+        ({"roles": {"decode": {"dcp": 8}}}, True),
+        ({"roles": {"decode": {"dcp": 2}}, "connector": {"flash_mla": True}}, True),
     ],
-    ids=["alike", "store", "tp", "dcp", "asked for"],
+    ids=["alike", "store", "tp", "dcp", "dcp with 96 heads", "asked for"],
 )
 def test_flash_mla_is_on_for_both_sides_or_for_neither(changes, allowed):
     a5 = {"chip": "a5", "roles": {"prefill": {"tp": 8}, "decode": {"tp": 8}}}
@@ -165,19 +162,54 @@ def test_a_preset_s_own_timeout_stays():
     assert server.environment["VLLM_ENGINE_READY_TIMEOUT_S"] == "9"
 
 
-def test_decode_is_told_every_node_that_prefills():
-    *prefills, decode = handoffs("a3-xpyd", "throughput", {"connector": {"peers": ["10.1.0.0/24"]}})
+CONNECTORS = ["K3MooncakeConnector", "MooncakeConnectorV2"]
+
+
+@pytest.mark.parametrize("name", CONNECTORS)
+def test_decode_is_told_every_node_that_prefills(name):
+    changes = {"roles": {"prefill": {"count": 2}}, "connector": {"name": name, "peers": ["10.1.0.0/24"]}}
+    found = handoffs("a3-8node-pd", None, changes)
     nodes = [f"192.0.2.{node}" for node in range(1, 9)]
-    assert decode["kv_connector_extra_config"]["peers"] == [*nodes, "10.1.0.0/24"]
-    assert not any("peers" in x["kv_connector_extra_config"] for x in prefills)
+    peers = [x["kv_connector_extra_config"].get("peers") for x in found]
+    assert peers == [None] * 2 + [[*nodes, "10.1.0.0/24"]] * 4
+    module = None if name == "K3MooncakeConnector" else STOCK_MODULE
+    assert {(x["kv_connector"], x.get("kv_connector_module_path")) for x in found} == {(name, module)}
 
 
-def test_the_store_is_ours_and_has_the_model_s_id():
-    _, prefill, *_ = processes(loading.read("a3-xpyd").at(None, [{"connector": {"model_id": "mine"}}]))
+def settings_in(process):
+    [text] = process.files.values()
+    return dict(line.removeprefix("ock.mmc.").split(" = ") for line in text.splitlines())
+
+
+@pytest.mark.parametrize("chip", ["a3", "a5"])
+def test_memcache_gets_each_prefill_npus_share_once(chip):
+    recipe = loading.read(f"{chip}-8node-pd").at(
+        None, [{"store": {"gib_per_npu": 10, "backend": "memcache"}}]
+    )
+    meta, *clients = (x for x in processes(recipe) if x.files and x.role != "proxy")
+    given = 0
+    for process in clients:
+        settings = settings_in(process)
+        assert settings["meta_service_url"] == f"tcp://{meta.address}:{meta.port}"
+        assert (
+            settings["local_service.config_store_url"] == settings_in(meta)["meta_service.config_store_url"]
+        )
+        assert process.environment["MMC_LOCAL_CONFIG_PATH"] in process.files
+        ranks = recipe.roles["prefill"].tp if process.role == "prefill" else 1
+        given += ranks * int(settings["local_service.dram.size"].removesuffix("GB"))
+    assert given == 10 * recipe.roles["prefill"].npus
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "memcache"])
+@pytest.mark.parametrize("name", CONNECTORS)
+def test_the_store_is_ours_and_has_the_model_s_id(name, backend):
+    changes = {"connector": {"name": name, "model_id": "mine"}, "store": {"backend": backend}}
+    prefill = next(x for x in processes(loading.read("a3-xpyd").at(None, [changes])) if x.role == "prefill")
     transfer = json.loads(value(prefill, "--kv-transfer-config"))
     _, store = transfer["kv_connector_extra_config"]["connectors"]
     assert (store["kv_connector"], transfer["kv_load_failure_policy"]) == ("K3StoreConnector", "recompute")
     assert store["kv_connector_extra_config"]["model_id"] == "mine"
+    assert store["kv_connector_extra_config"].get("backend", "mooncake") == backend
 
 
 @pytest.mark.parametrize("domains", [None, [], ""], ids=repr)
@@ -204,7 +236,7 @@ def test_only_the_proxy_faces_clients_and_nginx_accepts_its_config(tmp_path):
         subprocess.run([*proxy.local_command(tmp_path), "-t"], check=True, preexec_fn=network.enter)
 
 
-@pytest.mark.parametrize("name", ["a3-1node", "a3-4node", "a3-xpyd"])
+@pytest.mark.parametrize("name", ["a3-1node", "a3-4node", "a3-xpyd", "a5-8node-pd"])
 @pytest.mark.parametrize(
     "key",
     [

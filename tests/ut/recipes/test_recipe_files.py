@@ -131,7 +131,7 @@ def test_a_fault_is_named(run, more, message):
         ("version: '1'", "line 1: version: it must be a number, so write it without quotes"),
         ("version: 1\nextends:\xa0a3-pd\nchip: a3", "no-break spaces"),
         ("version:\xa01\nchip: a3", "no-break spaces"),
-        ("version: 2", "version: it is 2, and this release reads 1"),
+        ("version: 3", "version: it is 3, and this release reads 1 and 2"),
         (
             "version: 1\nextends: a3-4nodes",
             "extends: there is no such file, and a3-4nodes is no preset; did you",

@@ -156,8 +156,9 @@ def test_the_report_and_its_json_agree(capsys):
     assert main([*arguments, "--json"]) == 0
     decode = json.loads(capsys.readouterr().out)["roles"]["decode"]
     assert main(arguments) == 0
-    last = capsys.readouterr().out.splitlines()[-1]
+    *_, total, kda, _, _ = capsys.readouterr().out.splitlines()
     assert (
-        last
+        total
         == f"{decode['requests']:.2f} such requests fit in an engine, and max_num_seqs admits 64: 256 in all."
     )
+    assert (kda, decode["layers"]["kda"]) == ("kda: ours", {"served_by": "ours", "reason": ""})

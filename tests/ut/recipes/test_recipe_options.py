@@ -87,7 +87,8 @@ def test_a_unit_means_what_it_does_to_vllm(text):
 def test_auto_is_the_longest_request_that_fits(run):
     longest = run("fit", "a3-4node", "options.max_model_len=auto")["roles"]["both"]["context"]
     assert run("fit", "a3-4node", f"options.max_model_len={longest}")["roles"]["both"]["requests"] > 1
-    assert "Lower it" in run("fit", "a3-4node", f"options.max_model_len={longest + 1}")
+    one_more = f"options.max_model_len={longest + 1}", "cluster.reserve_gib=8"
+    assert f"a request of {longest + 1:,} tokens takes" in run("fit", "a3-4node", *one_more)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_a_variable_may_be_empty_and_there_may_be_two_interfaces(run):
         ("options.max_model_len=0", "at least 1, or auto"),
         ("options.max_model_len=1.5K", "options.max_model_len: "),
         ("options.additional_config='{a'", "or be their JSON"),
-        ("options.kv_cache_dtype=fp8", "cannot size a quantised cache"),
+        ("options.kv_cache_dtype=fp8", "fp8 on A5"),
     ],
 )
 def test_what_cannot_work_is_still_refused(run, setting, message):

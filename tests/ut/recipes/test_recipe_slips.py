@@ -10,7 +10,7 @@ from vllm_ascend_k3.recipes.commands import processes
 @pytest.fixture
 def read(tmp_path):
     def read(more, parent="a3-4node-mla"):
-        (path := tmp_path / "mine.yaml").write_text(f"version: 1\nextends: {parent}\n{more}\n", "utf-8")
+        (path := tmp_path / "mine.yaml").write_text(f"version: 2\nextends: {parent}\n{more}\n", "utf-8")
         return loading.read(str(path)).at()
 
     return read
@@ -99,12 +99,12 @@ REMOVALS = {
 @pytest.mark.parametrize("is_override", [False, True], ids=["file", "override"])
 @pytest.mark.parametrize(("field", "word"), REMOVALS.items())
 def test_null_in_a_role_removes_the_shared_value_for_that_role(tmp_path, field, word, is_override):
-    text = "version: 1\nextends: a3-pd\noptions: {override_generation_config: {top_k: 5, top_p: 0.5}}\n"
+    text = "version: 2\nextends: a3-pd\noptions: {override_generation_config: {top_k: 5, top_p: 0.5}}\n"
     change = loading.override(f"roles.decode.{field}=null")
     if not is_override:
         text += f"roles: {change['roles']}".replace("None", "null")
     (tmp_path / "parent.yaml").write_text(text)
-    (path := tmp_path / "child.yaml").write_text("version: 1\nextends: parent.yaml")
+    (path := tmp_path / "child.yaml").write_text("version: 2\nextends: parent.yaml")
     prefill, decode, *_ = processes(loading.read(str(path)).at(None, [change] * is_override))
     assert word in prefill.shell() and word not in decode.shell() and "top_p" in decode.shell()
 

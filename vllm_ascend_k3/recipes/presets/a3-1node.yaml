@@ -1,5 +1,5 @@
 # A quarter of the experts on a quarter of the NPUs: each NPU holds what it would in a3-4node.
-version: 1
+version: 2
 extends: a3-4node
 summary: A checkpoint reduced to 224 experts at TP16, for bringing a node up
 model:

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 extends: a3-4node
 summary: a3-4node with the GQA DSpark draft
 draft:

@@ -1,5 +1,5 @@
 # The other presets extend this one. Its settings follow vllm-ascend's guide to K3.
-version: 1
+version: 2
 summary: The whole model in W4A8 at DP4/TP16/EP64
 chip: a3
 model:
@@ -19,6 +19,7 @@ options:
   tool_call_parser: kimi_k3
   enable_auto_tool_choice: true
   mm_encoder_tp_mode: data
+  mm_processor_cache_gb: 0
   enable_prefix_caching: true
   enable_prompt_tokens_details: true
   max_model_len: 131072
@@ -26,4 +27,4 @@ options:
   max_num_batched_tokens: 8192
   gpu_memory_utilization: 0.9
   compilation_config: {cudagraph_mode: FULL_DECODE_ONLY}
-  additional_config: {enable_flashcomm1: true}
+  additional_config: {enable_cpu_binding: true, enable_flashcomm1: true}

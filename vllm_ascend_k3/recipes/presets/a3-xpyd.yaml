@@ -1,18 +1,17 @@
 # x and y are roles.prefill.count and roles.decode.count. The points are places to start tuning from.
-version: 1
+version: 2
 extends: a3-pd
 model:
   path: /models/Kimi-K3-w4a8
   experts: null
 store: {gib_per_npu: 16}
 environment:
-  PYTHONHASHSEED: 0 # Servers must agree on a prefix's hash.
   # These two are for nodes that HCCS joins.
   ACL_OP_INIT_MODE: 1
   ASCEND_ENABLE_USE_FABRIC_MEM: 1
 roles:
-  prefill: {dp: 4}
-  decode: {dp: 4}
+  prefill: {dp: 4, external_lb: true}
+  decode: {dp: 4, external_lb: true}
 points:
   latency:
     summary: 1P1D with the store, the MLA draft and small batches

@@ -1,4 +1,4 @@
-version: 1
+version: 2
 extends: a3-4node
 summary: The released MXFP4 checkpoint on A5 at DP4/TP8/EP32
 chip: a5

@@ -1,0 +1,98 @@
+"""What `recipe fit` says of a preset that is too large, and of the layers that will run."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from vllm_ascend_k3.cli import main
+from vllm_ascend_k3.recipes import layers
+
+# Section 5.1 of vllm-ascend's guide has run this on eight nodes.
+MILLION = ["a3-4node-mla", "--set=roles.both.dp=8", "--set=options.max_model_len=1M"]
+
+
+@pytest.fixture
+def fit(capsys):
+    def fit(*arguments):
+        status, output = main(["recipe", "fit", "--json", *arguments]), capsys.readouterr()
+        return None if status else json.loads(output.out)["roles"], output.err
+
+    return fit
+
+
+def changes_in(message):
+    return [shlex.split(change) for change in re.findall(r"`(--set .*?)`", message)]
+
+
+def test_a_guessed_reserve_only_warns_and_a_given_one_refuses(fit):
+    roles, warning = fit(*MILLION)
+    assert roles["both"]["warning"] in warning and "is a guess" in warning
+    assert 1 <= roles["both"]["requests"] < 1.01 and 0 < roles["both"]["reserve"] < 8 << 30
+    roles, error = fit(*MILLION, "--set=cluster.reserve_gib=8")
+    assert roles is None and "a request of 1,048,576 tokens takes" in error
+    assert changes_in(error) == changes_in(warning)
+
+
+def test_each_change_that_is_named_fits_and_a_step_less_does_not(fit):
+    large = "a3-4node-mla", "--set=options.max_model_len=560K", "--set=cluster.reserve_gib=8"
+    _, error = fit(*large)
+    named = dict(setting.split("=") for _, setting in changes_in(error))
+    assert list(named) == [
+        "roles.both.dcp",
+        "roles.both.options.gpu_memory_utilization",
+        "draft",
+        "options.max_model_len",
+        "roles.both.dp",
+    ]
+    assert all(fit(*large, *change)[0] for change in changes_in(error))
+    assert (named["roles.both.dcp"], named["roles.both.dp"]) == (
+        "2",
+        "7",
+    )  # 5 and 6 cannot share the experts.
+    memory = float(named["roles.both.options.gpu_memory_utilization"]) - 0.01
+    length = int(named["options.max_model_len"][:-1]) + 1
+    for setting in (f"options.gpu_memory_utilization={memory}", f"options.max_model_len={length}K"):
+        assert fit(*large, f"--set={setting}")[0] is None
+
+
+def test_two_roles_that_are_too_small_are_mended_together(fit):
+    small = (
+        "a3-8node-pd",
+        "--set=roles.prefill={pp: 2, pp_layer_partition: [50, 43]}",
+        "--set=roles.decode.dp=1",
+    )
+    [change] = changes_in(fit(*small)[1])
+    roles, warning = fit(*small, *change)
+    assert len(roles["prefill"]["stages"]) > 2 and not warning
+
+
+@pytest.mark.parametrize(
+    ("setting", "layer", "label", "reason"),
+    [
+        ("draft.tokens=7", "kda", "ours", ""),
+        ("draft.tokens=8", "kda", "partly", "up to 7 draft tokens"),
+        ("options.dtype=float16", "mla_prolog", "stock", "float16"),
+        ("options.enable_prefix_caching=false", "state_copy", "unused", "prefix caching is off"),
+        ("options.additional_config.enable_kv_nz=true", "mla_prolog", "stock", "enable_kv_nz"),
+        ("environment.VLLM_SSM_CONV_STATE_LAYOUT=DS", "state_copy", "stock", "DS"),
+        ("environment.VLLM_ASCEND_K3_LAYERS=stock", "kda", "stock", "VLLM_ASCEND_K3_LAYERS is stock"),
+        ("environment.VLLM_ASCEND_K3_LAYERS=situ", "situ", "ours", ""),
+    ],
+)
+def test_a_setting_that_rules_a_layer_out_is_named(fit, setting, layer, label, reason):
+    found = fit("a3-4node-mla", f"--set={setting}")[0]["both"]["layers"][layer]
+    assert found["served_by"] == label and reason in found["reason"]
+
+
+def test_the_limit_of_draft_tokens_is_the_kernels():
+    import torch
+
+    from vllm_ascend_k3.ops.kda.ascendc import kda_decode_unsupported_reason
+
+    conv = {"dtypes": (torch.bfloat16,) * 2, "taps": 4, "channels": 3 * 768, "channels_last": True}
+    at, above = (
+        kda_decode_unsupported_reason(128, 1 + layers.MAX_KDA_DRAFT_TOKENS + x, **conv) for x in (0, 1)
+    )
+    assert not at and above

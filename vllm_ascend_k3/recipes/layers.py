@@ -1,0 +1,93 @@
+"""Which of our layers a role's servers will run, by the rules that the servers themselves apply."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from vllm_ascend_k3 import envs
+from vllm_ascend_k3.checkpoint.layout import Config, is_kda_layer, is_moe_layer, text_prefix
+from vllm_ascend_k3.checkpoint.schemes.base import PLAIN
+from vllm_ascend_k3.deploy.arguments import Kind
+from vllm_ascend_k3.platforms.ascend import rules, support
+from vllm_ascend_k3.recipes import flash_mla
+from vllm_ascend_k3.recipes.schema import Recipe
+from vllm_ascend_k3.recipes.sizes import Sizes
+
+# The limits of our AscendC kernels that a preset can exceed. Their own checks need torch.
+MAX_KDA_DRAFT_TOKENS = 7
+_BFLOAT16_ONLY = ("kda", "mla_prolog")
+
+_EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
+
+
+def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outcome]:
+    """For the model, and not its draft. Empty on the host platform, which has no other layers to choose."""
+    if recipe.chip == "host":
+        return {}
+    role, features = recipe.roles[kind], _features(recipe, kind, sizes)
+    setting = role.environment.get(envs.LAYERS, "")
+    wanted = support.parse_layers(setting)
+
+    def outcome(layer: str) -> rules.Outcome:
+        if layer not in wanted:
+            return rules.stock(f"{envs.LAYERS} is {setting.strip()}")
+        ruled = rules.outcome(layer, features)
+        if ruled.served_by not in ("ours", "partly ours"):
+            return ruled
+        if layer in _BFLOAT16_ONLY and role.options.dtype not in ("auto", "bfloat16"):
+            return rules.stock(f"the dtype is {role.options.dtype}, and its kernels take bfloat16")
+        if (
+            layer == "kda"
+            and ruled == rules.OURS
+            and recipe.draft
+            and recipe.draft.tokens > MAX_KDA_DRAFT_TOKENS
+        ):
+            return rules.prefill_only(f"its decode takes up to {MAX_KDA_DRAFT_TOKENS} draft tokens")
+        return ruled
+
+    return {layer: outcome(layer) for layer in support.LAYERS if layer in (*wanted, *support.DEFAULT_LAYERS)}
+
+
+def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
+    role = recipe.roles[kind]
+    flags, additional = role.options.given(), role.options.additional_config
+    fine = additional.get("finegrained_tp_config")
+    kda_projections = ("qkv_iproj_tensor_parallel_size", "gproj_tensor_parallel_size")
+    return rules.Features(
+        prefix_caching=role.options.enable_prefix_caching,
+        only_prefills=kind == "prefill",
+        replay=recipe.replays(kind),
+        pipeline_parallel=role.pp > 1,
+        decode_context_parallel=role.dcp > 1,
+        dcp_q_replicate=role.dcp > 1 and _is_on(flags.get("dcp_q_replicate")),
+        fine_grained_tp=isinstance(fine, dict) and any(fine.get(x, 1) not in (0, 1) for x in kda_projections),
+        conv_state_dim_first=role.environment.get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS",
+        flash_mla=flash_mla.is_on(recipe, kind, sizes),
+        quantized_cache=role.options.has_quantized_cache,
+        nz_cache=_is_on(additional.get("enable_kv_nz")),
+        mla_projections=_mla_projections(sizes),
+        experts=_EXPERTS.get(_scheme(sizes, is_moe_layer, "block_sparse_moe.experts.0.w1"), "other"),
+        eplb=_is_on(flags.get("enable_eplb")),
+        lora=_is_on(flags.get("enable_lora")),
+        offloaded_weights=any(_is_on(flags.get(flag)) for flag in ("cpu_offload_gb", "offload_group_size")),
+        batch_invariant=_is_on(role.environment.get("VLLM_BATCH_INVARIANT")),
+    )
+
+
+def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "other"]:
+    *projections, gate = (
+        _scheme(sizes, lambda text, index: not is_kda_layer(text, index), f"self_attn.{name}")
+        for name in ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "g_proj")
+    )
+    if set(projections) == {PLAIN.name}:
+        return "plain"
+    return "int8" if set(projections) == {"W8A8_DYNAMIC"} and gate == PLAIN.name else "other"
+
+
+def _scheme(sizes: Sizes, has_it: Callable[[Config, int], bool], matrix: str) -> str:
+    """In the first layer that has the matrix."""
+    index = next((index for index in range(sizes.text["num_hidden_layers"]) if has_it(sizes.text, index)), 0)
+    return sizes.format.scheme(f"{text_prefix(sizes.config)}model.layers.{index}.{matrix}").name
+
+
+def _is_on(value: object) -> bool:
+    return str(value).lower() not in ("none", "false", "0", "0.0", "")
