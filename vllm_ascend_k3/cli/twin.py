@@ -7,7 +7,7 @@ import importlib.util
 import os
 import signal
 import sys
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,7 +106,7 @@ def _print_rows(rows: list[Row], profile: bool) -> None:
         if profile and row.timing:
             print_profile(row.timing)
     if sum(row.launches for row in rows) > 1:
-        totals: Counter[str] = Counter()
+        totals: dict[str, float] = defaultdict(float)
         for row in rows:
             totals[row.case.soc] += row.total_us
         if parts := [f"{total_us:.1f} µs on {soc}" for soc, total_us in totals.items() if total_us]:
