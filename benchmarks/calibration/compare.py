@@ -80,7 +80,7 @@ def main() -> None:
     for row in rows:
         times, blocks = measured(folder, row)
         inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in row["shapes"]]
-        with modelled(as_910b4=True) as timing:
+        with modelled(part="Ascend910B4") as timing:
             OPERATORS[row["op"]](*inputs, blocks)
         median = statistics.median(times)
         errors.append(timing.time_us / median - 1)

@@ -50,7 +50,7 @@ class Launch:
 
 @dataclass
 class Timing:
-    """Launches follow each other, and each finds L2 empty."""
+    """Launches follow each other, and none leaves anything in L2 for the next."""
 
     launches: list[Launch] = field(default_factory=list)
 
@@ -68,9 +68,28 @@ class Timing:
         return dict(sorted(total.items(), key=lambda item: -item[1]))
 
 
+class Part(NamedTuple):
+    """A chip as it is sold. It has two vector cores for each cube core."""
+
+    soc: str
+    is_default: bool
+    cube_cores: int
+    megahertz: float
+    l2_mib: int
+    # A launch's microseconds, then the bytes and the 16-bit operations of a microsecond.
+    peaks: tuple[float, float, float]
+    # In the table of csrc/twin/model/parts.h.
+    row: int
+
+
 @contextlib.contextmanager
 def modelled(
-    *, computes: bool = False, trace: bool = False, guesses_doubled: bool = False, as_910b4: bool = False
+    *,
+    computes: bool = False,
+    trace: bool = False,
+    guesses_doubled: bool = False,
+    part: str | None = None,
+    warm_l2: bool = False,
 ) -> Iterator[Timing]:
     """Models the time of every twin launch that this thread makes in a `with` block.
 
@@ -79,14 +98,18 @@ def modelled(
             scalars from global memory. A kernel that branches on values in its UB needs this.
         trace: Whether to keep a timeline: the first 200,000 slices of each launch's first three cores.
         guesses_doubled: Whether to double the constants that no measurement covers.
-        as_910b4: Whether an A3 kernel gets the cores and the clock of an Ascend 910B4.
+        part: CANN's name of the chip to model, such as "Ascend950PR_9579". Tiling code sees its cores. The
+            default is the Ascend910_9382 for an A3 kernel, and the Ascend950DT_9582 for an A5 kernel.
+        warm_l2: Whether each launch finds L2 as the same launch would have left it, like in a benchmark that
+            repeats one call. Otherwise it finds L2 empty.
 
     Yields:
         An object that is filled in when the block ends. Its `time_us` is the total time in microseconds, and
         its `busy_us` gives the busy time of each pipe.
     """
     library = _library()
-    if not library.twinModelBegin(computes, guesses_doubled, as_910b4, TRACE_SLICES if trace else 0):
+    row = -1 if part is None else part_named(part).row
+    if not library.twinModelBegin(computes, guesses_doubled, warm_l2, TRACE_SLICES if trace else 0, row):
         raise RuntimeError("modelled() cannot be nested")
     timing = Timing()
     try:
@@ -97,19 +120,35 @@ def modelled(
 
 
 def peaks(soc: str) -> tuple[float, float, float]:
-    """A launch's microseconds, then the bytes and the 16-bit operations of a microsecond."""
-    values = (ctypes.c_double * 3)()
-    _library().twinModelPeaks(soc == "a5", values)
-    return values[0], values[1], values[2]
+    """Those of a part, or of the default part of "a3" or "a5"."""
+    defaults = {part.soc: part for part in parts().values() if part.is_default}
+    return (defaults.get(soc) or part_named(soc)).peaks
+
+
+def part_named(name: str) -> Part:
+    if name not in parts():
+        raise ValueError(f"part: got {name!r}, expected one of {', '.join(parts())}")
+    return parts()[name]
+
+
+@functools.cache
+def parts() -> dict[str, Part]:
+    """By CANN's names."""
+    named = {}
+    for row, each in enumerate(json.loads(_library().twinModelParts())):
+        sizes = each["cube_cores"], each["megahertz"], each["l2_mib"]
+        part = Part(each["chip"].lower(), bool(each["default"]), *sizes, tuple(each["peaks"]), row)
+        named.update(dict.fromkeys(each["names"].split(), part))
+    return named
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = runtime.library()
-    library.twinModelBegin.argtypes = [ctypes.c_bool] * 3 + [ctypes.c_uint64]
+    library.twinModelBegin.argtypes = [ctypes.c_bool] * 3 + [ctypes.c_uint64, ctypes.c_int]
     library.twinModelBegin.restype = ctypes.c_bool
     library.twinModelEnd.restype = ctypes.c_char_p
-    library.twinModelPeaks.argtypes = [ctypes.c_bool, ctypes.c_void_p]
+    library.twinModelParts.restype = ctypes.c_char_p
     return library
 
 

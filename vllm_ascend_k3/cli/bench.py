@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _OPS = "Time the operators at K3's shapes: measured on an NPU or a GPU, and elsewhere modelled in the twin."
 _DEFAULT_BACKENDS = {None: ["ascendc"], "cuda": ["triton"], "npu": ["ascendc"]}
 _HEADINGS = "op", "case", "backend", "soc", "kind", "time µs", "limit µs", "x limit", "busiest"
-_COLUMNS = "{:<20} {:<18} {:<11} {:<11} {:<8} {:>10} {:>9} {:>7}  {}"
+_COLUMNS = "{:<20} {:<18} {:<11} {:<16} {:<8} {:>10} {:>9} {:>7}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     ops.add_argument("--op", **several, help="operators, such as chunk_kda_fwd (default: all)")
     ops.add_argument("--case", **several, help="cases, such as h6_t8192 or 'b128_*' (default: all)")
-    ops.add_argument("--soc", **several, choices=("a3", "a5"), help="model these chips, even beside a device")
+    ops.add_argument(
+        "--soc",
+        **several,
+        help="model these chips, even beside a device: a3, a5, or a part such as Ascend950PR_9579",
+    )
     ops.add_argument("--backend", **several, choices=("ascendc", "triton", "torch"))
     ops.add_argument(
         "--peer",
@@ -131,7 +135,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         if backend == "ascendc" and (args.soc or device != "npu"):
             if not twin.is_built(twin.SOCS[0]):
                 raise CommandError(NOT_BUILT)
-            subjects += [Subject(backend, soc) for soc in dict.fromkeys(args.soc or twin.SOCS)]
+            subjects += [_modelled(backend, soc) for soc in dict.fromkeys(args.soc or twin.SOCS)]
         elif backend == "triton" and device is None:
             raise CommandError("--backend triton needs a GPU or an NPU")
         else:
@@ -144,13 +148,27 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     return subjects
 
 
+def _modelled(backend: str, chip: str) -> Subject:
+    from vllm_ascend_k3.bench.model import parts
+    from vllm_ascend_k3.bench.ops.timing import Subject
+    from vllm_ascend_k3.ops.ascendc.twin import SOCS
+
+    if chip in SOCS:
+        return Subject(backend, chip)
+    if chip not in parts():
+        raise CommandError(f"--soc: got {chip!r}, expected one of {', '.join([*SOCS, *parts()])}")
+    return Subject(backend, parts()[chip].soc, part=chip)
+
+
 def _peers(ours: list[Subject]) -> list[Subject]:
     from vllm_ascend_k3.bench.ops import ascend_peers, measure
     from vllm_ascend_k3.bench.ops.timing import Subject
 
-    peers = []
-    if any(subject.soc == ascend_peers.SOC and subject.device is None for subject in ours):
-        peers.append(Subject(ascend_peers.BACKEND, ascend_peers.SOC, peer=ascend_peers.OPERATORS))
+    peers = [
+        Subject(ascend_peers.BACKEND, subject.soc, peer=ascend_peers.OPERATORS, part=subject.part)
+        for subject in ours
+        if subject.soc == ascend_peers.SOC and subject.device is None
+    ]
     if any(subject.device == "cuda" for subject in ours):
         from vllm_ascend_k3.bench.ops import gpu_peers
 

@@ -14,17 +14,23 @@
 //   [gelu]    The timings of asc-devkit's gelu_high_performance and gelu_eltwise_high_performance on a 950PR.
 //   [tables]  msopmodeling 1.0.9: the 910B1's tables of cycles and bandwidths.
 //   [mul]     msopmodeling 1.0.9: Mul's profiled times on a 910B4.
-//   [guess]   No measurement covers it. WithGuessesDoubled() shows how much these matter.
+//   [gating]  vllm-ascend PR 9601: the profiled times of FusedGdnGating, in
+//   benchmarks/calibration/timings.csv. [guess]   No measurement covers it. WithGuessesDoubled() shows how
+//   much these matter.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <string_view>
 
+#include "parts.h"
+
 namespace twin::model {
 
 // [copy]: L2 counts one request for each 128 bytes.
 constexpr uint64_t kLineBytes = 128;
+// asc-devkit's page on avoiding accesses to one address.
+constexpr uint64_t kSameAddressBytes = 512;
 // asc-devkit's hardware constraints for A3, on MTE1 and M. The other pipes are taken to be alike.
 constexpr uint32_t kQueueDepth = 32;
 // The scalar unit's data cache, from asc-devkit's page on the hardware's architecture.
@@ -37,12 +43,22 @@ struct Port {
 
 // The defaults are A3's.
 struct Constants {
-  double megahertz = 1800;  // [ini]
-  uint32_t cubeCores = 0, vectorCores = 0;
-  uint64_t l2Bytes = 0;
+  static constexpr Constants Of(const Part& part) {
+    const Chip chip = part.AsChip();
+    const Constants a3{part.megahertz, chip.cubeCores, chip.vectorCores, chip.l2Bytes, part.memory};
+    return chip.architecture == kA5.architecture ? a3.AsA5() : a3;
+  }
+
+  double megahertz;
+  uint32_t cubeCores, vectorCores;
+  uint64_t l2Bytes;
+  Memory memory;
 
   // [mul]: a line through the shortest times on 1, 8, 32 and 40 cores, less one load and one store.
   double launchUs = 1.5, launchUsPerCore = 0.037;
+  // [gating] on one core: what its instructions leave unexplained. An operator also fetches its code, copies
+  // its tiling to the stack and works out its addresses. The model charges this at GET_TILING_DATA.
+  double operatorSetUp = 5150;
 
   // [add] case 2: 44 scalar cycles for four instructions and six events.
   double issueInstruction = 8, issueSync = 2;
@@ -66,10 +82,9 @@ struct Constants {
   double loadStartup = 11, loadLatency = 55;
   double fixpipeStartup = 20, fixpipeLatency = 55;  // [guess]: like a transfer, and like a load
 
-  // The data sheet's peak, times the share of it that [copy] sustains: 1.49 of 1.8 TB/s.
-  double peakMemoryTbPerS = 1.6, sustainedShare = 0.83;
-  bool memoryIsGuessed = false;
   double l2TbPerS = 5.2;  // [copy], for both chips
+  // [copy]: if 24 or 48 cores read the same 128 rows at once, each takes 48 cycles for every one of them.
+  double sameAddress = 48;
   // Reads are from [tables], but for the cube's from L2, where [ini] and [copy] agree. Writes are from [ini].
   Port vectorPort{55, 74, 64}, cubePort{73, 110, 86};
   double transferStartup = 20;  // [copy] scenario 1: a stream of 128-byte copies
@@ -80,20 +95,18 @@ struct Constants {
   double memoryLatency = 400, writeLatency = 166;   // [add] case 1: one core's transfers, less their bytes
   double l2Latency = 200;                           // [guess]: a little more than a write
 
-  double MemoryRate() const { return peakMemoryTbPerS * sustainedShare * 1e6 / megahertz; }
+  double MemoryRate() const { return memory.peakTbPerS * memory.sustainedShare * 1e6 / megahertz; }
   double L2Rate() const { return l2TbPerS * 1e6 / megahertz; }
 
   constexpr Constants AsA5() const {
     Constants a5 = *this;
-    a5.megahertz = 1650;  // [ini]
+    // [copy]: on 64 cores, the task outlasts the average core's transfers by 2.65 us.
+    a5.launchUsPerCore = 0.018;
     a5.registerVectors = true;
     a5.vectorStartup = 34;  // [add] cases 2 and 3, which also give two cycles a repeat
     a5.cubeLatency = 82;    // [steps]
     a5.floatDepth = 1;      // [peaks]
     a5.l1ToL0B = 256;       // [peaks]
-    // [guess]: [ini] has 80 bytes a cycle for each cube core, and the 950PR has other memory.
-    a5.peakMemoryTbPerS = 4;
-    a5.memoryIsGuessed = true;
     // [ini], but for a vector core's reads from memory: it gives only that core's share of the whole.
     a5.vectorPort = {vectorPort.fromMemory, 100, 100};
     a5.cubePort = {80, 100, 100};
@@ -105,22 +118,16 @@ struct Constants {
     return a5;
   }
 
-  // The chip of the profiles that the model is compared with. It has A3's core and memory. [tables]
-  constexpr Constants As910B4() const {
-    Constants b4 = *this;
-    b4.megahertz = 1650;
-    b4.cubeCores = 20;
-    b4.vectorCores = 40;
-    return b4;
-  }
-
   constexpr Constants WithGuessesDoubled() const {
     Constants slow = *this;
     for (double* guess : {&slow.flagLatency, &slow.fixpipeStartup, &slow.fixpipeLatency,
-                          &slow.shortestOtherRun, &slow.l2Latency}) {
+                          &slow.shortestOtherRun, &slow.l2Latency, &slow.sameAddress}) {
       *guess *= 2;
     }
-    if (memoryIsGuessed) slow.sustainedShare /= 2;
+    if (memory.guessed) slow.memory.sustainedShare /= 2;
+    // Only plain reads have measured L2's bandwidth, and a kernel may have to share L2 with other work.
+    slow.l2TbPerS /= 2;
+    slow.l2Bytes /= 2;
     return slow;
   }
 };
@@ -145,6 +152,7 @@ inline constexpr VectorRate kVectorRates[] = {
     {"Div", 2, 4, 4, 8, 25},
     {"Exp", 2, 4, 4, 8, 26},
     {"ExpSub", 0, 0, 4, 4, 0},  // only on registers
+    {"Gather from a register", 0, 0, 4, 4, 0},
     {"Ln", 2, 4, 4, 8, 26},
     {"Sqrt", 2, 4, 4, 8, 25},
     // A5 has no instruction for these two: it divides, after a square root for the first.
@@ -205,6 +213,7 @@ inline constexpr RegisterTiming kRegisterTimings[] = {
     {"ExpSub", 16, RegisterTiming::kSpecial},
     {"Interleave", 13, RegisterTiming::kFirstPort},
     {"DeInterleave", 13, RegisterTiming::kFirstPort},
+    {"Gather from a register", 13, RegisterTiming::kFirstPort},
 };
 
 }  // namespace twin::model

@@ -10,6 +10,7 @@ namespace twin::model {
 namespace {
 
 constexpr uint64_t kTensorAlignment = 512;
+constexpr std::string_view kReadsTiling = "GET_TILING_DATA";
 
 // Sixty-four bits tell a launch's few thousand steps apart.
 class Key {
@@ -33,7 +34,7 @@ double Fractions(double size, double part) { return std::ceil(size / part); }
 }  // namespace
 
 Recorder::Recorder(const Machine& machine, const Constants& constants)
-    : constants_(constants), scalarCaches_(machine.cores.size()) {
+    : constants_(constants), scalarCaches_(machine.cores.size()), isSetUp_(machine.cores.size()) {
   for (const Core& core : machine.cores) program.cores.push_back({core.cube, {}});
 
   std::vector<Region> regions = machine.launch.regions;
@@ -72,7 +73,15 @@ bool Recorder::MissesScalarCache(const Core& core, uint64_t address) {
   return std::exchange(cache[line % kScalarLines], line) != line;
 }
 
+void Recorder::SetUp(const Core& core, const Call& call) {
+  if (isSetUp_[core.index]) return;
+  isSetUp_[core.index] = true;
+  Append(core, Key(Step::kWork, call, Pipe::kS).Add(core.cube),
+         [&] { return Step{Step::kWork, Pipe::kS, call, constants_.operatorSetUp}; });
+}
+
 void Recorder::Execute(const Core& core, const Instruction& instruction) {
+  if (instruction.generated && instruction.call.name == kReadsTiling) SetUp(core, instruction.call);
   if (instruction.function) return;
   const Access* global = nullptr;
   Key key(Step::kWork, instruction.call, instruction.pipe);
@@ -113,9 +122,9 @@ Step Recorder::Price(const Core& core, const Instruction& instruction, const Acc
   const double bytes = target ? target->TotalBytes() : 0;
   if (global) {
     step.global = *global;
-    // ND to NZ takes its rows one by one, even where they touch.
-    const bool intoL1 = core.cube && instruction.pipe == Pipe::kMte2;
-    step.count = intoL1 ? instruction.repeats : global->inner * global->outer;
+    // A copy takes its rows one by one, even where they touch: the times of [gating] grow with their number.
+    const bool isCopy = instruction.pipe == Pipe::kMte2 || instruction.pipe == Pipe::kMte3;
+    step.count = isCopy ? instruction.repeats : global->inner * global->outer;
   }
   switch (instruction.pipe) {
     case Pipe::kV: {

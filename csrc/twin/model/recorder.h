@@ -31,6 +31,7 @@ class Recorder : public Observer {
   template <typename Make>
   void Append(const Core& core, uint64_t key, Make make);
   Step Price(const Core& core, const Instruction& instruction, const Access* global) const;
+  void SetUp(const Core& core, const Call& call);
   uint64_t DeviceAddress(uint64_t hostAddress) const;
   bool MissesScalarCache(const Core& core, uint64_t address);
 
@@ -39,6 +40,7 @@ class Recorder : public Observer {
   std::unordered_map<uint64_t, uint32_t> stepNumbers_;
   std::deque<uint32_t> signalCores_;
   std::vector<std::vector<uint64_t>> scalarCaches_;
+  std::vector<bool> isSetUp_;
 };
 
 }  // namespace twin::model

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "../src/platform.h"
 #include "recorder.h"
 #include "timeline.h"
 
@@ -9,17 +10,18 @@ namespace twin::model {
 namespace {
 
 struct Request {
-  bool computes, guessesDoubled, as910B4;
+  bool computes, guessesDoubled, warmL2;
   uint64_t slices;
+  // Null for the default part of each kernel's chip.
+  const Part* part;
 };
 
 thread_local std::optional<Request> request;
 // A line of JSON for each launch.
 thread_local std::string answer;
 
-Constants ConstantsOf(const Chip& chip) {
-  const Constants a3{.cubeCores = chip.cubeCores, .vectorCores = chip.vectorCores, .l2Bytes = chip.l2Bytes};
-  return chip.architecture == kA5.architecture ? a3.AsA5() : a3;
+const Part& DefaultPart(const Chip& chip) {
+  return chip.architecture == kA5.architecture ? kDefaultA5 : kDefaultA3;
 }
 
 std::string Quoted(std::string_view text) {
@@ -87,20 +89,39 @@ std::string Json(const Program& program, const Timeline& timeline, const Constan
          ",\"slices\":" + List(timeline.slices, slice) + "}\n";
 }
 
+// The peaks are what no kernel can beat: a launch's microseconds, then bytes and 16-bit operations in one.
+std::string Json(const Part& part) {
+  const Constants c = Constants::Of(part);
+  return R"({"names":)" + Quoted(part.names) +
+         Format(
+             R"(,"chip":"%s","default":%d,"cube_cores":%u,"megahertz":%g,"l2_mib":%lu,"peaks":[%g,%f,%f]})",
+             part.family.name, part.names == DefaultPart(part.family).names, c.cubeCores, c.megahertz,
+             part.l2MiB, c.launchUs, c.MemoryRate() * c.megahertz,
+             2.0 * 16 * 16 * 16 * c.cubeCores * c.megahertz);
+}
+
 }  // namespace
 
 bool IsDry() { return request && !request->computes; }
 
 std::vector<std::string> Run(Machine& machine) {
   if (!request) return machine.Run();
-  Constants constants = ConstantsOf(machine.launch.chip);
-  if (request->as910B4) constants = constants.As910B4();
+  const Chip& chip = machine.launch.chip;
+  const Part& part = request->part ? *request->part : DefaultPart(chip);
+  if (part.family.architecture != chip.architecture)
+    return {Format("the part to model is an %s, and this kernel is for an %s", part.family.name, chip.name)};
+  Constants constants = Constants::Of(part);
   if (request->guessesDoubled) constants = constants.WithGuessesDoubled();
 
   Recorder recorder(machine, constants);
   machine.Observe(recorder);
   if (std::vector<std::string> reports = machine.Run(); !reports.empty()) return reports;
-  const Timeline timeline = Play(recorder.program, constants, request->slices);
+  L2 l2(recorder.program, constants.l2Bytes);
+  if (request->warmL2) {
+    Program earlier = recorder.program;
+    Play(earlier, constants, l2, 0);
+  }
+  const Timeline timeline = Play(recorder.program, constants, l2, request->slices);
   if (!timeline.ended)
     return {"deadlock: a full instruction queue holds back a flag that another core awaits"};
   answer += Json(recorder.program, timeline, constants);
@@ -110,25 +131,24 @@ std::vector<std::string> Run(Machine& machine) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Returns false if this thread is being timed already.
-bool twinModelBegin(bool computes, bool guessesDoubled, bool as910B4, uint64_t slices) {
+// Returns false if this thread is being timed already. `part` is a row of twinModelParts, or negative.
+bool twinModelBegin(bool computes, bool guessesDoubled, bool warmL2, uint64_t slices, int part) {
   if (request) return false;
-  request = {computes, guessesDoubled, as910B4, slices};
+  request = {computes, guessesDoubled, warmL2, slices, part < 0 ? nullptr : &kParts[part]};
+  if (request->part) modelledChip = request->part->AsChip();
   answer = {};
   return true;
 }
 
 const char* twinModelEnd() {
   request.reset();
+  modelledChip.reset();
   return answer.c_str();
 }
 
-// What no kernel can beat: a launch's microseconds, then bytes and 16-bit operations in a microsecond.
-void twinModelPeaks(bool a5, double peaks[3]) {
-  const Constants c = ConstantsOf(a5 ? kA5 : kA3);
-  peaks[0] = c.launchUs;
-  peaks[1] = c.MemoryRate() * c.megahertz;
-  peaks[2] = 2.0 * 16 * 16 * 16 * c.cubeCores * c.megahertz;
+const char* twinModelParts() {
+  static const std::string parts = List(kParts, [](const Part& part) { return Json(part); });
+  return parts.c_str();
 }
 }
 #pragma GCC visibility pop

@@ -8,7 +8,7 @@
 #include <queue>
 #include <unordered_map>
 
-#include "l2.h"
+#include "same_address.h"
 
 namespace twin::model {
 namespace {
@@ -60,11 +60,12 @@ struct CoreState {
 
 class Player {
  public:
-  Player(Program& program, const Constants& constants, size_t slices)
+  Player(Program& program, const Constants& constants, L2& l2, size_t slices)
       : program_(program),
         c_(constants),
         slices_(slices),
-        l2_(program, constants.l2Bytes),
+        l2_(l2),
+        sameAddress_(program, constants.sameAddress),
         signals_(program.signals, kNotRaised) {
     result_.steps.resize(program.steps.size());
     std::vector<CoreState*> ofKind[2];
@@ -207,11 +208,9 @@ class Player {
   }
 
   // What is in L2 at a transfer's start decides its cost.
-  void Plan(Transfer& transfer, bool cube) {
+  void Plan(Transfer& transfer, const Access& access, bool cube) {
     const Port& port = cube ? c_.cubePort : c_.vectorPort;
     const Step& step = *transfer.issued.step;
-    Access access = *step.global;
-    access.view.address = transfer.issued.argument;
     const Traffic traffic = l2_.Serve(access);
     const double bytes = traffic.touched * kLineBytes;
     const double memoryBytes = (traffic.fetched + traffic.writtenOut) * kLineBytes;
@@ -236,7 +235,13 @@ class Player {
   void MovePiece(CoreState& core, int index, double time) {
     PipeState& pipe = core.pipes[index];
     Transfer& transfer = *pipe.transfer;
-    if (!transfer.piecesLeft) Plan(transfer, core.program.cube);
+    if (!transfer.piecesLeft) {
+      Access access = *transfer.issued.step->global;
+      access.view.address = transfer.issued.argument;
+      Plan(transfer, access, core.program.cube);
+      const double turn = sameAddress_.Join(access, core.physical, time);
+      if (turn > time) return turns_.push({turn, core.index, index});
+    }
     l2Free_ = std::max(l2Free_, time) + transfer.l2Cycles;
     double end = std::max(time + transfer.portCycles, l2Free_);
     if (transfer.memoryCycles) {
@@ -269,7 +274,8 @@ class Player {
   Program& program_;
   const Constants& c_;
   const size_t slices_;
-  L2 l2_;
+  L2& l2_;
+  SameAddressQueues sameAddress_;
   std::vector<double> signals_;
   std::deque<CoreState> cores_;
   std::vector<CoreState*> ready_;
@@ -281,8 +287,8 @@ class Player {
 
 }  // namespace
 
-Timeline Play(Program& program, const Constants& constants, size_t slices) {
-  return Player(program, constants, slices).Play();
+Timeline Play(Program& program, const Constants& constants, L2& l2, size_t slices) {
+  return Player(program, constants, l2, slices).Play();
 }
 
 }  // namespace twin::model

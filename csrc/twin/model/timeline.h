@@ -5,6 +5,7 @@
 
 #include "../src/chip.h"
 #include "constants.h"
+#include "l2.h"
 #include "program.h"
 
 namespace twin::model {
@@ -15,7 +16,7 @@ struct Timeline {
   struct Total {
     uint64_t executions = 0;
     double busy = 0;
-    // For a signal, a barrier, or its turn at L2 and memory.
+    // For a signal, a barrier, or its turn at an address, L2 and memory.
     double waited = 0;
     bool cube = false;
   };
@@ -39,6 +40,6 @@ struct Timeline {
 
 // Uses up `program`'s words. Keeps the first `slices` slices of the first three cores: a mixed launch's
 // block.
-Timeline Play(Program& program, const Constants& constants, size_t slices);
+Timeline Play(Program& program, const Constants& constants, L2& l2, size_t slices);
 
 }  // namespace twin::model

@@ -57,7 +57,8 @@ aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) { return delete exe
 namespace platform_ascendc {
 
 SocVersion PlatformAscendC::GetSocVersion() const {
-  return &platform_->chip == &twin::kA5 ? SocVersion::ASCEND950 : SocVersion::ASCEND910B;
+  return platform_->chip.architecture == twin::kA5.architecture ? SocVersion::ASCEND950
+                                                                : SocVersion::ASCEND910B;
 }
 uint32_t PlatformAscendC::GetCoreNumAic() const { return platform_->chip.cubeCores; }
 uint32_t PlatformAscendC::GetCoreNumAiv() const { return platform_->chip.vectorCores; }

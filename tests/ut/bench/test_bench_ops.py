@@ -123,6 +123,16 @@ def test_a_trace_has_a_track_for_each_pipe_whose_slices_follow_each_other(bench,
     assert max(track[-1][1] for track in tracks.values()) == pytest.approx(row["time_us"], rel=0.1)
 
 
+def test_a_part_is_modelled_by_its_name_against_its_own_limit(bench):
+    chips = "a5", "Ascend950DT_9582", "Ascend950PR_9589"
+    rows = json.loads(bench("--op", "recurrent_kda", "--case", "b32_h6_t1", "--soc", *chips, "--json"))
+    default, named, slower = rows
+    assert tuple(row["soc"] for row in rows) == chips
+    assert named == default | {"soc": chips[1]}
+    assert slower["limit_us"] - 1.5 == pytest.approx((default["limit_us"] - 1.5) * 3.32 / 1.6, rel=1e-3)
+    assert slower["time_us"] > slower["limit_us"]
+
+
 def test_doubled_guesses_move_the_time_and_not_the_limit(bench):
     plain, doubled = (
         json.loads(bench(*SMALL, "--soc", "a5", "--json", *more))[0] for more in ([], ["--double-guesses"])
@@ -166,6 +176,7 @@ def test_another_backend_is_measured_without_vllm_or_the_twin():
     [
         (["--op", "kda"], "--op: got 'kda', expected one of .*chunk_kda_fwd"),
         (["--op", "recurrent_kda", "--case", "h6_t8192"], "--case: got 'h6_t8192', expected one of b1_h6_t1"),
+        (["--soc", "950"], "--soc: got '950', expected one of a3, a5, .*Ascend950PR_9579"),
         (["--backend", "triton"], "needs a GPU or an NPU"),
         (["--backend", "torch", "--profile"], "--profile is for the model"),
         (["--backend", "torch", "--soc", "a5"], "--soc is for the model"),

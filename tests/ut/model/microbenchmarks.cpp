@@ -80,6 +80,13 @@ extern "C" __global__ __aicore__ void read_to_l1(GM_ADDR x, GM_ADDR y, GM_ADDR w
   }
 }
 
+// Each core reads 256 bytes, at its index times a stride.
+extern "C" __global__ __aicore__ void read_one_piece(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
+                                                     GM_ADDR tiling) {
+  const auto [stride, times] = Parameters<2>(tiling).at;
+  for (uint32_t i = 0; i < times; ++i) DataCopy(Ub(0, 256), Global(x)[GetBlockIdx() * stride / 2], 128);
+}
+
 // Transposes 16 fractals into L0B, by A3's parameters or by A5's own.
 extern "C" __global__ __aicore__ void transposed_load(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
                                                       GM_ADDR tiling) {

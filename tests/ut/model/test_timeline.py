@@ -68,6 +68,21 @@ def test_cores_share_the_memory(model, soc):
     assert max(all_cores.busy_us, key=all_cores.busy_us.get) == "memory"
 
 
+@SOCS
+def test_cores_queue_for_the_same_512_bytes(model, soc):
+    alone = cycles(model("read_one_piece", 0, 1, soc=soc, warm_l2=True))
+    same, pairs, apart = (
+        cycles(model("read_one_piece", stride, 1, blocks=16, soc=soc, warm_l2=True))
+        for stride in (0, 256, 512)
+    )
+    assert (same - alone, pairs - alone, apart - alone) == pytest.approx((15 * 48, 48, 0), abs=2)
+
+
+def test_a_core_does_not_queue_behind_itself(model):
+    once, often = (cycles(model("read_one_piece", 0, times, warm_l2=True)) for times in (1, 11))
+    assert often - once == pytest.approx(10 * 20)
+
+
 def test_more_blocks_than_cores_take_turns(model):
     full, twice, more = (model("adds", *APART, 1, 8, False, blocks=blocks) for blocks in (48, 96, 97))
     assert twice.cores == full.cores == {"cube": 0, "vector": 48}
@@ -84,6 +99,18 @@ def test_a_second_pass_stays_in_l2_if_it_fits(model, soc, mebibytes, fetches):
     assert (cycles(twice) < 1.7 * cycles(once)) == (fetches == 1)
 
 
+def test_doubled_guesses_halve_the_size_and_the_bandwidth_of_l2(model):
+    assert read(model, 3, 2, blocks=48, guesses_doubled=True).memory_bytes == 2 * 48 * 3 * MIB
+    plain, doubled = (read(model, 1, blocks=48, warm_l2=True, guesses_doubled=x) for x in (False, True))
+    assert cycles(doubled) == pytest.approx(2 * cycles(plain), rel=0.02)
+
+
+def test_a_warm_l2_holds_what_fits_of_the_same_launch(model):
+    assert read(model, 3, blocks=48, warm_l2=True).memory_bytes == 0
+    assert read(model, 5, blocks=48, warm_l2=True).memory_bytes == 48 * 5 * MIB
+    assert model("write_then_read", 8, False, warm_l2=True).memory_bytes == 0
+
+
 def test_outputs_reach_memory_and_a_workspace_does_only_if_it_overflows(model):
     assert model("write_then_read", 8, False).memory_bytes == MIB
     assert model("write_then_read", 8, True).memory_bytes == 0
@@ -95,6 +122,11 @@ def test_short_rows_and_small_copies_cost_more(model):
     tiles = [(64, 1024), (64, 64), (64, 16), (1, 16)]
     times = [cycles(model("read_to_ub", 64, 4096, *tile, 1)) for tile in tiles]
     assert all(later > 2 * earlier for earlier, later in pairwise(times))
+
+
+def test_rows_that_touch_are_still_copied_one_by_one(model):
+    touching, apart = (model("read_to_ub", 64, width, 64, 16, 1, warm_l2=True) for width in (16, 64))
+    assert touching.busy_us["vector MTE2"] == pytest.approx(apart.busy_us["vector MTE2"] / 4, rel=0.001)
 
 
 def test_the_scalar_unit_waits_for_each_new_line(model):
@@ -150,6 +182,9 @@ def test_an_operator_pays_for_the_code_that_cann_generates(soc, monkeypatch):
     generated = ("GET_TILING_DATA", "clearWorkspace")
     first = min(piece.start_us for piece in launch.slices if piece.site.call not in generated)
     assert (first - launch.launch_us) * launch.megahertz > 200
+    (set_up,) = (x for x in launch.sites if x.busy and (x.call, x.pipe) == ("GET_TILING_DATA", "vector S"))
+    assert set_up.executions == vectors
+    assert first - launch.launch_us > set_up.busy / vectors / launch.megahertz > 1
 
 
 def test_only_the_block_and_its_thread_run_dry():

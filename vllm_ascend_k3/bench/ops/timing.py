@@ -23,6 +23,8 @@ class Subject:
     # For a peer: by operator, its function, which takes the keywords of ours. Its kernels compute, in case
     # they steer by what they copy.
     peer: Mapping[str, Callable[..., object]] | None = None
+    # For the twin: CANN's name of the part to model, if that is not the chip's default.
+    part: str | None = None
 
     def serves(self, case: Case) -> bool:
         if self.device is None and self.soc not in case.socs:
@@ -67,12 +69,14 @@ def time_case(
     work = case.work(Tensors(device or "cpu", filled=device is not None or peer is not None))
     function = peer[case.op] if peer else work.function
     settings = {} if peer else {envs.BACKEND: subject.backend}
-    timing = None
+    timing, chip = None, subject.part or subject.soc
     if device is None:
-        modelled = model.modelled(computes=peer is not None, trace=trace, guesses_doubled=guesses_doubled)
+        modelled = model.modelled(
+            computes=peer is not None, trace=trace, guesses_doubled=guesses_doubled, part=subject.part
+        )
         with envs.overridden({**settings, envs.SOC: subject.soc}), modelled as timing:
             function(**work.arguments)
-        time_us, peaks = timing.time_us, model.peaks(subject.soc)
+        time_us, peaks = timing.time_us, model.peaks(chip)
     else:
         works = [work, *(case.work(Tensors(device, filled=True)) for _ in range(calls - 1))]
         runs = [functools.partial(function, **each.arguments) for each in works]
@@ -80,4 +84,4 @@ def time_case(
         with envs.overridden(settings):
             time_us = measure.each_us(runs, device, graph=subject.backend != "torch")
         peaks = measure.peaks(device, calls)
-    return Row(case.op, case.name, subject.backend, subject.soc, time_us, limit_us(work, peaks), timing)
+    return Row(case.op, case.name, subject.backend, chip, time_us, limit_us(work, peaks), timing)

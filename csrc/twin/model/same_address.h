@@ -1,0 +1,41 @@
+// Cores that read or write within the same 512 bytes of global memory are served one after another.
+#pragma once
+
+#include <vector>
+
+#include "constants.h"
+#include "program.h"
+
+namespace twin::model {
+
+class SameAddressQueues {
+ public:
+  SameAddressQueues(const Program& program, double cycles)
+      : cycles_(cycles), queues_(program.end / kSameAddressBytes + 1) {}
+
+  // When an access that `core` asks for at `time` has had its turn at every address.
+  double Join(const Access& access, uint16_t core, double time) {
+    const uint64_t now = time;
+    uint64_t latest = now;
+    access.ForEachRun([&](uint64_t address, uint64_t bytes) {
+      for (uint64_t at = address / kSameAddressBytes; at * kSameAddressBytes < address + bytes; ++at) {
+        Queue& queue = queues_[at];
+        // A core does not wait for itself.
+        const uint64_t free = queue.free, turn = queue.last == core ? now : std::max(now, free);
+        queue = {std::max(free, turn + cycles_), core};
+        latest = std::max(latest, turn);
+      }
+    });
+    return std::max<double>(time, latest);
+  }
+
+ private:
+  struct Queue {
+    uint64_t free : 48, last : 16;
+  };
+
+  const uint64_t cycles_;
+  std::vector<Queue> queues_;
+};
+
+}  // namespace twin::model
