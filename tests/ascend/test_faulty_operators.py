@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.ascend import environment, serving
 from tests.support.ascend.engine import forked, loaded_worker
+from tests.support.published import PUBLISHED, assert_published_outputs
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.platforms.host import launch_counts
 
@@ -21,7 +22,7 @@ def test_one_wrong_one_crashing_and_one_unbuilt(chip, tiny_k3, tmp_path):
         "VLLM_ASCEND_K3_CACHE": str(tmp_path),
     }
     with serving.running(chip, tiny_k3, *launch_counts.SERVE_ARGUMENTS, **variables) as server:
-        serving.assert_published_outputs(server, alone=serving.PUBLISHED[:1])
+        assert_published_outputs(server, alone=PUBLISHED[:1])
         launched = server.call(launch_counts.PATH)
         families = text_string_to_metric_families(server.text("/metrics"))
         series = {family.name: family.samples for family in families}

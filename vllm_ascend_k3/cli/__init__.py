@@ -89,7 +89,8 @@ def _run(argv: Sequence[str] | None) -> int:
         if error.name not in _COME_WITH_VLLM:
             raise
         remedy = "install vLLM, or this package with its [cpu] extra"
-        print(f"\n{PROGRAM}: this command needs {error.name}: {remedy}", file=sys.stderr)
+        command = getattr(args, "action", None) or args.command
+        print(f"\n{PROGRAM}: `{command}` needs {error.name}: {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)

@@ -105,10 +105,11 @@ def _size(nbytes: int) -> str:
 
 
 def _write(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from vllm_ascend_k3.checkpoint.quantize import quantize
     from vllm_ascend_k3.checkpoint.shrink import shrink
+
+    # isort: split
+    from tqdm import tqdm  # Last, so that a user who has neither is told about torch.
 
     with ExitStack() as stack:
 

@@ -126,7 +126,8 @@ def python(chip, *arguments, timeout=900, **more):
 
 
 def run_tests(chip):
-    """Runs tests/ascend on a mocked `chip`, and returns pytest's last line."""
-    run = python(chip, "-m", "tests.ascend", chip, "-q", "--tb=short", timeout=3600)
+    """Runs tests/ascend on a mocked `chip`, and returns pytest's last line. Each test's time is in build/."""
+    report = f"--junitxml=build/ascend-{chip}.xml"
+    run = python(chip, "-m", "tests.ascend", chip, "-q", "--tb=short", report, timeout=3600)
     assert run.returncode == 0, run.stdout
     return run.stdout.splitlines()[-1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm.model_executor.layers.rotary_embedding import packed_qk_rope
 from vllm.v1.worker import utils
-from vllm.v1.worker.gpu import input_batch
+from vllm.v1.worker.gpu import input_batch, structured_outputs
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p, penalties, prompt_logprob
@@ -145,6 +145,18 @@ def test_the_attention_residual(compare, banked, write_at):
         return attn_res.attn_res(running, delta, bank, *weights, banked, write_at, 0.1, 0.2), running, bank
 
     compare(scenario, rtol=1e-4, atol=1e-5)
+
+
+def test_a_grammar_s_masks(compare):
+    def scenario():
+        # The second request has no grammar, and the third verifies fewer tokens than it has masks.
+        logits, bitmask = torch.randn(6, VOCAB), random_ints(2**32, 6, 3, dtype=torch.int64).int()
+        structured_outputs._apply_grammar_bitmask_kernel[(6, 1)](
+            logits, VOCAB, ints(6, 7, 8, 0, 1, 2), bounds(3, 1, 2), bitmask, 3, VOCAB, MASK_STRIDE=3
+        )
+        return logits
+
+    compare(scenario)
 
 
 def sample(logits, requests, temperature, seeds, positions):

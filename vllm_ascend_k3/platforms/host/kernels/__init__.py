@@ -30,6 +30,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     f"{_RUNNER}.block_table._gather_block_tables_kernel": blocks.gather_block_tables,
     f"{_RUNNER}.block_table._compute_slot_mappings_kernel": blocks.compute_slot_mappings,
     "vllm.v1.worker.utils._zero_kv_blocks_kernel": blocks.zero_blocks,
+    f"{_RUNNER}.structured_outputs._apply_grammar_bitmask_kernel": sampling.apply_grammar_bitmask,
     f"{_RUNNER}.sample.gumbel.apply_temperature": sampling.apply_temperature,
     f"{_RUNNER}.sample.gumbel.gumbel_sample": sampling.gumbel_sample,
     f"{_RUNNER}.sample.min_p.apply_min_p": sampling.apply_min_p,

@@ -7,8 +7,31 @@ import torch
 from torch import Tensor
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-# The prompt's tokens are kept as a bit set, 32 to a word.
+from vllm_ascend_k3.platforms.host.kernels.launch import WithGrid
+
+# A prompt's tokens, and those that a grammar allows, are kept as a bit set, 32 to a word.
 _BIT = torch.arange(32, dtype=torch.int32)
+
+
+@WithGrid
+def apply_grammar_bitmask(
+    grid: object,
+    logits: Tensor,
+    logits_stride: int,
+    logits_indices: Tensor,
+    cu_num_logits: Tensor,
+    bitmask: Tensor,
+    bitmask_stride: int,
+    vocab_size: int,
+    MASK_STRIDE: int,
+) -> None:
+    """A request has `MASK_STRIDE` masks, one for each token that it may verify, and may use fewer."""
+    starts = cu_num_logits.tolist()
+    for index, words in zip(logits_indices.tolist(), bitmask, strict=True):
+        request, position = divmod(index, MASK_STRIDE)
+        if (row := starts[request] + position) < starts[request + 1]:
+            banned = (words[:, None] >> _BIT & 1).flatten()[:vocab_size] == 0
+            logits[row].masked_fill_(banned, -torch.inf)
 
 
 def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:

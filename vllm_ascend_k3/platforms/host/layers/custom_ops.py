@@ -22,6 +22,6 @@ class K3SituAndMul(SituAndMul):
 
 
 def register() -> None:
-    """vllm-ascend takes these names for its own kernels, so only the host calls this."""
+    """Only the host calls this. On Ascend, RMSNorm is vllm-ascend's own."""
     RMSNorm.register_oot(K3RMSNorm)
     SituAndMul.register_oot(K3SituAndMul)
