@@ -3,21 +3,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV_VERSION := 0.13.15
 UV := $(BIN)/uv pip
+# Workers take whole files, since a file's tests share its servers. The longest in estimated_times.json start first.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE_SOURCES := $(shell find csrc -type f 2>/dev/null) $(wildcard setup.py CMakeLists.txt)
 CXX_FILES := $(shell find csrc tests benchmarks \( -name '*.cpp' -o -name '*.h' -o -name '*.hpp' \) 2>/dev/null)
 
 # Without bytecode, every server process compiles vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-pinned docs drafts formats mooncake nginx calibrate performance mutation lower lint format install lock clean
+.PHONY: demo test test-fast test-long test-pinned docs drafts formats mooncake nginx calibrate performance mutation lower lint format install lock clean
 
 demo: install $(if $(filter --pd,$(ARGS)),mooncake nginx)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
 
-# Two workers take whole files, since a file's tests share its servers. The longest in estimated_times.json
-# start first.
-test: lint mooncake nginx
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+# mypy would leave a core idle, so the other one fills Python's bytecode cache meanwhile.
+test: install mooncake nginx
+	$(BIN)/python -c 'import vllm_ascend_k3.deploy.preloaded' >/dev/null 2>&1 & $(MAKE) --no-print-directory lint
+	$(PYTEST) $(ARGS)
+
+test-fast: install
+	$(PYTEST) -m 'not long and not slow' tests/ut $(ARGS)
 
 # The soak, and the full matrices of features.
 test-long: install mooncake nginx

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -8,8 +9,11 @@ import torch
 from vllm_ascend_k3.errors import CommandError
 
 ROOT = Path(__file__).parents[1]
+SECONDS = json.loads((ROOT / "estimated_times.json").read_text())["seconds"]
+SLOW_FILE_SECONDS = 7
 NO_NAMESPACE = "only in a network namespace of its own, and this machine refuses one"
 
+gc.set_threshold(50_000)  # Collections would take a fifth of the time of importing vLLM.
 os.environ.setdefault("VLLM_ASCEND_K3_TWIN_CHECKS", "1")
 os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1")
 # OpenMP threads spin on each other when a server or a compiler has the other cores.
@@ -40,12 +44,20 @@ def host_platform():
     load_general_plugins()
 
 
+def seconds_of_file(item):
+    return SECONDS.get(item.nodeid.partition("::")[0], 0)
+
+
+def pytest_itemcollected(item):
+    if seconds_of_file(item) > SLOW_FILE_SECONDS:
+        item.add_marker("slow")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """With several workers the longest files start first, so that the workers end together."""
     if hasattr(config, "workerinput"):
-        seconds = json.loads((ROOT / "estimated_times.json").read_text())["seconds"]
-        items.sort(key=lambda item: -seconds.get(item.nodeid.partition("::")[0], 0))
+        items.sort(key=seconds_of_file, reverse=True)
 
 
 @pytest.hookimpl(wrapper=True)

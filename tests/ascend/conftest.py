@@ -23,6 +23,12 @@ def pytest_ignore_collect(collection_path):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "chips(*names): the mocked chips to run on; by default, all")
+    config.addinivalue_line("markers", "long_on(*names): the mocked chips on which the test counts as long")
+
+
+def pytest_itemcollected(item):
+    if (marker := item.get_closest_marker("long_on")) and environment.mocked_chip() in marker.args:
+        item.add_marker("long")
 
 
 def pytest_collection_modifyitems(items):

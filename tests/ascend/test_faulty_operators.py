@@ -21,8 +21,11 @@ def test_one_wrong_one_crashing_and_one_unbuilt(chip, tiny_k3, tmp_path):
         "PYTHONPATH": os.pathsep.join((str(FAULTS), environment.variables(chip)["PYTHONPATH"])),
         "VLLM_ASCEND_K3_CACHE": str(tmp_path),
     }
-    with serving.running(chip, tiny_k3, *launch_counts.SERVE_ARGUMENTS, **variables) as server:
+    with serving.running(
+        chip, tiny_k3, serving.PARSER, *launch_counts.SERVE_ARGUMENTS, **variables
+    ) as server:
         assert_published_outputs(server, alone=PUBLISHED[:1])
+        serving.assert_a_choice_is_kept(server)
         launched = server.call(launch_counts.PATH)
         families = text_string_to_metric_families(server.text("/metrics"))
         series = {family.name: family.samples for family in families}

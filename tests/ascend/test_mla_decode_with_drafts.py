@@ -11,14 +11,14 @@ from tests.support.k3_reference import ReferenceK3
 from tests.support.published import MEAN_ERROR
 from vllm_ascend_k3 import ops
 
-pytestmark = pytest.mark.usefixtures("worker_imports")
+pytestmark = [pytest.mark.usefixtures("worker_imports"), pytest.mark.long]
 
 
 @pytest.mark.parametrize(
     ("kind", "draft"),
     [
         pytest.param("mtp", "K3MTP", marks=pytest.mark.chips("a3")),
-        pytest.param("dspark", "K3DSpark", marks=[pytest.mark.chips("a5"), pytest.mark.long]),
+        pytest.param("dspark", "K3DSpark", marks=pytest.mark.chips("a5")),
     ],
 )
 @forked

@@ -170,7 +170,14 @@ def test_fit_agrees_for_a_speculators_draft_at_full_size(layer_types, parser, tm
     assert_fit_agrees(recipe, parser, monkeypatch)
 
 
-@pytest.mark.parametrize("name", [name for name, _ in RECIPES if "4node" in name])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name not in ("a3-4node-mla", "a5-4node")))
+        for name, _ in RECIPES
+        if "4node" in name
+    ],
+)
 @forked
 def test_fit_agrees_at_full_size(name, parser, tmp_path, monkeypatch):
     assert_fit_agrees(on_this_machine(name, None, tmp_path, ONE_NODE), parser, monkeypatch)

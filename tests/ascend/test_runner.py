@@ -35,6 +35,7 @@ def assert_ours_ran(engine):
     assert {operator for operator, backend in ops.launch_counts() if backend == "ascendc"} >= ON_THE_TWIN
 
 
+@pytest.mark.long_on("a5")
 @forked
 def test_the_published_outputs_and_a_grammar(tiny_k3):
     from vllm.sampling_params import StructuredOutputsParams
@@ -67,7 +68,7 @@ def test_the_published_outputs_and_a_grammar(tiny_k3):
     "layers",
     [
         pytest.param("mla_decode,router,kda,mla_prolog", marks=pytest.mark.chips("a3")),
-        pytest.param("kda,router,mla_decode", marks=pytest.mark.chips("a5")),
+        pytest.param("kda,router,mla_decode", marks=[pytest.mark.chips("a5"), pytest.mark.long]),
     ],
 )
 @forked

@@ -3,34 +3,20 @@
 import pytest
 
 from tests.support.ascend import serving
-from tests.support.published import PUBLISHED, assert_published_outputs
+from tests.support.ascend.serving import PARSER, assert_a_choice_is_kept
+from tests.support.published import assert_published_outputs
 from vllm_ascend_k3.errors import CommandError
 
-PARSER = "--reasoning-parser=kimi_k3"  # As in the presets.
+pytestmark = pytest.mark.long
 
 
-def assert_a_choice_is_kept(server):
-    # Left alone, the model goes on with " conditional".
-    body = {"prompt": 'The "if" statement is used for', "structured_outputs": {"choice": ["12", "345"]}}
-    [choice] = server.call("/v1/completions", body)["choices"]
-    assert choice["text"] in ("12", "345") and choice["finish_reason"] == "stop"
-
-
-@pytest.mark.parametrize(
-    "alone",
-    [
-        pytest.param(1, marks=pytest.mark.chips("a3")),
-        pytest.param(len(PUBLISHED), marks=pytest.mark.long),
-    ],
-)
-def test_the_published_outputs_and_a_structured_one(chip, tiny_k3, alone):
+def test_the_published_outputs_and_a_structured_one(chip, tiny_k3):
     with serving.running(chip, tiny_k3, PARSER, VLLM_ASCEND_K3_LAYERS="stock") as server:
         assert ": ours" not in server.log()
-        assert_published_outputs(server, alone=PUBLISHED[:alone])
+        assert_published_outputs(server)
         assert_a_choice_is_kept(server)
 
 
-@pytest.mark.long
 @pytest.mark.chips("a3")
 def test_vllm_s_own_faults_stay_fixed_with_the_off_switch(chip, tiny_k3):
     flags = PARSER, '--model-loader-extra-config={"enable_weights_track": false}'

@@ -40,6 +40,7 @@ def test_serve_has_a_row_for_each_backend_and_load_until_a_server_fails():
     assert "VLLM_ASCEND_K3_BACKEND=ascendc cannot serve this" in result.stderr
 
 
+@pytest.mark.long
 def test_profile_finds_every_part_in_the_steps_of_two_ranks():
     result = bench("profile", *SMALL, "--backend=torch", "--concurrency=1", "--json", "--", "-tp=2")
     assert result.returncode == 0, result.stderr

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.sensitivity.servers import A_LOG, changed
-from tests.support.serving import get, running, user_environment
+from tests.support.serving import CHECKS, get, running, user_environment
 from vllm_ascend_k3 import cli
 from vllm_ascend_k3.fixtures import MODEL
 
@@ -83,7 +83,8 @@ def keep(tmp_path_factory):
             folder.mkdir()
             # Beside a vllm-ascend, the demo has to select the host platform itself.
             (folder / "vllm_ascend.py").write_text("raise RuntimeError('no NPU')")
-            demo = stack.enter_context(started(folder, "--keep", "--max-tokens=20", PYTHONPATH=str(folder)))
+            environment = {"PYTHONPATH": str(folder), CHECKS: "0"}  # The checks are off for a user too.
+            demo = stack.enter_context(started(folder, "--keep", "--max-tokens=20", **environment))
             runs.append((demo, demo.read_until("curl"), folder))
         return runs[-1]
 
@@ -175,6 +176,7 @@ def test_with_pd_the_prompt_comes_by_transfer_and_no_server_faces_outward(start,
     assert not list(tmp_path.glob("*.log"))
 
 
+@pytest.mark.long
 def test_it_shows_how_many_drafts_were_accepted(start):
     demo = start("--speculative", "--max-tokens=40")
     output = demo.read_until("importing vLLM") + demo.finish()

@@ -14,6 +14,7 @@ from tests.support.speculators import FULL, SLIDING, speculators_draft
 from vllm_ascend_k3.cli.demo import PROMPT
 from vllm_ascend_k3.fixtures import MODEL, drafts
 
+SMALL_CACHE = f"--kv-cache-memory-bytes={256 << 20}"  # Each rank clears all of it as it starts.
 DP2 = ["--data-parallel-size=2", "--api-server-count=1"]
 FEATURES = {
     "ngram": [speculate("ngram", 3, prompt_lookup_max=3)],
@@ -43,9 +44,9 @@ SPECULATORS = {
     "tp2-speculators-replay": {"sliding_window": 5, "layer_types": [FULL, SLIDING]},
 }
 BACKENDS = {"torch": ["--dtype=float32"], "ascendc": []}
-# These cover each feature once. The rest of the matrix is marked `long`.
+# With the other files, these cover each feature once. The rest of the matrix is marked `long`.
 ALWAYS = {
-    "torch": ["ngram", "ep2", "dp2-ep-mtp", "tp2-speculators-replay", "tp2-mla"],
+    "torch": ["ngram", "dp2-ep-mtp", "tp2-speculators-replay"],
     "ascendc": ["bfloat16-state", "tp2-mtp"],
 }
 
@@ -77,7 +78,7 @@ def reference():
 @pytest.fixture(scope="module")
 def served(request, with_mtp, tmp_path_factory):
     feature, backend = request.param
-    arguments = [*FEATURES[feature], *BACKENDS[backend], "--enable-prompt-tokens-details"]
+    arguments = [*FEATURES[feature], *BACKENDS[backend], "--enable-prompt-tokens-details", SMALL_CACHE]
     # The operators' own tests, and those with scripted drafts, run the twin's slower checks.
     environment = {"VLLM_ASCEND_K3_BACKEND": backend, CHECKS: "0"}
     if feature in SPECULATORS:

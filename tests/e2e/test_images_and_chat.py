@@ -48,10 +48,10 @@ ARGUMENTS = [
 ]
 FEATURES = {
     "tp2-mtp-replay": ["-tp=2", MTP, "--use-replayssm"],
-    "gqa": [GQA],
-    "mla-replay": [MLA, "--use-replayssm"],
 }
 LONG_FEATURES = {
+    "gqa": [GQA],
+    "mla-replay": [MLA, "--use-replayssm"],
     "mtp": [MTP],
     "gqa-replay": [GQA, "--use-replayssm"],
     "tp2-mla": ["-tp=2", MLA],

@@ -58,7 +58,10 @@ class Scripted(Deployment):
         return {row["operator"]: row["calls"] for row in self.launch_rows() if row["backend"] == "fact"}
 
 
-@pytest.fixture(scope="module", params=MODES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(mode, marks=[pytest.mark.long] * (mode == "torch-uncached")) for mode in MODES],
+)
 def k3(request, tmp_path_factory):
     folder, backend = tmp_path_factory.mktemp("k3"), request.param.partition("-")[0]
     (script := folder / "script.json").write_text("[]")
@@ -143,13 +146,19 @@ def skip_uncached(k3):
         pytest.skip("no prefix cache")
 
 
-def test_a_state_cached_while_speculating_has_no_rejected_token(k3):
+thorough = pytest.mark.parametrize(
+    "every_case", [pytest.param(False, id="some"), pytest.param(True, id="all", marks=pytest.mark.long)]
+)
+
+
+@thorough
+def test_a_state_cached_while_speculating_has_no_rejected_token(k3, every_case):
     """The block ends before the drafts, among the accepted ones, at their end, or among the rejected ones."""
     skip_uncached(k3)
     cases = [(short, count) for short in (1, 2, 4, K + 1) for count in (0, 1, 3, K)]
     completions = []
-    for short, count in cases if k3.backend == "torch" else cases[2::5]:
-        prompt = tokens(BLOCK - short, f"crossing {count}")
+    for short, count in cases if every_case else cases[2::5]:
+        prompt = tokens(BLOCK - short, f"crossing {count}" + " all" * every_case)
         k3.script((prompt, short + K + 2, [count]))
         first = complete(k3.server, prompt, short + K + 2)
         extension = complete(k3.server, (prompt + first.tokens)[: BLOCK + 1] + tokens(3, "tail"), 3)
@@ -158,11 +167,12 @@ def test_a_state_cached_while_speculating_has_no_rejected_token(k3):
     k3.assert_right(*completions)
 
 
-def test_a_prompt_just_past_a_block_and_its_extension(k3):
+@thorough
+def test_a_prompt_just_past_a_block_and_its_extension(k3, every_case):
     skip_uncached(k3)
     completions = []
-    for rest in range(2 * K + 3) if k3.backend == "torch" else (0, 1, K + 1):
-        prompt = tokens(BLOCK + rest, "past")
+    for rest in range(2 * K + 3) if every_case else (0, 1, K + 1):
+        prompt = tokens(BLOCK + rest, "past" + " all" * every_case)
         k3.script((prompt, 6, [2, 0]))
         cold, warm = complete(k3.server, prompt, 6), complete(k3.server, prompt, 6)
         extension = complete(k3.server, prompt + cold.tokens + tokens(2, "tail"), 3)

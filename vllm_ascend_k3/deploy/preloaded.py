@@ -5,6 +5,7 @@ from importlib import import_module
 
 from vllm.plugins import load_general_plugins
 
+gc.disable()  # Imports leave little garbage, and looking for it takes a fifth of their time.
 for _module in (
     "vllm.entrypoints.cli.serve",
     "vllm.entrypoints.cli.benchmark.main",
@@ -15,3 +16,4 @@ for _module in (
     import_module(_module)
 load_general_plugins()
 gc.freeze()  # A collection in a child would copy every page that holds an object.
+gc.enable()

@@ -18,6 +18,7 @@ FLAGS = (
     '--kernel-config={"enable_jit_warmup": false}',
     '--additional-config={"enable_cpu_binding": false}',
 )
+PARSER = "--reasoning-parser=kimi_k3"  # As in the presets.
 
 
 @contextlib.contextmanager
@@ -33,3 +34,10 @@ def running(chip, model, *flags, **variables):
             server = stack.enter_context(serve(model, [*FLAGS, *flags], variables))
         server.wait_until_ready()
         yield server
+
+
+def assert_a_choice_is_kept(server):
+    # Left alone, the model goes on with " conditional".
+    body = {"prompt": 'The "if" statement is used for', "structured_outputs": {"choice": ["12", "345"]}}
+    [choice] = server.call("/v1/completions", body)["choices"]
+    assert choice["text"] in ("12", "345") and choice["finish_reason"] == "stop"

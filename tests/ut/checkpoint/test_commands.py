@@ -60,6 +60,7 @@ def test_shrink_keeps_the_bytes_of_the_first_layers_and_experts(command, stored,
     assert ("optional/quarot.safetensors" in files) == rotate
 
 
+@pytest.mark.long
 def test_shrink_streams_four_gigabytes_in_less_than_one(tmp_path):
     """The source is a sparse file. Its embedding and its head are kept, and each is larger than the limit."""
     config = json.loads((MODEL / "config.json").read_text()) | {"vocab_size": 2_200_000, "num_experts": 64}

@@ -29,7 +29,8 @@ def solved(length, heads):
 
 @pytest.mark.parametrize(
     ("operator", "heads", "length"),
-    [("chunk", heads, length) for heads in (1, 6, 96) for length in LENGTHS]
+    [("chunk", heads, length) for heads in (1, 6) for length in LENGTHS]
+    + [pytest.param("chunk", 96, length, marks=[pytest.mark.long] * (length > 500)) for length in LENGTHS]
     + [("recurrent", heads, length) for heads in (1, 6) for length in LENGTHS]
     + [("recurrent", 96, length) for length in (1, 15, 16, 17)],
 )
