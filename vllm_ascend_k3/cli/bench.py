@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_k3.cli import bench_serving, bench_transfer
-from vllm_ascend_k3.cli.profile import print_profile, trace_file, write_trace
+from vllm_ascend_k3.cli.model_options import print_profile, soc_and_part, trace_file, write_trace
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
@@ -135,7 +135,8 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         if backend == "ascendc" and (args.soc or device != "npu"):
             if not twin.is_built(twin.SOCS[0]):
                 raise CommandError(NOT_BUILT)
-            subjects += [_modelled(backend, soc) for soc in dict.fromkeys(args.soc or twin.SOCS)]
+            chips = map(soc_and_part, dict.fromkeys(args.soc or twin.SOCS))
+            subjects += [Subject(backend, soc, part=part) for soc, part in chips]
         elif backend == "triton" and device is None:
             raise CommandError("--backend triton needs a GPU or an NPU")
         else:
@@ -146,18 +147,6 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
             raise CommandError("--peer needs a CUDA GPU, or the model of an A3")
         subjects += peers
     return subjects
-
-
-def _modelled(backend: str, chip: str) -> Subject:
-    from vllm_ascend_k3.bench.model import parts
-    from vllm_ascend_k3.bench.ops.timing import Subject
-    from vllm_ascend_k3.ops.ascendc.twin import SOCS
-
-    if chip in SOCS:
-        return Subject(backend, chip)
-    if chip not in parts():
-        raise CommandError(f"--soc: got {chip!r}, expected one of {', '.join([*SOCS, *parts()])}")
-    return Subject(backend, parts()[chip].soc, part=chip)
 
 
 def _peers(ours: list[Subject]) -> list[Subject]:

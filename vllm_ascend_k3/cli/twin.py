@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_k3.cli.profile import print_profile, trace_file, write_trace
+from vllm_ascend_k3.cli.model_options import print_profile, soc_and_part, trace_file, write_trace
 from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--soc", choices=("a3", "a5"), help="use this chip, whichever the script names")
+    parser.add_argument(
+        "--soc", help="use this chip, whichever the script names: a3, a5, or a part such as Ascend950PR_9579"
+    )
     parser.add_argument("--profile", action="store_true", help="show the time of each line of each kernel")
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="write the modelled timelines for Perfetto"
@@ -66,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
     from vllm_ascend_k3.bench.script.run import run_script
 
     _check(args)
-    rows, status = run_script(args.script, soc=args.soc, trace=bool(args.trace))
+    soc, part = soc_and_part(args.soc) if args.soc is not None else (None, None)
+    rows, status = run_script(args.script, soc=soc, part=part, trace=bool(args.trace))
     if status == 128 + signal.SIGPIPE:
         return status
     try:

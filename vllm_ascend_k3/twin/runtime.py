@@ -75,6 +75,9 @@ class Observer:
         """The chip for a program that names this one."""
         return named
 
+    def tiling(self) -> AbstractContextManager:
+        return nullcontext()
+
     def launching(self, call: Call, kernels: int, name: str, checks: bool) -> AbstractContextManager:
         return nullcontext()
 
@@ -146,7 +149,8 @@ class Call:
 
     def tile(self, hosts: int, operator_type: str, architecture: int) -> tuple[str, str]:
         """Returns the kernel's name, and the source to put before it for this call's dtypes."""
-        text = self._twin.twinTile(self._call, hosts, operator_type.encode(), architecture)
+        with observer.tiling():
+            text = self._twin.twinTile(self._call, hosts, operator_type.encode(), architecture)
         self._check(text is not None)
         name, _, preamble = text.decode().partition("\n")
         return name, preamble
@@ -156,8 +160,9 @@ class Call:
         self._twin.twinPlan(self._call, blocks, workspace, tiling, len(tiling), tiling_key, batch_schedule)
 
     def launch(self, kernels: int, name: str, checks: bool) -> None:
+        arguments = self._call, kernels, name.encode(), checks
         with observer.launching(self, kernels, name, checks):
-            self._check(self._twin.twinLaunch(self._call, kernels, name.encode(), checks) == 0)
+            self._check(self._twin.twinLaunch(*arguments) == 0)
 
     def _check(self, succeeded: bool) -> None:
         text = self._twin.aclGetRecentErrMsg() or b"the host code failed, and logged no reason"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -72,9 +73,9 @@ def run(capfd):
     return run
 
 
-def modelled_us(count, soc="a3"):
+def modelled_us(count, soc="a3", part=None):
     exec(HELPER, helper := {})
-    with modelled(computes=True) as timing:
+    with modelled(computes=True, part=part) as timing:
         helper["fill"](helper["load"](soc=soc), count)
     return timing.time_us
 
@@ -104,13 +105,14 @@ def test_a_sweep_has_ten_rows_and_one_for_the_rest(run):
     assert rest["modelled µs"] == f"{modelled_us(11 * 1024):.1f} to {modelled_us(30 * 1024):.1f}"
 
 
-def test_soc_replaces_the_scripts_chip(run):
-    result = run('fill(load(soc="a3"), 8192); print(os.environ["VLLM_ASCEND_K3_SOC"])', "--soc", "a5")
-    assert result.out.startswith("a5\n") and column(result, "soc") == ["a5"]
-    assert column(result, "modelled µs") == [f"{modelled_us(8192, 'a5'):.1f}"]
+@pytest.mark.parametrize("part", [None, "Ascend950PR_9599"])
+def test_soc_replaces_the_scripts_chip(run, part):
+    result = run('fill(load(soc="a3"), 8192); print(os.environ["VLLM_ASCEND_K3_SOC"])', "--soc", part or "a5")
+    assert result.out.startswith("a5\n") and column(result, "soc") == [part or "a5"]
+    assert column(result, "modelled µs") == [f"{modelled_us(8192, 'a5', part):.1f}"]
 
 
-def test_an_operator_runs_where_only_the_twin_extra_is_installed(run):
+def test_an_operator_is_timed_without_vllm(run):
     result = run(f"""
         sys.modules.update(dict.fromkeys(["vllm", "triton", "transformers", "safetensors", "msgspec"]))
         import torch
@@ -120,12 +122,17 @@ def test_an_operator_runs_where_only_the_twin_extra_is_installed(run):
     """)
     [row] = rows_of(result.out)
     assert result.status == 0 and float(row["modelled µs"]) > 0
-    assert [row[name] for name in ("line", "kernel", "shape", "cores")] == [
-        "script.py:5",
-        "scale",
-        "3x48",
-        "3",
-    ]
+    assert (row["line"], row["kernel"], row["shape"], row["cores"]) == ("script.py:5", "scale", "3x48", "3")
+
+
+@pytest.mark.long
+def test_an_operators_tiling_sees_the_parts_cores(run):
+    host = shutil.copytree(SCALE, Path("scale")) / "op_host" / "scale.cpp"
+    cores = "platform_ascendc::PlatformAscendC(context->GetPlatformInfo()).GetCoreNumAiv()"
+    text = host.read_text().replace("SetBlockDim(x.GetDim(0))", f"SetBlockDim({cores})")
+    host.write_text('#include "tiling/platform/platform_ascendc.h"\n' + text)
+    script = "import torch; x = torch.ones(48, 8); twin.Operator('scale', 'Scale')([x], [x], factor=2)"
+    assert column(run(script, "--soc", "Ascend910_9372"), "cores") == ["40"]
 
 
 def test_a_race_stands_below_its_row_and_ends_the_script(run):
@@ -262,11 +269,12 @@ def test_a_file_that_appears_in_the_traces_place_is_kept_and_so_is_the_table(run
         (["absent.py"], "cannot read the script absent.py"),
         (["."], "cannot read the script ."),
         ([str(KERNELS)], "is C++"),
+        (["script.py", "--soc", "a4"], "--soc: got 'a4', expected one of a3, a5, Ascend"),
         (["script.py", "--trace", "script.py"], "never overwritten"),
         (["script.py", "--trace", "absent/t.json"], "cannot write absent/t.json"),
     ],
 )
-def test_bad_files_are_named_before_the_script_runs(capfd, arguments, complaint):
+def test_bad_files_and_chips_are_named_before_the_script_runs(capfd, arguments, complaint):
     write("print('ran')")
     assert main(["twin", "run", *arguments]) == 1
     out, err = capfd.readouterr()
@@ -278,7 +286,6 @@ def test_bad_files_are_named_before_the_script_runs(capfd, arguments, complaint)
     [
         ([], "SCRIPT"),
         (["--profile"], "SCRIPT"),
-        (["a.py", "--soc", "a4"], "a4"),
         (["a.py", "--trace"], "one"),
     ],
 )

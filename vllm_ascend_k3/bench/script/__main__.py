@@ -14,11 +14,11 @@ from vllm_ascend_k3.isolated import end_with_parent
 from vllm_ascend_k3.twin import CompileError, TwinError, installation, runtime
 
 
-def main(file: str, soc: str, trace: str, *command: str) -> None:
+def main(file: str, soc: str, part: str, trace: str, *command: str) -> None:
     end_with_parent()
     atexit.register(_drop_unread_output)
     script = Path(command[0]).absolute()
-    runtime.observer = recorder = Recorder(int(file), str(script), soc or None, bool(trace))
+    runtime.observer = recorder = Recorder(int(file), str(script), soc or None, part or None, bool(trace))
     sys.argv = list(command)
     sys.path.insert(0, str(script.resolve().parent))
     # runpy would put its frames into tracebacks, and take the module away before threads and atexit end.

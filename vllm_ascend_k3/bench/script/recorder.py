@@ -33,6 +33,7 @@ class Case(NamedTuple):
     # The launch's own line, then those of the calls that led to it.
     source: tuple[str, ...]
     kernel: str
+    # Or the part, if one was chosen.
     soc: str
     checks: bool
     # The first tensor's. None in the row for a line's further cases.
@@ -52,9 +53,9 @@ class Outcome(NamedTuple):
 class Recorder(Observer):
     """Writes a pickle of `(case, None)` before each launch, and one of `(case, outcome)` after it."""
 
-    def __init__(self, file: int, script: str, soc: str | None, trace: bool) -> None:
+    def __init__(self, file: int, script: str, soc: str | None, part: str | None, trace: bool) -> None:
         self.last_fault: TwinError | None = None
-        self._file, self._script, self._soc = file, script, soc
+        self._file, self._script, self._soc, self._part = file, script, soc, part
         self._slices_left = MOST_SLICES if trace else 0
         self._cases: dict[Case, set[Case]] = defaultdict(set)
         self._timed: set[Case] = set()
@@ -62,30 +63,39 @@ class Recorder(Observer):
     def soc(self, named: str) -> str:
         return self._soc or named
 
+    def tiling(self) -> contextlib.AbstractContextManager:
+        """Host code must see the part's cores."""
+        return self._modelled(trace=False)
+
     @contextlib.contextmanager
     def launching(self, call: Call, kernels: int, name: str, checks: bool) -> Iterator[None]:
         case = self._case(call, kernels, name, checks)
-        is_first, timing = case not in self._timed, Timing()
+        is_first = case not in self._timed
         self._write(case, None)
-        with contextlib.ExitStack() as stack:
-            # Blocks cannot be nested, and the script's own one must get its launches.
-            with contextlib.suppress(RuntimeError):
-                trace = is_first and self._slices_left > 0
-                timing = stack.enter_context(modelled(computes=True, trace=trace))
-            try:
+        try:
+            with self._modelled(trace=is_first and self._slices_left > 0) as timing:
                 yield
-            except TwinError as fault:
-                self.last_fault = fault
-                self._write(case, Outcome(report=str(fault)))
-                raise
+        except TwinError as fault:
+            self.last_fault = fault
+            self._write(case, Outcome(report=str(fault)))
+            raise
         if not timing.launches:
             return self._write(case, Outcome())
         self._timed.add(case)
         self._slices_left -= len(timing.launches[0].slices)
         self._write(case, Outcome(timing.time_us, timing if is_first else None))
 
+    @contextlib.contextmanager
+    def _modelled(self, *, trace: bool) -> Iterator[Timing]:
+        with contextlib.ExitStack() as stack:
+            try:
+                timing = stack.enter_context(modelled(computes=True, trace=trace, part=self._part))
+            except RuntimeError:  # The script has a block of its own, which must get the launch.
+                timing = Timing()
+            yield timing
+
     def _case(self, call: Call, kernels: int, name: str, checks: bool) -> Case:
-        line = Case(self._source(), name, call.soc, checks)
+        line = Case(self._source(), name, self._part or call.soc, checks)
         fingerprint = hash(repr((kernels, call.shapes, call.settings)))
         case = line._replace(shape=next(iter(call.shapes), ()), fingerprint=fingerprint)
         if len(known := self._cases[line]) < MOST_CASES:

@@ -46,12 +46,14 @@ class Row:
             self.total_us += outcome.time_us
 
 
-def run_script(command: Sequence[str], *, soc: str | None, trace: bool) -> tuple[list[Row], int]:
+def run_script(
+    command: Sequence[str], *, soc: str | None, part: str | None, trace: bool
+) -> tuple[list[Row], int]:
     """The rows, in the order of their first launches, and the script's status as `subprocess` gives it."""
     with tempfile.TemporaryFile() as records:
         file = records.fileno()
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-        options = str(file), soc or "", "trace" if trace else ""
+        options = str(file), soc or "", part or "", "trace" if trace else ""
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __package__, *options, *command],
             env={**os.environ, envs.SOC: soc} if soc else None,

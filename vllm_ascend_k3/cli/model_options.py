@@ -1,4 +1,4 @@
-"""What `--profile` and `--trace` give, in `bench ops` and in `twin run`."""
+"""The options `--soc`, `--profile` and `--trace`, which `bench ops` and `twin run` share."""
 
 from __future__ import annotations
 
@@ -9,11 +9,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_ascend_k3.cli.output_file import OutputFile
+from vllm_ascend_k3.errors import CommandError
 
 if TYPE_CHECKING:
     from vllm_ascend_k3.bench.model import Timing
 
 _COLUMNS = "    {:<11} {:>9} {:>9} {:>9} {:>8}  {:<17} {}"
+
+
+def soc_and_part(chip: str) -> tuple[str, str | None]:
+    from vllm_ascend_k3.bench.model import parts
+
+    socs = dict.fromkeys(part.soc for part in parts().values())
+    if chip in socs:
+        return chip, None
+    if chip not in parts():
+        raise CommandError(f"--soc: got {chip!r}, expected one of {', '.join([*socs, *parts()])}")
+    return parts()[chip].soc, chip
 
 
 def print_profile(timing: Timing, count: int | None = None) -> None:
