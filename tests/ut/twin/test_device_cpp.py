@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from vllm_ascend_k3 import twin
+from vllm_ascend_k3.ops import ascendc
 from vllm_ascend_k3.twin import device_cpp
 from vllm_ascend_k3.twin.compiler import including
 
@@ -71,8 +72,7 @@ def test_what_the_device_takes_compiles_and_runs():
     [
         pytest.param(path, soc, id=f"{path.stem}-{soc}")
         for path in sorted(CSRC.glob("*/op_kernel/*.cpp"))
-        for soc in ARCHITECTURES
-        if (path.stem, soc) != ("situ_mx_quant_k3", "a3")
+        for soc in ascendc.socs_of(path.parents[1].name)
     ],
 )
 def test_our_operators_keep_the_rules(kernel, soc):
