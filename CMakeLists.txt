@@ -72,6 +72,9 @@ function(forward_headers target)
   endforeach()
 endfunction()
 forward_headers(twin/numbers.h kernel_tiling/kernel_tiling.h)
+forward_headers(kernel_operator.h
+  basic_api/kernel_basic_intf.h basic_api/kernel_operator_block_sync_intf.h utils/debug/asc_assert.h
+  utils/debug/asc_printf.h impl/dav_c220/kernel_operator_reg_others_impl.h)
 forward_headers(others/host.h
   exe_graph/runtime/infer_shape_context.h exe_graph/runtime/shape.h exe_graph/runtime/storage_shape.h
   exe_graph/runtime/tiling_context.h graph/utils/type_utils.h log/log.h platform/platform_infos_def.h

@@ -37,7 +37,7 @@ test-pinned: install
 
 # Rewrites the commands that come from the presets, and builds build/docs.
 docs: install
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs/source build/docs
 
 # Trains the packaged drafts anew.

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from docs import twin_calls
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.cli import main
 
@@ -26,9 +27,11 @@ VARIABLES = re.compile(
 )
 KERNEL_TUTORIAL = Path(__file__).with_name("source") / "tutorials" / "your-kernel.md"
 STEP = re.compile(r"^```(cpp|python|diff|text)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+CALLS = re.compile(r"^(<!-- generated from csrc/twin/include.*\n)(?s:.*?)^(?=<!-- end -->)", re.MULTILINE)
 
 
 def regenerated(page: str) -> str:
+    page = CALLS.sub(lambda table: table[1] + twin_calls.table(), page)
     page = BLOCK.sub(lambda block: f"{block[1]}{_output(block[2])}```", page)
     return VARIABLES.sub(lambda table: table[1] + _variables(), page)
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from vllm_ascend_k3.envs import cache_folder
+from vllm_ascend_k3.twin import missing
 from vllm_ascend_k3.twin.installation import HEADERS, NOT_BUILT, RUNTIME
 
 # Those of CMakeLists.txt. A report leaves out the lines that lie under twin/include.
@@ -28,23 +29,23 @@ class CompileError(RuntimeError):
 
 def build_library(sources: Sequence[str], flags: Sequence[str]) -> Path:
     """A shared library of these translation units, each given as text."""
-    cache = _twin_cache()
-    flags = (*_FLAGS, *flags, f"-I{HEADERS}")
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(lambda source: _build_object(source, flags), sources))
-    library = cache / f"{_digest(RUNTIME, *objects)}.so"
-    if not library.exists():
-        with _scratch(cache) as scratch:
-            # No rpath: the twin's library is open before this one is.
-            _run("-shared", "-Wl,--no-undefined", *objects, RUNTIME, "-o", scratch / "library")
-            (scratch / "library").replace(library)
-    return library
+    # No rpath: the twin's library is open before this one is.
+    return _build(sources, flags, ["-shared", "-Wl,--no-undefined"], ".so")
+
+
+def build_executable(sources: Sequence[str], flags: Sequence[str]) -> Path:
+    return _build(sources, flags, ["-pie", "-Xlinker", f"-rpath={RUNTIME.parent}"], "")
 
 
 def including(path: Path) -> str:
     if re.search(r'["\n]', str(path)):
         raise ValueError(f"C++ cannot include a path with a quote or a newline: {str(path)!r}")
     return f'#include "{path}"\n'
+
+
+def named_as(path: Path) -> str:
+    """The line that makes the text after it count as this file's."""
+    return including(path).replace("#include", "#line 1", 1).replace("\\", "\\\\")
 
 
 def cached(command: object, suffix: str, make: Callable[[Path], list[str]]) -> Path:
@@ -83,6 +84,19 @@ def _twin_cache() -> Path:
     return cache
 
 
+def _build(sources: Sequence[str], flags: Sequence[str], link_flags: Sequence[str], suffix: str) -> Path:
+    cache = _twin_cache()
+    flags = (*_FLAGS, *flags, f"-I{HEADERS}")
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        objects = list(pool.map(lambda source: _build_object(source, flags), sources))
+    linked = cache / f"{_digest(RUNTIME, *objects)}{suffix}"
+    if not linked.exists():
+        with _scratch(cache) as scratch:
+            _run(*link_flags, *objects, RUNTIME, "-o", scratch / "linked")
+            (scratch / "linked").replace(linked)
+    return linked
+
+
 def _build_object(source: str, flags: Sequence[str]) -> Path:
     def compile_to(built: Path) -> list[str]:
         rule = built.with_name("rule")
@@ -99,7 +113,7 @@ def _run(*arguments: str | Path, source: str = "") -> subprocess.CompletedProces
         raise CompileError(f"{compiler} is needed to compile for the twin, and is not on PATH")
     done = subprocess.run([compiler, *arguments], input=source, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise CompileError(done.stderr)
+        raise CompileError(missing.in_brief(done.stderr))
     return done
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 from vllm_ascend_k3.twin import device_cpp, runtime
 from vllm_ascend_k3.twin.compiler import build_library, including
 from vllm_ascend_k3.twin.runtime import Attribute, Call, open_package
+from vllm_ascend_k3.twin.sources import kernels_in
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,13 +18,18 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _ARCHITECTURES = {"a3": 2201, "a5": 3510}
-_ENTRY = re.compile(r"^[^/\n]*\b__global__\b[^;{}]*?\bvoid\s+(\w+)\s*\(", re.MULTILINE)
+KERNEL_FLAGS = ("-O1", "-g1")
+
+
+def architecture_of(soc: str) -> int:
+    if soc not in _ARCHITECTURES:
+        raise ValueError(f"soc: got {soc!r}, expected one of {', '.join(_ARCHITECTURES)}")
+    return _ARCHITECTURES[soc]
 
 
 class _Program:
     def __init__(self, soc: str, include: Iterable[PathLike], checks: bool, check_cpp: bool) -> None:
-        if soc not in _ARCHITECTURES:
-            raise ValueError(f"soc: got {soc!r}, expected one of {', '.join(_ARCHITECTURES)}")
+        architecture_of(soc)
         self.soc = soc = runtime.observer.soc(soc)
         self.checks = checks
         self._check_cpp = check_cpp
@@ -36,7 +41,7 @@ class _Program:
         if self._check_cpp:
             device_cpp.check(source, self._include, self._architecture, wrapped=wrapped)
         source += "".join(f"TWIN_KERNEL({name});\n" for name in names)
-        flags = ("-O1", "-g1", "-fno-exceptions", f"-D__NPU_ARCH__={self._architecture}", *self._include)
+        flags = (*KERNEL_FLAGS, "-fno-exceptions", f"-D__NPU_ARCH__={self._architecture}", *self._include)
         return open_package(build_library([source], flags))
 
 
@@ -53,6 +58,7 @@ class Operator(_Program):
         sources: Host source files that lie outside `folder`.
         checks: Whether the twin's slower checks run too.
         check_cpp: Whether the kernel is first checked against the C++ rules of the device compiler.
+        auto_sync: Whether the kernel gets the synchronisation that `--cce-auto-sync` inserts.
     """
 
     def __init__(
@@ -65,9 +71,11 @@ class Operator(_Program):
         sources: Iterable[PathLike] = (),
         checks: bool = True,
         check_cpp: bool = True,
+        auto_sync: bool = False,
     ) -> None:
         self._folder, self._type = Path(folder).resolve(), operator_type
         super().__init__(soc, include, checks, check_cpp)
+        self.auto_sync = auto_sync
         hosts = [path for path in sorted(self._folder.glob("op_host/*.cpp")) if path.name[:6] != "aclnn_"]
         if not hosts:
             raise FileNotFoundError(f"{self._folder} has no op_host/*.cpp")
@@ -91,6 +99,7 @@ class Operator(_Program):
             TwinError: The host code refused the call, or the kernel broke a rule of the hardware.
         """
         call = Call(self.soc)
+        call.set_auto_sync(self.auto_sync)
         call.add_tensors(((f"input {i}", x) for i, x in enumerate(inputs)), output=False)
         call.add_tensors(((f"output {i}", x) for i, x in enumerate(outputs)), output=True)
         for name, value in attributes.items():
@@ -112,6 +121,7 @@ class Kernels(_Program):
         defines: Macros for the compiler, with their values.
         checks: Whether the twin's slower checks run too.
         check_cpp: Whether the file is first checked against the C++ rules of the device compiler.
+        auto_sync: Whether the kernel gets the synchronisation that `--cce-auto-sync` inserts.
     """
 
     def __init__(
@@ -123,12 +133,18 @@ class Kernels(_Program):
         defines: Mapping[str, object] | None = None,
         checks: bool = True,
         check_cpp: bool = True,
+        auto_sync: bool = False,
     ) -> None:
         super().__init__(soc, include, checks, check_cpp)
+        self.auto_sync = auto_sync
         self._include += [f"-D{name}={value}" for name, value in (defines or {}).items()]
         path = Path(path).resolve()
-        self.names: list[str] = _ENTRY.findall(path.read_text())
-        self._kernels = self._compile_kernels(path, self.names, "", wrapped=False)
+        self._qualifiers = kernels_in(path.read_text())
+        self.names: list[str] = list(self._qualifiers)
+        types = "".join(
+            f"TWIN_KERNEL_TYPE({name}, {x.type});\n" for name, x in self._qualifiers.items() if x.type
+        )
+        self._kernels = self._compile_kernels(path, self.names, types, wrapped=False)
 
     def launch(
         self,
@@ -162,7 +178,9 @@ class Kernels(_Program):
                 f"expected 1 to 65535 blocks and a workspace's size, got {blocks} and {workspace}"
             )
         call = Call(self.soc)
+        call.set_auto_sync(self.auto_sync)
         call.add_tensors(inputs.items(), output=False)
         call.add_tensors(outputs.items(), output=True)
+        batch_schedule |= name in self._qualifiers and self._qualifiers[name].batch_schedule
         call.plan(blocks, workspace, tiling, tiling_key, batch_schedule)
         call.launch(self._kernels, name, self.checks)

@@ -55,6 +55,7 @@ _SIGNATURES = {
     "twinSetInts": (None, c_void_p, c_char_p, c_void_p, c_size_t),
     "twinTile": (c_char_p, c_void_p, c_void_p, c_char_p, c_int),
     "twinPlan": (None, c_void_p, c_uint32, c_uint64, c_char_p, c_size_t, c_uint64, c_bool),
+    "twinSetAutoSync": (None, c_void_p, c_bool),
     "twinLaunch": (c_int, c_void_p, c_void_p, c_char_p, c_bool),
 }
 
@@ -158,6 +159,10 @@ class Call:
     def plan(self, blocks: int, workspace: int, tiling: bytes, tiling_key: int, batch_schedule: bool) -> None:
         self.settings += blocks, workspace, tiling, tiling_key, batch_schedule
         self._twin.twinPlan(self._call, blocks, workspace, tiling, len(tiling), tiling_key, batch_schedule)
+
+    def set_auto_sync(self, on: bool) -> None:
+        self.settings.append(("auto_sync", on))
+        self._twin.twinSetAutoSync(self._call, on)
 
     def launch(self, kernels: int, name: str, checks: bool) -> None:
         arguments = self._call, kernels, name.encode(), checks

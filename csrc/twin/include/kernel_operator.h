@@ -4,14 +4,24 @@
 // keeps them here, so that the twin can refuse it.
 #pragma once
 
+#include "ascendc/allocator.h"
+#include "ascendc/atomics.h"
 #include "ascendc/cube.h"
 #include "ascendc/data_copy.h"
+#include "ascendc/debug.h"
+#include "ascendc/gather.h"
+#include "ascendc/masks.h"
+#include "ascendc/reductions.h"
 #include "ascendc/registers.h"
+#include "ascendc/selection.h"
 #include "ascendc/sync.h"
 #include "ascendc/system.h"
 #include "ascendc/tensor.h"
+#include "ascendc/transpose.h"
 #include "ascendc/vector.h"
 // What only other people's kernels need.
+#include "others/activations.h"
+#include "others/constants.h"
 #include "others/high_level.h"
 #include "others/older_calls.h"
 #include "others/queues.h"

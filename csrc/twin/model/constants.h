@@ -166,6 +166,11 @@ inline constexpr VectorRate kVectorRates[] = {
     // [peaks] gives a maximum the rate of a sum, and the intervals are taken to be alike too.
     {"BlockReduceMax", 1, 7, 1, 1, 24},
     {"WholeReduceMax", 7, 7, 1, 1, 35},
+    // [peaks] has 5 elements a cycle, and 84 bytes. [guess]: it has no rate for A5, which is taken to be
+    // alike.
+    {"Gather", 12.8, 25.6, 12.8, 25.6, 20},
+    {"Gatherb", 3, 3, 3, 3, 20},
+    {"Truncate", 0, 0, 2, 2, 0},  // only on registers
 };
 
 inline const VectorRate& RateNamed(std::string_view name) {
@@ -214,6 +219,12 @@ inline constexpr RegisterTiming kRegisterTimings[] = {
     {"Interleave", 13, RegisterTiming::kFirstPort},
     {"DeInterleave", 13, RegisterTiming::kFirstPort},
     {"Gather from a register", 13, RegisterTiming::kFirstPort},
+    {"Sub", 7, RegisterTiming::kSimple, true},  // like Add
+    {"MulAddDst", 8},
+    {"Truncate", 8},
+    {"Ln", 16, RegisterTiming::kSpecial},
+    {"Sqrt", 16, RegisterTiming::kSpecial},
+    {"PairReduceElem", 13, RegisterTiming::kFirstPort},
 };
 
 }  // namespace twin::model

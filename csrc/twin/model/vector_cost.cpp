@@ -58,6 +58,11 @@ const VectorRate& RateOf(const Instruction& instruction) {
   if (name == "Cast" && !std::ranges::all_of(instruction.operands, isCommon)) {
     name = "Cast with integers or 8 bits";
   }
+  // These issue the instruction of another call.
+  if (name == "ReduceDataBlock" || name == "BlockReduceMin") name = "BlockReduceSum";
+  for (std::string_view other : {"ReduceRepeat", "WholeReduceMin", "ReduceSum", "ReduceMax", "ReduceMin"}) {
+    if (name == other) name = "WholeReduceSum";
+  }
   return RateNamed(name);
 }
 

@@ -1,6 +1,7 @@
 // The C API behind vllm_ascend_k3.twin: calls that need no aclnn wrapper. Errors go to aclGetRecentErrMsg.
 #include <algorithm>
 #include <cctype>
+#include <cstdio>
 
 #include "platform.h"
 #include "prepare.h"
@@ -124,6 +125,8 @@ void twinPlan(DirectCall* call, uint32_t blocks, uint64_t workspaceBytes, const 
                           batchSchedule};
 }
 
+void twinSetAutoSync(DirectCall* call, bool on) { call->executor->autoSync = on; }
+
 aclnnStatus twinLaunch(DirectCall* call, const twin::Package* kernels, const char* name, bool checks) {
   if (const aclnnStatus status = twin::Bind(*kernels, name, *call->executor)) return status;
   call->executor->checks = checks;
@@ -132,7 +135,9 @@ aclnnStatus twinLaunch(DirectCall* call, const twin::Package* kernels, const cha
   };
   const uint64_t bytes = call->executor->GetWorkspaceSize();
   const std::unique_ptr<Line[]> workspace(new (std::nothrow) Line[bytes / sizeof(Line) + 1]);
-  return CommonOpExecutorRun(workspace.get(), bytes, call->executor.release(), nullptr);
+  const aclnnStatus status = CommonOpExecutorRun(workspace.get(), bytes, call->executor.release(), nullptr);
+  std::fflush(stdout);  // A kernel may have called C's printf.
+  return status;
 }
 }
 #pragma GCC visibility pop

@@ -38,7 +38,8 @@ View Locate(const Call& call, Function& function, const void* pointer, DType typ
 
 void RequireWidth(const Call& call, Layout layout, DType type) {
   using enum DType;
-  if (layout == Layout::kLowHalves) return RequireType(call, type, {kHalf, kBFloat16, kInt16, kUint16});
+  if (layout == Layout::kLowHalves || layout == Layout::kOneHalf)
+    return RequireType(call, type, {kHalf, kBFloat16, kInt16, kUint16});
   if (layout == Layout::kLowBytes) return RequireType(call, type, {kInt8, kUint8, kFloat8E4M3, kFloat8E5M2});
   if (layout != Layout::kDense || SizeOf(type) > kLaneBytes)
     RequireType(call, type, {kFloat, kInt32, kUint32});
@@ -46,7 +47,8 @@ void RequireWidth(const Call& call, Layout layout, DType type) {
 
 // Of a whole register in the UB.
 uint32_t BytesOf(Layout layout) {
-  constexpr uint32_t kBytes[] = {kRepeatBytes, kLaneBytes, kBlockBytes, 2 * kLanes, kLanes, 2 * kRepeatBytes};
+  constexpr uint32_t kBytes[] = {kRepeatBytes,     kLaneBytes, kBlockBytes, 2 * kLanes, kLanes,
+                                 2 * kRepeatBytes, 2};
   return kBytes[static_cast<int>(layout)];
 }
 
@@ -162,6 +164,9 @@ void LoadRegister(const Call& call, Layout layout, DType type, const void* addre
   switch (layout) {
     case Layout::kOne:
       return each(first, uint32_t(), [](uint32_t) { return 0; });
+    case Layout::kOneHalf:
+      return void(std::fill_n(reinterpret_cast<uint16_t*>(first.bytes), 2 * kLanes,
+                              *reinterpret_cast<const uint16_t*>(data)));
     case Layout::kOnePerBlock:
       return each(first, uint32_t(), [](uint32_t i) { return i * kLaneBytes / kBlockBytes; });
     case Layout::kLowHalves:
@@ -172,6 +177,15 @@ void LoadRegister(const Call& call, Layout layout, DType type, const void* addre
     default:
       return each(first, uint32_t(), std::identity());
   }
+}
+
+void LoadMask(const Call& call, const void* address, Mask& mask) {
+  Function& function = Function::Running(call);
+  const View view = Locate(call, function, address, DType::kUint8, sizeof(mask.bits));
+  mask.origin = function.Append({call, RegisterStep::kLoad, DType::kUint8, 1, {}});
+  const uint8_t* data = Touch(call, function, {view, kRead, sizeof(mask.bits)});
+  // Without values, every lane takes part.
+  data ? std::memcpy(mask.bits, data, sizeof(mask.bits)) : std::memset(mask.bits, 0xFF, sizeof(mask.bits));
 }
 
 void StoreRegister(const Call& call, Layout layout, DType type, void* address, const Register& first,
@@ -188,12 +202,15 @@ void StoreRegister(const Call& call, Layout layout, DType type, void* address, c
                     function.Source(call, mask.origin)}});
   // The other layouts ignore the mask.
   if (layout == Layout::kDense) bytes = LengthOfPrefix(call, mask, SizeOf(type)) * SizeOf(type);
-  if (layout == Layout::kLowBytes) bytes = LengthOfPrefix(call, mask, kLaneBytes);
+  const bool packs = layout == Layout::kLowBytes || layout == Layout::kLowHalves;
+  if (packs) bytes = LengthOfPrefix(call, mask, kLaneBytes) * SizeOf(type);
   uint8_t* data = bytes ? Touch(call, function, {view, kWrite, bytes}) : nullptr;
   if (!data) return;
 
   if (layout == Layout::kLowBytes) {
     for (uint32_t i = 0; i < bytes; ++i) data[i] = first.bytes[i * kLaneBytes];
+  } else if (packs) {
+    for (uint32_t i = 0; i < bytes; i += 2) std::memcpy(data + i, first.bytes + 2 * i, 2);
   } else if (layout == Layout::kAlternating) {
     for (uint32_t i = 0; i < 2 * kLanes; ++i)
       std::memcpy(data + i * kLaneBytes, (i % 2 ? *second : first).bytes + i / 2 * kLaneBytes, kLaneBytes);

@@ -62,7 +62,8 @@ void Hazards::Execute(const Core& core, const Instruction& instruction) {
   // A vector function is over when it returns. What happens within it is for FunctionHazards.
   const bool keepsOrder = instruction.pipe == Pipe::kS || instruction.function ||
                           (instruction.m / 16) * (instruction.n / 16) >= 10;
-  issued_.push_back({instruction.call, Agent(core, pipe), keepsOrder});
+  issued_.push_back({instruction.call, Agent(core, pipe), keepsOrder,
+                     std::ranges::any_of(instruction.accesses, &Access::atomic)});
   const Clock& clock = ClockOf(core, instruction.pipe);
   for (const Access& access : instruction.accesses) Check(core, instruction, access, clock);
   if (!padding_.empty()) PassPaddingOn(core, instruction);
@@ -112,8 +113,14 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
     } else if (global) {
       CheckCoherence(core, instruction, access, address, record.writer, clock);
     }
+    const auto otherKind = [&](Ticket earlier) { return global && issued_[earlier].atomic != access.atomic; };
+    for (Ticket earlier : record.readers) {
+      if (otherKind(earlier) && !done(earlier))
+        ReportPair(core, instruction, access, address, earlier, !access.atomic);
+    }
     // Whatever waits for this read has also waited for those that it covers. Its own write waits for none.
     const auto covered = [&](Ticket earlier) {
+      if (otherKind(earlier)) return false;
       return (issued_[earlier].agent == agent && !inPlace && !instruction.function) || done(earlier);
     };
     std::erase_if(record.readers, covered);
@@ -126,12 +133,13 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
       CheckCoherence(core, instruction, access, address, record.writer, clock);
     }
     for (Ticket reader : record.readers) {
-      if (!done(reader)) ReportPair(core, instruction, access, address, reader, false);
+      if (!done(reader))
+        ReportPair(core, instruction, access, address, reader, global && issued_[reader].atomic);
     }
   };
   access.ForEachRun([&](uint64_t address, uint64_t bytes) {
-    access.write ? shadow.Write(address, address + bytes, ticket, access.defined, write)
-                 : shadow.Read(address, address + bytes, read);
+    access.write && !access.atomic ? shadow.Write(address, address + bytes, ticket, access.defined, write)
+                                   : shadow.Read(address, address + bytes, read);
   });
   if (global && instruction.pipe == Pipe::kS) {
     ScalarCache& cache = StateOf(core).cache;

@@ -34,6 +34,8 @@ class Hazards : public Observer {
     uint32_t agent;
     // Whether its own pipe needs no barrier after it.
     bool keepsOrder = false;
+    // An atomic write stands among the readers: it needs a value, and no order with others of its kind.
+    bool atomic = false;
   };
   struct CoreState {
     std::array<Clock, kPipes> clocks;

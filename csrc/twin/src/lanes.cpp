@@ -1,56 +1,102 @@
 #include "lanes.h"
 
+#include <bit>
 #include <unordered_map>
 
 namespace twin {
 
-Lanes::Lanes(const Call& call, const Extent& extent, uint32_t widestBytes)
+void RequireWord(const Call& call, DType type) {
+  using enum DType;
+  RequireType(call, type, {kHalf, kBFloat16, kFloat, kInt16, kUint16, kInt32, kUint32});
+}
+
+void RequireStrides(const Call& call, std::span<const Operand> operands, int64_t mostBlock,
+                    int64_t mostRepeat) {
+  for (const Operand& operand : operands) {
+    RequireRange(call, "a block stride", operand.blockStride, 0, mostBlock);
+    RequireRange(call, "a repeat stride", operand.repeatStride, 0, mostRepeat);
+  }
+}
+
+std::vector<Access>& NoAccesses() {
+  static std::vector<Access> accesses;
+  accesses.clear();
+  return accesses;
+}
+
+void AddRows(std::vector<Access>& accesses, const Operand& operand, bool write, uint64_t count,
+             uint64_t repeats) {
+  const uint64_t bytes = count * SizeOf(operand.view.type), blocks = bytes / kBlockBytes;
+  const uint64_t blockStride = operand.blockStride * kBlockBytes,
+                 repeatStride = operand.repeatStride * kBlockBytes;
+  if (blocks)
+    accesses.emplace_back(operand.view, write, kBlockBytes, blocks, blockStride, repeats, repeatStride);
+  View rest = operand.view;
+  rest.address += blocks * blockStride;
+  if (bytes % kBlockBytes) accesses.emplace_back(rest, write, bytes % kBlockBytes, repeats, repeatStride);
+}
+
+Lanes::Lanes(const Call& call, const Extent& extent, uint32_t widestBytes, int64_t mostRepeats)
     : width(kRepeatBytes / widestBytes),
       call_(call),
-      counted_(extent.form == Extent::kCount),
-      sparse_(extent.form == Extent::kBits) {
+      dense_(extent.form == Extent::kCount && extent.setsMask) {
   const int64_t least = LeastExtent();
+  Modes& modes = CurrentModes();
+  if (dense_) ResetMask();
+  counted_ = dense_ || modes.counter;
+  if (extent.setsMask && extent.form == Extent::kBits) modes.mask = {extent.bits[0], extent.bits[1]};
+  if (extent.setsMask && extent.form == Extent::kPrefix) {
+    // A3 would take the lanes' bits for the count.
+    if (counted_ && !OnA5())
+      Refuse(call, "wrong mode: a mask of lanes needs SetMaskNorm after\n  %s",
+             Describe(Machine::Running().Current(), *modes.counter).c_str());
+    if (!counted_) RequireRange(call, "the mask's length", extent.count, least, width);
+    modes.mask =
+        counted_ ? std::array{static_cast<uint64_t>(extent.count), uint64_t{0}} : FirstBits(extent.count);
+  }
   if (counted_) {
-    RequireRange(call, "count", extent.count, least, INT32_MAX);
-    repeats = (extent.count + width - 1) / width;
+    const int64_t count = dense_ ? extent.count : modes.mask[0];
+    RequireRange(call, "count", count, least, INT32_MAX);
+    repeats = (count + width - 1) / width;
     reach_ = width;
-    lastReach_ = extent.count - (repeats - 1) * width;
+    lastReach_ = count - (repeats - 1) * width;
     return;
   }
-  RequireRange(call, "repeatTime", extent.repeats, least, 255);
-  int64_t reach = extent.count;
-  if (sparse_) {
-    bits_ = std::bitset<kMaxLanes>(extent.bits[1]) << 64 | std::bitset<kMaxLanes>(extent.bits[0]);
-    for (reach = kMaxLanes; reach > 0 && !bits_[reach - 1];) --reach;
-  }
-  RequireRange(call, "the mask's length", reach, least, width);
-  reach_ = lastReach_ = reach;
-  repeats = reach ? extent.repeats : 0;
+  RequireRange(call, "repeatTime", extent.repeats, least, mostRepeats);
+  // The core's mask may have more bits than this type has lanes.
+  const auto [lowLanes, highLanes] = FirstBits(extent.setsMask ? kMaxLanes : width);
+  const uint64_t low = modes.mask[0] & lowLanes, high = modes.mask[1] & highLanes;
+  bits_ = std::bitset<kMaxLanes>(high) << 64 | std::bitset<kMaxLanes>(low);
+  reach_ = lastReach_ = high ? 64 + std::bit_width(high) : std::bit_width(low);
+  RequireRange(call, "the mask's length", reach_, least, width);
+  sparse_ = std::array{low, high} != FirstBits(reach_);
+  repeats = reach_ ? extent.repeats : 0;
 }
 
 Operand Lanes::Place(const char* name, const Operand& operand) const {
   RequireView(call_, name, operand.view, Space::kUb, kBlockBytes);
-  return counted_ ? Operand{operand.view, 1, width * SizeOf(operand.view.type) / kBlockBytes} : operand;
+  return dense_ ? Operand{operand.view, 1, width * SizeOf(operand.view.type) / kBlockBytes} : operand;
 }
 
 void Lanes::AddAccesses(std::vector<Access>& accesses, const Operand& operand, bool write) const {
   const uint32_t size = SizeOf(operand.view.type), perBlock = kBlockBytes / size;
-  if (counted_) {
-    accesses.emplace_back(operand.view, write, ((repeats - 1) * width + lastReach_) * size);
-    return;
+  if (dense_) {
+    accesses.emplace_back(operand.view, write, Count() * size);
+  } else if (!sparse_) {
+    ForEachPart([&](uint64_t first, uint64_t count) {
+      Operand part = operand;
+      part.view.address += OffsetOf(operand, first, 0);
+      AddRows(accesses, part, write, Reach(first), count);
+    });
   }
-  const uint64_t blockStride = operand.blockStride * kBlockBytes,
-                 repeatStride = operand.repeatStride * kBlockBytes;
-  const uint32_t whole = sparse_ ? 0 : reach_ / perBlock;
-  if (whole)
-    accesses.emplace_back(operand.view, write, kBlockBytes, whole, blockStride, repeats, repeatStride);
-  for (uint32_t lane = whole * perBlock; lane < reach_; ++lane) {
+  for (uint32_t lane = 0; sparse_ && lane < reach_; ++lane) {
     if (!Has(lane)) continue;
     const uint32_t first = lane;
     while (lane + 1 < reach_ && (lane + 1) % perBlock != 0 && Has(lane + 1)) ++lane;
     View view = operand.view;
-    view.address += first / perBlock * blockStride + first % perBlock * size;
-    accesses.emplace_back(view, write, (lane + 1 - first) * size, repeats, repeatStride);
+    view.address += OffsetOf(operand, 0, first);
+    accesses.emplace_back(view, write, (lane + 1 - first) * size, repeats,
+                          operand.repeatStride * kBlockBytes);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "auto_sync.h"
 #include "mutation.h"
 #include "wrapper.h"
 
@@ -58,6 +59,7 @@ Machine::Machine(const Launch& launch, bool computes) : launch(launch), computes
       cores.push_back({static_cast<int>(cores.size()), false, block, sub, block * vectors + sub});
     }
   }
+  if (launch.autoSync) Observe(*(autoSync_ = std::make_unique<AutoSync>(*this)));
   running_ = this;
 }
 
@@ -104,6 +106,11 @@ std::vector<std::string> Machine::Run() {
 void Machine::ReportLeftovers(const Core& core) {
   if (const std::optional<Call>& call = core.letCastsSaturate)
     Report("unpaired mode: no ResetCtrlSpr follows\n  " + twin::Describe(core, *call), call->site);
+  if (const std::optional<Call>& call = core.modes.counter)
+    Report("unpaired mode: no SetMaskNorm follows\n  " + twin::Describe(core, *call), call->site);
+  if (const auto& atomic = core.modes.atomic)
+    Report("unpaired mode: no DisableDmaAtomic follows\n  " + twin::Describe(core, atomic->call),
+           atomic->call.site);
   for (const auto& [event, raised] : core.events) {
     const auto [from, to, id] = event;
     Report(Format("unpaired event: nothing waits for %s_%s %d of\n  ", NameOf(from), NameOf(to), id) +
@@ -157,6 +164,25 @@ void Machine::RequirePipe(const Call& call, Pipe pipe) {
   }
 }
 
+// A3 keeps the UB's last 256 bytes only from kernels that use both kinds of core.
+uint32_t Machine::Capacity(Space space) const {
+  const bool whole = space == Space::kUb && launch.chip.architecture == kA3.architecture &&
+                     launch.kernel.type < KERNEL_TYPE_MIX_AIC_1_1;
+  return launch.chip.Bytes(space) + (whole ? 256 : 0);
+}
+
+void Machine::Order(const Call& call, Pipe from, Pipe to) {
+  if (from == to) {
+    for (Observer* observer : observers_) observer->Barrier(*current_, call, from);
+    return;
+  }
+  const uint64_t signal = NewSignal();
+  for (Observer* observer : observers_) {
+    observer->Signal(*current_, call, from, signal, 1);
+    observer->Wait(*current_, call, to, {&signal, 1});
+  }
+}
+
 void Machine::CheckAccess(const Call& call, const Access& access) {
   const View& view = access.view;
   if (view.space == Space::kNone) Refuse(call, "a tensor has no memory");
@@ -170,9 +196,9 @@ void Machine::CheckAccess(const Call& call, const Access& access) {
            static_cast<int64_t>(view.address - view.begin), static_cast<int64_t>(access.End() - view.begin),
            view.end - view.begin, Describe(view.space, view.begin).c_str());
   }
-  if (view.space != Space::kGm && access.End() > launch.chip.Bytes(view.space)) {
+  if (view.space != Space::kGm && access.End() > Capacity(view.space)) {
     Refuse(call, "overflow: it reaches byte %lu, and %s holds %u bytes", access.End(), NameOf(view.space),
-           launch.chip.Bytes(view.space));
+           Capacity(view.space));
   }
   if (!access.write) return;
   if (view.space == Space::kGm) {
@@ -192,6 +218,10 @@ void Machine::CheckAccess(const Call& call, const Access& access) {
 bool Machine::Issue(const Instruction& instruction) {
   if (!instruction.function) RequirePipe(instruction.call, instruction.pipe);
   for (const Access& access : instruction.accesses) CheckAccess(instruction.call, access);
+  if (current_->modes.atomic && instruction.pipe == Pipe::kFix &&
+      instruction.accesses.back().view.space == Space::kGm)
+    Refuse(instruction.call, "the twin runs atomic modes only for DataCopy and DataCopyPad");
+  if (autoSync_) autoSync_->Insert(*current_, instruction);
   for (Observer* observer : observers_) observer->Execute(*current_, instruction);
   return computes_;
 }
@@ -229,6 +259,9 @@ void InitialiseCore() {
   Core& core = Machine::Running().Current();
   core.initialised = true;
   core.letCastsSaturate.reset();
+  core.modes.mask = Modes().mask;
+  core.modes.counter.reset();
+  core.modes.atomic.reset();
 }
 
 }  // namespace twin

@@ -15,10 +15,13 @@
 #include "chip.h"
 #include "fiber.h"
 #include "function.h"
+#include "modes.h"
 #include "observer.h"
 #include "twin/package.h"
 
 namespace twin {
+
+class AutoSync;
 
 // A tensor, the tiling or the workspace.
 struct Region {
@@ -38,6 +41,8 @@ struct Launch {
   bool batchSchedule;
   // Only an operator's kernel is given one.
   uint8_t* systemWorkspace = nullptr;
+  // Whether the kernel is built with --cce-auto-sync.
+  bool autoSync = false;
 };
 
 // A core's memories and stack, which pass to the next core once it has ended.
@@ -81,6 +86,9 @@ struct Core {
   // The buffers that the kernel has taken pointers into, the latest last.
   std::vector<View> exposed = {};
   std::optional<Call> letCastsSaturate = {};
+  Modes modes = {};
+  // The memories that have a LocalMemAllocator.
+  std::array<bool, kSpaces> claimed = {};
 };
 
 class Machine {
@@ -95,11 +103,18 @@ class Machine {
 
   // For the units.
   static Machine& Running() { return *running_; }
+  static bool IsRunning() { return running_; }
   Core& Current() { return *current_; }
   const std::vector<Observer*>& Observers() const { return observers_; }
   uint64_t NewSignal() { return signals_++; }
   // Checks an instruction and shows it to the observers. Returns whether to carry it out.
   bool Issue(const Instruction& instruction);
+  void CheckAccess(const Call& call, const Access& access);
+  // A barrier, or an event with its wait, that takes no id: one inside a routine, or one that the compiler
+  // inserts.
+  void Order(const Call& call, Pipe from, Pipe to);
+  // The bytes that this kernel may use.
+  uint32_t Capacity(Space space) const;
   bool Computes() const { return computes_; }
   void RequirePipe(const Call& call, Pipe pipe);
   uint8_t* Data(const View& view, Core* owner = nullptr);
@@ -126,11 +141,11 @@ class Machine {
 
   void Seat(Core& core);
   void Unseat(Core& core);
-  void CheckAccess(const Call& call, const Access& access);
   void ReportLeftovers(const Core& core);
 
   const bool computes_;
   Core* current_ = nullptr;
+  std::unique_ptr<AutoSync> autoSync_;
   std::vector<Observer*> observers_;
   std::vector<std::string> reports_;
   std::set<std::pair<const void*, const void*>> reported_;

@@ -37,6 +37,8 @@ struct Access {
   Core* owner = nullptr;
   // Whether a kernel may use what this writes.
   bool defined = true;
+  // Whether this write combines with what is there, so that its order among such writes is free.
+  bool atomic = false;
 };
 
 constexpr bool kRead = false, kWrite = true;

@@ -9,6 +9,16 @@ void*& CoreAllocator() { return Machine::Running().Current().allocator; }
 void AllowReservedEvents() { Machine::Running().Current().mayUseReservedEvents = true; }
 uint32_t Capacity(Space space) { return Machine::Running().launch.chip.Bytes(space); }
 
+// Each would hand out the same addresses.
+void ClaimMemory(const Call& call, Space space, bool claims) {
+  if (space == Space::kNone) return;
+  Core& core = Machine::Running().Current();
+  bool& claimed = core.claimed[static_cast<int>(space)];
+  if (claims && (claimed || core.allocator))
+    Refuse(call, "overlap: %s has a %s already", NameOf(space), claimed ? "LocalMemAllocator" : "TPipe");
+  claimed = claims;
+}
+
 void SpreadBlocks(const Call& call, const View& target, const View& source, uint32_t rows,
                   uint32_t rowBytes) {
   RequireView(call, "dst", target, Space::kUb, kBlockBytes);

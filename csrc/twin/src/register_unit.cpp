@@ -1,9 +1,10 @@
-// Arithmetic on A5's registers, in lanes of 32 bits.
+// Arithmetic on A5's registers, in lanes of 32 bits or of halves.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 
-#include "lanes.h"
+#include "elements.h"
+#include "tree.h"
 
 namespace twin {
 namespace {
@@ -13,7 +14,7 @@ using enum DType;
 constexpr uint32_t kLanes = kRepeatBytes / sizeof(float);
 
 template <typename T>
-using Values = std::array<T, kLanes>;
+using Values = std::array<T, kRepeatBytes / sizeof(T)>;
 
 template <typename T>
 Values<T> Read(const Register& source) {
@@ -22,19 +23,32 @@ Values<T> Read(const Register& source) {
   return values;
 }
 
-bool Has(const Mask& mask, uint32_t lane) { return mask.bits[lane / 16] >> lane % 16 * 4 & 1; }
+bool Has(const Mask& mask, uint32_t lane, uint32_t size = 4) {
+  return mask.bits[lane * size / 64] >> lane * size % 64 & 1;
+}
 
-// The target may be a source of `lane`. Lanes outside the mask become zero.
+// The target may be a source of `lane`, whose type is that of the lanes. Those outside the mask become zero.
 template <typename Lane>
 void Write(Register& target, const Mask* mask, Lane lane) {
-  Values<decltype(lane(0))> values;
-  static_assert(sizeof(values) == kRepeatBytes);
-  for (uint32_t i = 0; i < kLanes; ++i) values[i] = lane(i);
-  constexpr uint64_t kAll = 0x1111111111111111;
+  using T = decltype(lane(0));
+  Values<T> values;
+  for (uint32_t i = 0; i < values.size(); ++i) values[i] = lane(i);
+  constexpr uint64_t kAll = UINT64_MAX / ((1 << sizeof(T)) - 1);
   if (mask && (mask->bits[0] & mask->bits[1] & mask->bits[2] & mask->bits[3] & kAll) != kAll) {
-    for (uint32_t i = 0; i < kLanes; ++i) values[i] = Has(*mask, i) ? values[i] : 0;
+    for (uint32_t i = 0; i < values.size(); ++i) values[i] = Has(*mask, i, sizeof(T)) ? values[i] : T(0);
   }
   std::memcpy(target.bytes, values.data(), kRepeatBytes);
+}
+
+// The same for lanes of any type, which may be the low ends of wider ones.
+template <typename Lane>
+void WriteExactly(Register& target, const Mask* mask, DType type, uint32_t laneBytes, Rounding rounding,
+                  Lane lane) {
+  uint8_t bytes[kRepeatBytes] = {};
+  for (uint32_t i = 0; i < kRepeatBytes / laneBytes; ++i) {
+    if (!mask || Has(*mask, i, laneBytes)) Store(type, bytes + i * laneBytes, lane(i), rounding);
+  }
+  std::memcpy(target.bytes, bytes, kRepeatBytes);
 }
 
 // Records an instruction that writes `registers` registers, and returns where they come from.
@@ -65,29 +79,38 @@ void Apply(VectorOp op, Register& target, const Register* first, const Register*
   const T* y = reinterpret_cast<const T*>(target.bytes);
   // Integers wrap.
   using Ring = std::conditional_t<std::is_integral_v<T>, uint32_t, float>;
-  const auto each = [&](auto lane) { Write(target, mask, lane); };
+  const auto each = [&](auto lane) {
+    Write(target, mask, [&](uint32_t i) { return static_cast<T>(lane(i)); });
+  };
   switch (op) {
     case VectorOp::kAdd:
       return each([&](uint32_t i) { return Ring(a[i]) + Ring(b[i]); });
+    case VectorOp::kSub:
+      return each([&](uint32_t i) { return Ring(a[i]) - Ring(b[i]); });
     case VectorOp::kMul:
       return each([&](uint32_t i) { return Ring(a[i]) * Ring(b[i]); });
     case VectorOp::kMax:
+    case VectorOp::kRelu:
       return each([&](uint32_t i) { return Larger(a[i], b[i]); });
     case VectorOp::kMin:
       return each([&](uint32_t i) { return Smaller(a[i], b[i]); });
     case VectorOp::kFill:
-      return each([&](uint32_t i) { return b[i]; });
+      return each([&](uint32_t i) { return first ? a[0] : b[i]; });
     default:
       break;
   }
   if constexpr (std::is_integral_v<T>) {
     each([&](uint32_t i) { return a[i] >> std::min(b[i], 31); });
   } else if (op == VectorOp::kAbs) {
-    each([&](uint32_t i) { return std::abs(a[i]); });
+    each([&](uint32_t i) { return std::abs(float{a[i]}); });
   } else if (op == VectorOp::kDiv) {
     each([&](uint32_t i) { return Flush(Flush(a[i]) / Flush(b[i])); });
   } else if (op == VectorOp::kExp) {
     each([&](uint32_t i) { return Flush(std::exp(a[i] - b[i])); });
+  } else if (op == VectorOp::kLn) {
+    each([&](uint32_t i) { return std::log(Flush(a[i])); });
+  } else if (op == VectorOp::kSqrt) {
+    each([&](uint32_t i) { return std::sqrt(Flush(a[i])); });
   } else if (op == VectorOp::kMulAddDst) {
     each([&](uint32_t i) { return Fused(a[i], b[i], y[i]); });
   } else {
@@ -95,10 +118,18 @@ void Apply(VectorOp op, Register& target, const Register* first, const Register*
   }
 }
 
-template <typename T>
-bool Holds(Comparison comparison, T a, T b) {
-  const bool answers[] = {(a < b), (a > b), a == b, a <= b, a >= b, a != b};
-  return answers[static_cast<int>(comparison)];
+// Casts to integers and to float8 run only with SAT, and the others only without it.
+bool CanCast(DType to, DType from, Rounding rounding, bool saturates) {
+  const bool narrow = from == kHalf || from == kBFloat16;
+  const bool directed = rounding >= Rounding::kRint && rounding <= Rounding::kTrunc;
+  if (to == kFloat)
+    return !saturates &&
+           (from == kInt32 ? directed : (narrow || from == kInt16) && rounding == Rounding::kNone);
+  if (to == kInt32) return (narrow || from == kFloat) && directed && saturates == (from != kHalf);
+  if (from != kFloat) return false;
+  if (to == kFloat8E4M3 || to == kFloat8E5M2) return saturates && rounding == Rounding::kRint;
+  if (to == kInt16) return saturates && directed;
+  return !saturates && (to == kHalf ? directed || rounding == Rounding::kOdd : to == kBFloat16 && directed);
 }
 
 // A cast that saturates also turns NaN into zero.
@@ -115,81 +146,122 @@ void Elementwise(const Call& call, VectorOp op, DType type, Register& target, co
   if (op == kShiftRight) {
     RequireType(call, type, {kInt32});
     RequireRange(call, "scalarValue", scalar, 0, INT16_MAX);
-  } else if (op == kAdd || op == kMul || op == kMax || op == kMin || op == kFill) {
-    RequireType(call, type, {kFloat, kInt32});
+  } else if (op == kAdd || op == kSub || op == kMul || op == kMax || op == kMin || op == kFill ||
+             op == kRelu) {
+    RequireType(call, type, {kHalf, kFloat, kInt32});
   } else {
-    RequireType(call, type, {kFloat});
+    // ExpSub of halves gives floats.
+    op == kExp&& b ? RequireType(call, type, {kFloat}) : RequireType(call, type, {kHalf, kFloat});
   }
   const bool readsTarget = op == kMulAddDst || op == kFusedMulAdd;
   target.origin = Record(call, type, 1, a, b, readsTarget ? &target : nullptr, mask);
   if (!Computes()) return;
+  if (type == kHalf) return Apply<Half>(op, target, a, b, scalar, mask);
   type == kFloat ? Apply<float>(op, target, a, b, scalar, mask)
                  : Apply<int32_t>(op, target, a, b, scalar, mask);
 }
 
 void Compare(const Call& call, Comparison comparison, DType type, Mask& target, const Register& a,
-             double scalar, const Mask& mask) {
-  RequireType(call, type, {kFloat});
+             const Register* b, double scalar, const Mask& mask) {
+  RequireType(call, type, {kHalf, kFloat, kInt32});
   // Without values, every lane passes.
   Mask result = mask;
-  result.origin = Record(call, type, 0, &a, &mask);
+  result.origin = Record(call, type, 0, &a, b, &mask);
   if (Computes()) {
-    const Values<float> values = Read<float>(a);
+    const uint32_t size = SizeOf(type);
+    const Exact second = Rounded(type, scalar);
     std::ranges::fill(result.bits, 0);
-    for (uint32_t i = 0; i < kLanes; ++i)
-      result.bits[i / 16] |= uint64_t{Has(mask, i) && Holds<float>(comparison, values[i], scalar)}
-                             << i % 16 * 4;
+    for (uint32_t at = 0; at < kRepeatBytes; at += size) {
+      const bool holds = Has(mask, at, 1) &&
+                         Holds(comparison, Load(type, a.bytes + at), b ? Load(type, b->bytes + at) : second);
+      result.bits[at / 64] |= uint64_t{holds} << at % 64;
+    }
   }
   target = result;
 }
 
 void Select(const Call& call, DType type, Register& target, const Register& a, const Register& b,
             const Mask& mask) {
-  RequireType(call, type, {kFloat, kInt32});
+  RequireType(call, type, {kHalf, kFloat, kInt32});
   target.origin = Record(call, type, 1, &a, &b, &mask);
   if (!Computes()) return;
-  const Values<uint32_t> chosen = Read<uint32_t>(a), other = Read<uint32_t>(b);
-  Write(target, nullptr, [&](uint32_t i) { return Has(mask, i) ? chosen[i] : other[i]; });
+  const auto select = [&]<typename T>(T) {
+    const Values<T> chosen = Read<T>(a), other = Read<T>(b);
+    Write(target, nullptr, [&](uint32_t i) { return Has(mask, i, sizeof(T)) ? chosen[i] : other[i]; });
+  };
+  type == kHalf ? select(uint16_t()) : select(uint32_t());
 }
 
 void Convert(const Call& call, Rounding rounding, bool saturates, DType to, DType from, Register& target,
              const Register& source, const Mask& mask) {
-  const bool narrows = from == kFloat && (to == kFloat8E4M3 || to == kFloat8E5M2);
-  const bool known = narrows || (to == kFloat && (from == kBFloat16 || from == kInt32));
-  if (!known || saturates != narrows || rounding != (from == kBFloat16 ? Rounding::kNone : Rounding::kRint))
+  if (!CanCast(to, from, rounding, saturates))
     Refuse(call, "dtype: no cast from %s to %s with this trait runs here", NameOf(from), NameOf(to));
-  if (saturates && !Machine::Running().Current().letCastsSaturate)
+  // The core's own mode saturates integers too.
+  if (saturates && !IsInteger(to) && !Machine::Running().Current().letCastsSaturate)
     Refuse(call, "wrong mode: SatMode counts only after SetCtrlSpr<60, 60>(0)");
-  target.origin = Record(call, narrows ? to : from, 1, &source, &mask);
+  target.origin = Record(call, to == kFloat ? from : to, 1, &source, &mask);
   if (!Computes()) return;
 
   const Values<int32_t> bits = Read<int32_t>(source);
-  if (from == kBFloat16) {
+  if (from == kBFloat16 && to == kFloat) {
     Write(target, &mask, [&](uint32_t i) { return bits[i] << 16; });
-  } else if (from == kInt32) {
+  } else if (from == kInt32 && rounding == Rounding::kRint) {
     Write(target, &mask, [&](uint32_t i) { return static_cast<float>(bits[i]); });
   } else if (to == kFloat8E4M3) {
     Write(target, &mask, [&](uint32_t i) { return Saturated<Float8E4M3>(BitCast<float>(bits[i]), 448); });
-  } else {
+  } else if (to == kFloat8E5M2) {
     Write(target, &mask, [&](uint32_t i) { return Saturated<Float8E5M2>(BitCast<float>(bits[i]), 57344); });
+  } else {
+    WriteExactly(target, &mask, to, 4, rounding,
+                 [&](uint32_t i) { return Load(from, source.bytes + 4 * i); });
   }
 }
 
-void ReduceMax(const Call& call, bool perBlock, DType type, Register& target, const Register& source,
-               const Mask& mask) {
-  RequireType(call, type, {kFloat});
+void Truncate(const Call& call, Rounding rounding, DType type, Register& target, const Register& source,
+              const Mask& mask) {
+  RequireType(call, type, {kHalf, kBFloat16, kFloat});
   target.origin = Record(call, type, 1, &source, &mask);
   if (!Computes()) return;
-  const Values<float> values = Read<float>(source);
-  const uint32_t group = perBlock ? kBlockBytes / sizeof(float) : kLanes;
-  // The index that follows a whole register's maximum is left out. It is NaN, like the lanes after it.
-  Values<float> maxima;
-  maxima.fill(NAN);
-  std::fill_n(maxima.begin(), kLanes / group, -INFINITY);
-  for (uint32_t i = 0; i < kLanes; ++i) {
-    if (Has(mask, i)) maxima[i / group] = Larger(maxima[i / group], values[i]);
-  }
-  Write(target, nullptr, [&](uint32_t i) { return maxima[i]; });
+  const uint32_t size = SizeOf(type);
+  WriteExactly(target, &mask, type, size, rounding,
+               [&](uint32_t i) { return RoundToInteger(Load(type, source.bytes + i * size), rounding); });
+}
+
+void Enumerate(const Call& call, DType type, Register& target, double first, bool down) {
+  RequireType(call, type, {kHalf, kFloat, kInt32});
+  target.origin = Record(call, type, 1);
+  if (!Computes()) return;
+  const auto step = [&](uint32_t i) { return down ? kRepeatBytes / SizeOf(type) - 1 - i : i; };
+  if (type == kInt32)
+    return Write(target, nullptr,
+                 [&](uint32_t i) { return static_cast<uint32_t>(static_cast<int64_t>(first)) + step(i); });
+  WriteExactly(target, nullptr, type, SizeOf(type), Rounding::kRint,
+               [&](uint32_t i) { return Rounded(type, first) + step(i); });
+}
+
+void Reduce(const Call& call, VectorOp op, Group group, DType type, Register& target, const Register& source,
+            const Mask& mask) {
+  RequireType(call, type, {kHalf, kFloat});
+  target.origin = Record(call, type, 1, &source, &mask);
+  if (!Computes()) return;
+  const auto reduce = [&]<typename T>(T) {
+    const Values<T> given = Read<T>(source);
+    const uint32_t groups = group == Group::kRepeat ? 1 : group == Group::kBlock ? 8 : given.size() / 2;
+    float values[kMaxLanes];
+    for (uint32_t i = 0; i < given.size(); ++i)
+      values[i] = Has(mask, i, sizeof(T)) ? float{given[i]} : Neutral(op);
+    Fold(op, type, values, given.size(), groups);
+    // No page says what follows the results of blocks, so it is NaN.
+    Write(target, nullptr, [&](uint32_t i) {
+      return T(i < groups ? values[i] : group == Group::kBlock ? NAN : 0);
+    });
+    if (group != Group::kRepeat || op == VectorOp::kAdd) return;
+    for (uint32_t i = given.size(); i-- > 0;) {
+      if (Has(mask, i, sizeof(T)) && Same(given[i], values[0]))
+        std::memcpy(target.bytes + sizeof(T), &i, sizeof(T));
+    }
+  };
+  type == kHalf ? reduce(Half()) : reduce(float());
 }
 
 void Shuffle(const Call& call, bool interleaves, DType type, Register& first, Register& second,

@@ -1,4 +1,6 @@
 // The second phase of an aclnn call: the launch, which here runs to its end.
+#include "run.h"
+
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -53,6 +55,7 @@ Launch MakeLaunch(aclOpExecutor& executor, uint8_t* workspace) {
                 nullptr,
                 plan.blocks,
                 plan.scheduleMode == 1};
+  launch.autoSync = executor.autoSync;
   AddTensors(launch, executor.node.inputs, executor.definition->inputs, false);
   AddTensors(launch, executor.node.outputs, executor.definition->outputs, true);
   if (executor.GetWorkspaceSize() > kSystemWorkspaceBytes) {
@@ -68,6 +71,20 @@ Launch MakeLaunch(aclOpExecutor& executor, uint8_t* workspace) {
 }
 
 }  // namespace
+
+std::vector<std::string> RunLaunch(const Launch& launch, bool checks) {
+  const std::lock_guard lock(oneLaunchAtATime);
+  Machine machine(launch, !model::IsDry());
+  machine.Observe(lastTally = {});
+  std::optional<Hazards> hazards;
+  std::optional<FunctionHazards> functionHazards;
+  if (checks) {
+    machine.Observe(hazards.emplace(machine));
+    machine.Observe(functionHazards.emplace(machine));
+  }
+  return model::Run(machine);
+}
+
 }  // namespace twin
 
 aclnnStatus CommonOpExecutorRun(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor,
@@ -79,16 +96,7 @@ aclnnStatus CommonOpExecutorRun(void* workspace, uint64_t workspaceSize, aclOpEx
              "the workspace has %lu bytes, and %lu are needed", workspaceSize, executor->GetWorkspaceSize());
   const Launch launch = MakeLaunch(*executor, static_cast<uint8_t*>(workspace));
 
-  const std::lock_guard lock(oneLaunchAtATime);
-  Machine machine(launch, !model::IsDry());
-  machine.Observe(lastTally = {});
-  std::optional<Hazards> hazards;
-  std::optional<FunctionHazards> functionHazards;
-  if (executor->checks.value_or(ChecksAreOn())) {
-    machine.Observe(hazards.emplace(machine));
-    machine.Observe(functionHazards.emplace(machine));
-  }
-  const std::vector<std::string> reports = model::Run(machine);
+  const std::vector<std::string> reports = RunLaunch(launch, executor->checks.value_or(ChecksAreOn()));
   for (const std::string& report : reports) LogError("%s", report.c_str());
   return reports.empty() ? ACLNN_SUCCESS : ACLNN_ERR_RUNTIME_ERROR;
 }

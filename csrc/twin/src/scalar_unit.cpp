@@ -11,7 +11,7 @@ View LocalView(const Call& call, Space space, DType type, uint64_t address, uint
     Refuse(call, "the twin has no on-chip memory at this position");
   const View view{space, type, address, address, address + bytes};
   RequireView(call, "the buffer", view, space, kBlockBytes);
-  const uint32_t capacity = Machine::Running().launch.chip.Bytes(space);
+  const uint32_t capacity = Machine::Running().Capacity(space);
   if (view.end > capacity)
     Refuse(call, "overflow: the buffer ends at %lu, and %s holds %u bytes", view.end, NameOf(space),
            capacity);
@@ -40,12 +40,23 @@ uint64_t HostAddress(const Call& call, const View& view) {
   Machine& machine = Machine::Running();
   uint8_t* data = machine.Data(view);
   uint64_t& dirty = machine.Current().seat->dirty[static_cast<int>(Space::kUb)];
-  dirty = std::max(dirty, std::min<uint64_t>(view.end, machine.launch.chip.Bytes(Space::kUb)));
+  dirty = std::max(dirty, std::min<uint64_t>(view.end, machine.Capacity(Space::kUb)));
   std::vector<View>& exposed = machine.Current().exposed;
   std::erase_if(exposed,
                 [&](const View& other) { return other.begin == view.begin && other.end == view.end; });
   exposed.push_back(view);
   return reinterpret_cast<uint64_t>(data);
+}
+
+View ViewAt(const Call& call, uint64_t hostAddress, DType type) {
+  Machine& machine = Machine::Running();
+  const uint64_t address = machine.UbAddress(reinterpret_cast<const void*>(hostAddress));
+  const std::vector<View>& exposed = machine.Current().exposed;
+  for (auto buffer = exposed.rbegin(); buffer != exposed.rend(); ++buffer) {
+    if (buffer->begin <= address && address < buffer->end)
+      return {Space::kUb, type, address, buffer->begin, buffer->end};
+  }
+  Refuse(call, "out of bounds: an address lies in no tensor whose GetPhyAddr the kernel has called");
 }
 
 namespace {

@@ -3,7 +3,8 @@
 #include <cstring>
 #include <vector>
 
-#include "machine.h"
+#include "elements.h"
+#include "lanes.h"
 
 namespace twin {
 namespace {
@@ -20,10 +21,25 @@ Pipe PipeOf(const Call& call, Space to, Space from) {
 
 // What lies around a burst in the UB: the given value, the burst's first element, or anything.
 void Pad(uint8_t* burst, uint64_t bytes, uint64_t span, const Padding& padding, uint32_t size) {
-  uint64_t value = padding.given ? padding.value : ~uint64_t{0};
+  uint64_t value = padding.given ? padding.value : CurrentModes().padding.value_or(UINT64_MAX);
   if (padding.left == 0 && padding.right == 0) std::memcpy(&value, burst, size);
   for (uint64_t at = 0; at < padding.left; at += size) std::memcpy(burst + at, &value, size);
   for (uint64_t at = padding.left + bytes; at < span; at += size) std::memcpy(burst + at, &value, size);
+}
+
+void Combine(const Modes::Atomic& atomic, uint8_t* to, const uint8_t* from, uint64_t bytes) {
+  for (uint64_t at = 0; at < bytes; at += SizeOf(atomic.type)) {
+    const Exact a = Load(atomic.type, to + at), b = Load(atomic.type, from + at);
+    if (atomic.op == VectorOp::kAdd && IsInteger(atomic.type)) {
+      const int64_t wrapped = a + b;
+      std::memcpy(to + at, &wrapped, SizeOf(atomic.type));
+    } else {
+      Store(atomic.type, to + at,
+            atomic.op == VectorOp::kAdd   ? a + b
+            : atomic.op == VectorOp::kMax ? Larger(a, b)
+                                          : Smaller(a, b));
+    }
+  }
 }
 
 // Whether two of the blocks that ND to NZ writes meet. With a matrix stride of 0, the vendor lets matrices do
@@ -65,14 +81,20 @@ void Copy(const Call& call, const View& target, const View& source, const Bursts
   const uint64_t written = toChip ? WholeBlocks(left + bursts.bytes + right) : bursts.bytes;
   const uint64_t targetStride = written + bursts.targetGap;
   const uint64_t sourceStride = (fromChip ? WholeBlocks(bursts.bytes) : bursts.bytes) + bursts.sourceGap;
-  const Access accesses[] = {{source, kRead, bursts.bytes, bursts.count, sourceStride},
-                             {target, kWrite, written, bursts.count, targetStride}};
+  Access accesses[] = {{source, kRead, bursts.bytes, bursts.count, sourceStride},
+                       {target, kWrite, written, bursts.count, targetStride}};
+  const std::optional<Modes::Atomic>& atomic = CurrentModes().atomic;
+  accesses[1].atomic = atomic && !toChip;
+  if (accesses[1].atomic && atomic->type != target.type)
+    Refuse(call, "wrong mode: the atomic mode is for %s, and this copies %s", NameOf(atomic->type),
+           NameOf(target.type));
   Machine& machine = Machine::Running();
   if (!machine.Issue({call, pipe, accesses, bursts.count})) return;
 
   uint8_t *to = machine.Data(target), *from = machine.Data(source);
   for (uint32_t i = 0; i < bursts.count; ++i, to += targetStride, from += sourceStride) {
-    std::memmove(to + left, from, bursts.bytes);
+    accesses[1].atomic ? Combine(*atomic, to, from, bursts.bytes)
+                       : void(std::memmove(to + left, from, bursts.bytes));
     if (padding) Pad(to, bursts.bytes, written, *padding, size);
   }
 }

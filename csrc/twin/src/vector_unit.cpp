@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "elements.h"
 #include "lanes.h"
 
 namespace twin {
@@ -10,37 +11,18 @@ namespace {
 
 using enum DType;
 
-// Calls `body` with a value of the type that `type` names.
-template <typename Body>
-void WithType(DType type, Body body) {
-  switch (type) {
-    case kHalf:
-      return body(Half());
-    case kBFloat16:
-      return body(BFloat16());
-    case kFloat:
-      return body(float());
-    case kInt16:
-      return body(int16_t());
-    case kUint16:
-      return body(uint16_t());
-    case kInt32:
-      return body(int32_t());
-    case kUint32:
-      return body(uint32_t());
-    default:
-      __builtin_unreachable();
-  }
-}
-
 template <typename T>
 using LaneOf = std::conditional_t<std::is_integral_v<T>, int64_t, float>;
 
 void CheckType(const Call& call, VectorOp op, DType type) {
   using enum VectorOp;
-  if (op == kFill)
-    return RequireType(call, type, {kHalf, kBFloat16, kFloat, kInt16, kUint16, kInt32, kUint32});
-  if (op == kShiftRight) return RequireType(call, type, {kInt16, kUint16, kInt32, kUint32});
+  if (op == kFill || op == kCopy) return RequireWord(call, type);
+  const bool bitwise = op == kAnd || op == kOr || op == kNot;
+  if (bitwise && !OnA5()) return RequireType(call, type, {kInt16, kUint16});
+  if (bitwise || op == kShiftRight || op == kShiftLeft)
+    return RequireType(call, type, {kInt16, kUint16, kInt32, kUint32});
+  if (op == kRelu) return RequireType(call, type, {kHalf, kFloat, kInt32});
+  if (op == kAddRelu || op == kSubRelu) return RequireType(call, type, {kHalf, kFloat, kInt16});
   const bool basic = op == kAdd || op == kSub || op == kMul || op == kMax || op == kMin;
   if (!basic) return RequireType(call, type, {kHalf, kFloat});
   if (type == kBFloat16 && Machine::Running().launch.chip.bfloat16Arithmetic) return;
@@ -51,7 +33,7 @@ void CheckType(const Call& call, VectorOp op, DType type) {
 float Approximate(float x) { return BitCast<float>(BitCast<uint32_t>(x) & 0xFFFFC000); }
 
 // `y` holds the target's old value where the operation needs it.
-template <typename Lane>
+template <typename T, typename Lane>
 void Apply(VectorOp op, Lane* __restrict y, const Lane* __restrict a, const Lane* __restrict b,
            uint32_t count) {
   const auto each = [&](auto f) {
@@ -70,6 +52,12 @@ void Apply(VectorOp op, Lane* __restrict y, const Lane* __restrict a, const Lane
       return each([&](auto i) { return Smaller(a[i], b[i]); });
     case VectorOp::kFill:
       return each([&](auto i) { return b[i]; });
+    case VectorOp::kRelu:
+      return each([&](auto i) { return Larger<Lane>(a[i], 0); });
+    case VectorOp::kAddRelu:
+      return each([&](auto i) { return Larger<Lane>(static_cast<T>(a[i] + b[i]), 0); });
+    case VectorOp::kSubRelu:
+      return each([&](auto i) { return Larger<Lane>(static_cast<T>(a[i] - b[i]), 0); });
     default:
       break;
   }
@@ -81,6 +69,8 @@ void Apply(VectorOp op, Lane* __restrict y, const Lane* __restrict a, const Lane
         return each([&](auto i) { return a[i] * b[i] + y[i]; });
       case VectorOp::kFusedMulAdd:
         return each([&](auto i) { return a[i] * y[i] + b[i]; });
+      case VectorOp::kLeakyRelu:
+        return each([&](auto i) { return a[i] < 0 ? a[i] * b[i] : a[i]; });
       case VectorOp::kExp:
         return each([&](auto i) { return std::exp(a[i]); });
       case VectorOp::kLn:
@@ -96,62 +86,24 @@ void Apply(VectorOp op, Lane* __restrict y, const Lane* __restrict a, const Lane
       default:
         break;
     }
-  } else if (op == VectorOp::kShiftRight) {
-    each([&](auto i) { return a[i] >> b[i]; });
-  }
-}
-
-void RequireStrides(const Call& call, std::span<const Operand> operands, int64_t mostBlock,
-                    int64_t mostRepeat) {
-  for (const Operand& operand : operands) {
-    RequireRange(call, "a block stride", operand.blockStride, 0, mostBlock);
-    RequireRange(call, "a repeat stride", operand.repeatStride, 0, mostRepeat);
-  }
-}
-
-// Reused from call to call, since only one core runs at a time.
-std::vector<Access>& NoAccesses() {
-  static std::vector<Access> accesses;
-  accesses.clear();
-  return accesses;
-}
-
-void CheckCast(const Call& call, Rounding rounding, DType to, DType from) {
-  const bool onA5 = Machine::Running().launch.chip.architecture == kA5.architecture;
-  bool known;
-  if (to == kFloat && (from == kHalf || from == kBFloat16)) {
-    known = rounding == Rounding::kNone;
-  } else if ((from == kFloat && to == kBFloat16) || (from == kHalf && to == kInt8)) {
-    known = rounding == Rounding::kRint;
-  } else if (from == kFloat && (to == kFloat8E4M3 || to == kFloat8E5M2)) {
-    known = onA5 && rounding == Rounding::kRint;
-  } else if (from == kInt32 && to == kUint8) {
-    known = onA5 && rounding == Rounding::kNone;
-  } else if (rounding == Rounding::kOdd) {
-    known = from == kFloat && to == kHalf;
   } else {
-    known = (from == kFloat && to == kHalf) || (from == kInt32 && to == kFloat);
-    known =
-        known && (rounding == Rounding::kRint || (rounding == Rounding::kNone && !(onA5 && from == kInt32)));
+    // A shift to the left leaves the sign where it is.
+    constexpr int64_t kSign = std::is_signed_v<T> ? int64_t{1} << (8 * sizeof(T) - 1) : 0;
+    switch (op) {
+      case VectorOp::kShiftRight:
+        return each([&](auto i) { return a[i] >> b[i]; });
+      case VectorOp::kShiftLeft:
+        return each([&](auto i) { return (a[i] << b[i] & ~kSign) | (a[i] & kSign); });
+      case VectorOp::kAnd:
+        return each([&](auto i) { return a[i] & b[i]; });
+      case VectorOp::kOr:
+        return each([&](auto i) { return a[i] | b[i]; });
+      case VectorOp::kNot:
+        return each([&](auto i) { return ~a[i]; });
+      default:
+        return each([&](auto i) { return a[i]; });
+    }
   }
-  if (!known)
-    Refuse(call, "dtype: no cast from %s to %s in this rounding mode runs here", NameOf(from), NameOf(to));
-}
-
-// Of the two halves around `x`, the one whose last bit is set.
-float RoundToOddHalf(float x) {
-  Half nearest(x);
-  if (x == x && nearest != x && nearest.bits % 2 == 0)
-    nearest.bits += std::abs(nearest) < std::abs(x) ? 1 : -1;
-  return nearest;
-}
-
-// Integers saturate, and NaN becomes 0.
-uint8_t ToByte(DType type, float x) {
-  if (type == kFloat8E4M3) return Float8E4M3(x).bits;
-  if (type == kFloat8E5M2) return Float8E5M2(x).bits;
-  const float least = type == kInt8 ? -128 : 0;
-  return x == x ? static_cast<int32_t>(std::rint(std::clamp(x, least, least + 255))) : 0;
 }
 
 }  // namespace
@@ -159,7 +111,8 @@ uint8_t ToByte(DType type, float x) {
 void Elementwise(const Call& call, VectorOp op, const Extent& extent, const Operand& target, const Operand* a,
                  const Operand* b, double scalar) {
   CheckType(call, op, target.view.type);
-  if (op == VectorOp::kShiftRight) RequireRange(call, "scalarValue", scalar, 0, 8 * SizeOf(target.view.type));
+  if (op == VectorOp::kShiftRight || op == VectorOp::kShiftLeft)
+    RequireRange(call, "scalarValue", scalar, 0, 8 * SizeOf(target.view.type));
   const bool readsTarget = op == VectorOp::kMulAddDst || op == VectorOp::kFusedMulAdd;
   const Lanes lanes(call, extent, SizeOf(target.view.type));
   if (lanes.Empty()) return;
@@ -178,7 +131,8 @@ void Elementwise(const Call& call, VectorOp op, const Extent& extent, const Oper
     lanes.CheckOverlap(operands[0], placed, runsTotal);
     lanes.AddAccesses(accesses, placed, kRead);
   }
-  RequireStrides(call, {operands, count}, b ? UINT8_MAX : UINT16_MAX, UINT8_MAX);
+  RequireStrides(call, {operands, count}, b ? UINT8_MAX : UINT16_MAX,
+                 op == VectorOp::kCopy ? 4095 : UINT8_MAX);
   if (readsTarget) lanes.AddAccesses(accesses, operands[0], kRead);
   lanes.AddAccesses(accesses, operands[0], kWrite);
   Machine& machine = Machine::Running();
@@ -193,69 +147,72 @@ void Elementwise(const Call& call, VectorOp op, const Extent& extent, const Oper
       if (a) lanes.Gather<T>(first, data[1], operands[1], repeat);
       if (b) lanes.Gather<T>(second, data[2], operands[2], repeat);
       if (readsTarget) lanes.Gather<T>(y, data[0], operands[0], repeat);
-      Apply(op, y, first, second, lanes.Reach(repeat));
+      Apply<T>(op, y, first, second, lanes.Reach(repeat));
       lanes.Scatter<T>(data[0], y, operands[0], repeat);
     }
   });
 }
 
-void Convert(const Call& call, Rounding rounding, const Extent& extent, const Operand& target,
-             const Operand& source) {
-  CheckCast(call, rounding, target.view.type, source.view.type);
-  const Lanes lanes(call, extent, std::max(SizeOf(target.view.type), SizeOf(source.view.type)));
-  if (lanes.Empty()) return;
-  const Operand operands[] = {lanes.Place("dst", target), lanes.Place("src", source)};
-  RequireStrides(call, operands, UINT16_MAX, UINT8_MAX);
-  lanes.CheckOverlap(operands[0], operands[1], false);
+// In counter mode the mask is the length of each repeat, where for other calls it is that of all.
+void CopyRepeats(const Call& call, const Extent& extent, const Operand& target, const Operand& source) {
+  RequireWord(call, target.view.type);
+  Operand operands[] = {target, source};
+  for (Operand& operand : operands) operand.view.type = SizeOf(target.view.type) == 2 ? kUint16 : kUint32;
+  if (!CurrentModes().counter)
+    return Elementwise(call, VectorOp::kCopy, extent, operands[0], &operands[1], nullptr, 0);
+  const Lanes row(call, extent, SizeOf(target.view.type));
+  RequireRange(call, "repeatTime", extent.repeats, LeastExtent(), 255);
+  RequireStrides(call, operands, UINT16_MAX, 4095);
+  if (row.Empty() || extent.repeats == 0) return;
   std::vector<Access>& accesses = NoAccesses();
-  lanes.AddAccesses(accesses, operands[1], kRead);
-  lanes.AddAccesses(accesses, operands[0], kWrite);
-  Machine& machine = Machine::Running();
-  if (!machine.Issue({call, Pipe::kV, accesses, lanes.repeats, operands, lanes.Reach(0)})) return;
-
-  uint8_t *to = machine.Data(target.view), *from = machine.Data(source.view);
-  float values[kMaxLanes] = {};
-  for (uint64_t repeat = 0; repeat < lanes.repeats; ++repeat) {
-    WithType(source.view.type, [&]<typename T>(T) { lanes.Gather<T>(values, from, operands[1], repeat); });
-    if (rounding == Rounding::kOdd) std::transform(values, values + lanes.width, values, RoundToOddHalf);
-    if (SizeOf(target.view.type) == 1) {
-      uint8_t bytes[kMaxLanes];
-      for (uint32_t i = 0; i < lanes.width; ++i) bytes[i] = ToByte(target.view.type, values[i]);
-      lanes.Scatter<uint8_t>(to, bytes, operands[0], repeat);
-    } else {
-      WithType(target.view.type, [&]<typename T>(T) { lanes.Scatter<T>(to, values, operands[0], repeat); });
-    }
+  AddRows(accesses, row.Place("src", source), kRead, row.Count(), extent.repeats);
+  AddRows(accesses, row.Place("dst", target), kWrite, row.Count(), extent.repeats);
+  if (!Machine::Running().Issue({call, Pipe::kV, accesses, row.repeats * extent.repeats, operands})) return;
+  for (int64_t repeat = 0; repeat < extent.repeats; ++repeat) {
+    for (uint64_t i = 0; i < row.Count(); ++i)
+      std::memmove(ElementOf(target, repeat, i), ElementOf(source, repeat, i), SizeOf(target.view.type));
   }
 }
 
-uint64_t PackEvery(const Call& call, const View& target, const View& source, uint32_t count, uint32_t first,
-                   uint32_t period) {
-  CheckType(call, VectorOp::kFill, source.type);
-  RequireRange(call, "mask", count, 1, INT32_MAX);
-  const uint64_t size = SizeOf(source.type), kept = (count + period - 1 - first) / period;
-  const Lanes lanes(call, Extent::Count(count), size);
-  const Operand operands[] = {lanes.Place("dst", {target}), lanes.Place("src0", {source})};
-  const Access accesses[] = {{source, kRead, count * size}, {target, kWrite, kept * size}};
-  if (source.address != target.address && source.address < accesses[1].End() &&
-      target.address < accesses[0].End()) {
-    Refuse(call, "overlap: the target covers a part of the source");
-  }
+// On A3 the scalar unit writes one block. Then each block, and later each repeat, is made from the one before
+// it.
+void Enumerate(const Call& call, const View& target, double first, int64_t count) {
+  RequireType(call, target.type, {kHalf, kFloat, kInt16, kInt32});
+  RequireView(call, "dst", target, Space::kUb, kBlockBytes);
+  RequireRange(call, "count", count, LeastExtent(), INT32_MAX);
+  const int64_t size = SizeOf(target.type), block = kBlockBytes / size, width = kRepeatBytes / size;
+  const auto at = [&](int64_t i) {
+    return Operand{{target.space, target.type, target.address + i * size, target.begin, target.end}};
+  };
   Machine& machine = Machine::Running();
-  if (!machine.Issue({call, Pipe::kV, accesses, lanes.repeats, operands})) return kept;
-
-  uint8_t *to = machine.Data(target), *from = machine.Data(source);
-  for (uint64_t i = 0; i < kept; ++i) std::memmove(to + i * size, from + (first + i * period) * size, size);
-  return kept;
+  int64_t done = OnA5() ? count : std::min(count, block);
+  if (OnA5()) {
+    Elementwise(call, VectorOp::kFill, Extent::Count(count), at(0), nullptr, nullptr, 0);
+  } else {
+    for (int64_t i = 0; i < done; ++i) ScalarStore(call, at(i).view, &first);
+    machine.Order(call, Pipe::kS, Pipe::kV);
+  }
+  for (int64_t i = 0; machine.Computes() && i < done; ++i)
+    Store(target.type, machine.Data(at(i).view), first + i);
+  while (done < count) {
+    const int64_t step = done < width ? block : width;
+    const Operand before = at(done - step);
+    Elementwise(call, VectorOp::kAdd, Extent::Count(std::min(step, count - done)), at(done), &before, nullptr,
+                step);
+    done += step;
+    if (done <= count || step == block) machine.Order(call, Pipe::kV, Pipe::kV);
+  }
 }
 
 void Broadcast(const Call& call, const Operand& target, const View& source, uint32_t repeats) {
   constexpr uint32_t kBlocks = kRepeatBytes / kBlockBytes;
-  CheckType(call, VectorOp::kFill, source.type);
+  RequireWord(call, source.type);
   RequireView(call, "dst", target.view, Space::kUb, kBlockBytes);
   RequireView(call, "src", source, Space::kUb, kBlockBytes);
   RequireRange(call, "repeatTime", repeats, LeastExtent(), 255);
   RequireRange(call, "dstBlkStride", target.blockStride, 1, UINT16_MAX);
   RequireRange(call, "dstRepStride", target.repeatStride, 0, UINT16_MAX);
+  CurrentModes().mask = Modes().mask;
   if (repeats == 0) return;
   const uint32_t size = SizeOf(source.type);
   const Access accesses[] = {{source, kRead, uint64_t{repeats} * kBlocks * size},
@@ -274,46 +231,6 @@ void Broadcast(const Call& call, const Operand& target, const View& source, uint
       uint8_t* block =
           to + (i / kBlocks * target.repeatStride + i % kBlocks * target.blockStride) * kBlockBytes;
       std::fill_n(reinterpret_cast<T*>(block), kBlockBytes / sizeof(T), reinterpret_cast<const T*>(from)[i]);
-    }
-  });
-}
-
-void Reduce(const Call& call, VectorOp op, bool perBlock, const Extent& extent, const View& target,
-            int64_t targetStride, const Operand& source) {
-  RequireType(call, target.type, {kHalf, kFloat});
-  const uint32_t size = SizeOf(target.type);
-  const Lanes lanes(call, extent, size);
-  const uint32_t group = perBlock ? kBlockBytes / size : lanes.width;
-  const uint32_t resultBytes = lanes.width / group * size;
-  RequireView(call, "dst", target, Space::kUb, resultBytes);
-  RequireRange(call, "dstRepStride", targetStride, 0, UINT16_MAX);
-  if (lanes.Empty()) return;
-  const Operand operands[] = {{target, 0, 0}, lanes.Place("src", source)};
-  RequireStrides(call, operands, UINT16_MAX, UINT16_MAX);
-  // A5 also writes a result for each block that the mask leaves out.
-  const bool onA5 = Machine::Running().launch.chip.architecture == kA5.architecture;
-  const uint32_t sums = ((onA5 ? lanes.width : lanes.Reach(0)) + group - 1) / group;
-  lanes.CheckResults(target, sums * size, targetStride * resultBytes, operands[1]);
-  std::vector<Access>& accesses = NoAccesses();
-  lanes.AddAccesses(accesses, source, kRead);
-  accesses.emplace_back(target, kWrite, sums * size, lanes.repeats, targetStride * resultBytes);
-  Machine& machine = Machine::Running();
-  if (!machine.Issue({call, Pipe::kV, accesses, lanes.repeats, operands, lanes.Reach(0)})) return;
-
-  uint8_t *to = machine.Data(target), *from = machine.Data(source.view);
-  WithType(target.type, [&]<typename T>(T) {
-    for (uint64_t repeat = 0; repeat < lanes.repeats; ++repeat) {
-      float values[kMaxLanes];
-      std::fill_n(values, lanes.width, op == VectorOp::kAdd ? 0 : -INFINITY);
-      lanes.Gather<T>(values, from, source, repeat);
-      // The hardware adds neighbours in a tree, and rounds each level.
-      for (uint32_t count = lanes.width / 2; count >= lanes.width / group; count /= 2) {
-        for (uint32_t i = 0; i < count; ++i) {
-          const float a = values[2 * i], b = values[2 * i + 1];
-          values[i] = static_cast<T>(op == VectorOp::kAdd ? a + b : Larger(a, b));
-        }
-      }
-      std::copy_n(values, sums, reinterpret_cast<T*>(to + repeat * targetStride * resultBytes));
     }
   });
 }

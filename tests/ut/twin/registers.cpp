@@ -9,6 +9,9 @@ constexpr CastTrait kWiden{RegLayout::ZERO, SatMode::UNKNOWN, MaskMergeMode::ZER
 constexpr CastTrait kRound{RegLayout::UNKNOWN, SatMode::UNKNOWN, MaskMergeMode::ZEROING,
                            RoundMode::CAST_RINT};
 constexpr CastTrait kSaturate{RegLayout::ZERO, SatMode::SAT, MaskMergeMode::ZEROING, RoundMode::CAST_RINT};
+constexpr CastTrait kNarrow{RegLayout::ZERO, SatMode::NO_SAT, MaskMergeMode::ZEROING, RoundMode::CAST_RINT};
+constexpr CastTrait kToInteger{RegLayout::UNKNOWN, SatMode::SAT, MaskMergeMode::ZEROING,
+                               RoundMode::CAST_CEIL};
 
 // Each takes x's halves in a and b, and leaves those of the result there.
 __simd_vf__ inline void Step(__ubuf__ float* out, __ubuf__ float* x, int32_t step) {
@@ -65,6 +68,48 @@ __simd_vf__ inline void Step(__ubuf__ float* out, __ubuf__ float* x, int32_t ste
     case 13:
       Reg::Cast<fp8_e4m3fn_t, float, kSaturate>((RegTensor<fp8_e4m3fn_t>&)a, a, all);
       Reg::Cast<fp8_e5m2_t, float, kSaturate>((RegTensor<fp8_e5m2_t>&)b, b, all);
+      break;
+    case 14:
+      Reg::Sub(a, a, b, all);
+      Reg::Sqrt(b, b, all);
+      break;
+    case 15:
+      Reg::Min<float, MaskMergeMode::MERGING>(a, a, b, mask);
+      Reg::Duplicate(b, b, mask);
+      break;
+    case 16:
+      Reduce<ReduceType::SUM>(a, a, mask);
+      Reduce<ReduceType::MIN>(b, b, mask);
+      break;
+    case 17:
+      PairReduceElem(a, a, all);
+      Arange<float, IndexOrder::DECREASE_ORDER>(b, 2.0f);
+      break;
+    case 18:
+      Truncate<float, RoundMode::CAST_FLOOR>(a, a, all);
+      Reg::Cast<int32_t, float, kToInteger>((RegTensor<int32_t>&)b, b, all);
+      break;
+    case 19:
+      Reg::Compare<float, CMPMODE::GT>(mask, a, b, all);
+      Select(a, a, b, mask);
+      LoadAlign(mask, x);
+      Reg::Duplicate(b, 1.0f, mask);
+      break;
+    case 20:
+      all = CreateMask<half>();
+      Reg::Mul((RegTensor<half>&)a, (RegTensor<half>&)a, (RegTensor<half>&)b, all);
+      LoadAlign<half, LoadDist::DIST_BRC_B16>((RegTensor<half>&)b, (__ubuf__ half*)x + 5);
+      break;
+    case 21: {
+      __ubuf__ bfloat16_t* packed = (__ubuf__ bfloat16_t*)out;
+      for (int i = 0; i < 2; ++i) {
+        LoadAlign<float, PostLiteral::POST_MODE_UPDATE>(a, x, 64);
+        Reg::Cast<bfloat16_t, float, kNarrow>(narrow, a, all);
+        StoreAlign<bfloat16_t, PostLiteral::POST_MODE_UPDATE, StoreDist::DIST_PACK_B32>(packed, narrow, 64,
+                                                                                        all);
+      }
+      return StoreAlign(out + 64, b, all);
+    }
   }
   StoreAlign(out, a, all);
   StoreAlign(out + 64, b, all);

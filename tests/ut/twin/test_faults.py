@@ -1,5 +1,6 @@
 """Each check has a kernel that trips it, and that passes once it is mended. See faults/rig.h."""
 
+import contextlib
 import functools
 import re
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from vllm_ascend_k3 import twin
+from vllm_ascend_k3.bench import model
 
 FOLDER = Path(__file__).resolve().parent / "faults"
 FILES = ("order", "cores", "flags", "memory", "registers")
@@ -29,8 +31,8 @@ def planted():
 
 
 @functools.cache
-def kernels(file, soc, checks=True):
-    return twin.Kernels(FOLDER / f"{file}.cpp", soc=soc, checks=checks)
+def kernels(file, soc, checks=True, auto_sync=False):
+    return twin.Kernels(FOLDER / f"{file}.cpp", soc=soc, checks=checks, auto_sync=auto_sync)
 
 
 def run(kernels, name, mended=False, out=None, **options):
@@ -51,6 +53,35 @@ def test_a_fault_is_reported_and_its_mended_form_passes(file, name, soc, answer)
     run(kernels(file, soc), name, mended=True)
 
 
+# From the vendor's page on --cce-auto-sync: V with V, and S with the other pipes of a vector core.
+INSERTED = {
+    "no_vector_barrier", "in_place_after_a_read", "strided_writes_that_meet", "gather_what_is_being_written",
+    "function_after_a_basic_call_a5", "scalar_reads_a_vector_result", "vector_reads_a_scalar_store",
+    "scalar_reads_a_copy",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("file", "soc"), [("order", "a3"), ("order", "a5"), ("registers", "a5")])
+def test_automatic_synchronisation_mends_only_what_the_vendors_compiler_does(file, soc):
+    names = {case.values[1] for case in planted() if case.values[:3:2] == (file, soc)}
+    mended = set()
+    for name in names:
+        with contextlib.suppress(twin.TwinError):
+            run(kernels(file, soc, auto_sync=True), name)
+            mended.add(name)
+    assert mended == names & INSERTED
+
+
+@pytest.mark.parametrize("name", ["no_vector_barrier", "scalar_reads_a_vector_result"])
+def test_an_inserted_wait_costs_what_a_written_one_does_and_is_not_repeated(name):
+    def time(auto_sync, mended):
+        with model.modelled() as timing:
+            run(kernels("order", "a3", checks=False, auto_sync=auto_sync), name, mended)
+        return timing.time_us
+
+    assert time(False, False) < time(True, False) == time(True, True) == time(False, True)
+
+
 def test_every_faulty_kernel_has_its_answer():
     names = {name for file in FILES for name in kernels(file, "a3").names}
     assert names == {case.values[1] for case in planted()}
@@ -69,6 +100,7 @@ def test_every_faulty_kernel_has_its_answer():
         ("a3", "memory", "no_elements_a5"),
         ("a5", "memory", "bfloat16_arithmetic_a3"),
         ("a5", "memory", "past_l0c_a3"),
+        ("a5", "memory", "data_where_select_keeps_its_scalar_a3"),
         ("a5", "memory", "into_the_last_bytes_of_the_ub_a3"),
     ],
 )

@@ -12,7 +12,8 @@ from vllm_ascend_k3 import twin
 
 STEPS = [
     "masked product", "MulDstAdd", "Axpy", "Div", "ExpSub", "Select", "maxima", "Interleave", "DeInterleave",
-    "load alternating", "store alternating", "broadcasts", "widen", "saturate",
+    "load alternating", "store alternating", "broadcasts", "widen", "saturate", "Sub and Sqrt", "merge",
+    "sum and minimum", "pairs and Arange", "whole numbers", "masks", "halves", "packed",
 ]  # fmt: skip
 MASK = torch.arange(64) < 40
 
@@ -64,6 +65,39 @@ def test_maxima_pass_over_masked_lanes_and_not_over_nan(operands):
     a, b = (torch.where(MASK, x, -torch.inf) for x in operands)
     assert_same(of_blocks[:, :8], a.unflatten(1, (8, 8)).amax(-1))
     assert_same(of_all[:, 0], b.amax(-1))
+
+
+def test_differences_roots_and_whole_numbers(operands):
+    a, b = operands
+    assert_same(run("Sub and Sqrt", a, b), (a - b, b.double().sqrt().float()))
+    floors, ceilings = run("whole numbers", 9 * a, 9 * b)
+    assert_same((floors, ceilings.view(torch.int32)), ((9 * a).floor(), (9 * b).ceil().nan_to_num().int()))
+    sums, counted = run("pairs and Arange", a, b)
+    assert_same(sums, torch.cat([a[:, ::2] + a[:, 1::2], torch.zeros(16, 32)], 1))
+    assert_same(counted, torch.arange(65.0, 1, -1).expand(16, 64))
+
+
+def test_masks_that_merge_compare_or_come_from_the_ub(operands):
+    a, b = operands
+    assert_same(run("merge", a, b), (torch.where(MASK, a.minimum(b), a), torch.where(MASK, b[:, :1], 0)))
+    # A lane of 32 bits has every fourth bit.
+    loaded = (a[:, :8, None].view(torch.int32) >> torch.arange(0, 32, 4) & 1).flatten(1).float()
+    assert_same(run("masks", a, b), (torch.where(a > b, a, b), loaded))
+
+
+def test_a_sum_and_a_minimum_with_its_index(operands):
+    a, b = ((100 * x).round() for x in operands)
+    sums, minima = run("sum and minimum", a, b)
+    assert_same(sums[:, 0], a[:, :40].sum(1))
+    assert_same((minima[:, 0], minima[:, 1].view(torch.int32).long()), tuple(b[:, :40].min(1)))
+    assert not sums[:, 1:].any() and not minima[:, 2:].any()
+
+
+def test_lanes_of_16_bits(operands):
+    a, b = (x.half().repeat(1, 2) for x in operands)
+    got = run("halves", a.view(torch.float32), b.view(torch.float32))
+    assert_same([x.view(torch.half) for x in got], [a * b, a[:, 5:6].expand(16, 128)])
+    assert_same(run("packed", *operands)[0].view(torch.bfloat16), torch.cat(operands, 1).bfloat16())
 
 
 def test_layouts(operands):

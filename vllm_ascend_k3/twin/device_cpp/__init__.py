@@ -4,6 +4,7 @@ import importlib.metadata
 from collections.abc import Sequence
 from pathlib import Path
 
+from vllm_ascend_k3.twin import missing
 from vllm_ascend_k3.twin.compiler import CompileError, cached
 from vllm_ascend_k3.twin.installation import HEADERS
 
@@ -29,7 +30,7 @@ def check(source: str, flags: Sequence[str], architecture: int, *, wrapped: bool
         errors, files = errors_in(source, flags, architecture, wrapped)
         # No list of files would show that a missing header has appeared, so errors are not kept.
         if errors:
-            raise CompileError("\n".join(errors))
+            raise CompileError(missing.in_brief("\n".join(errors)))
         passed.touch()
         return files
 

@@ -93,6 +93,10 @@ class Source:
     def errors(self) -> list[str]:
         return [_describe(each) for each in self._unit.diagnostics if each.severity >= Diagnostic.Error]
 
+    def declarations(self) -> Iterator[Cursor]:
+        """Those at the outermost level."""
+        return self._unit.cursor.get_children()
+
     def functions(self) -> Iterator[Cursor]:
         """The definitions in the user's files, without the templates."""
         pending = list(self._unit.cursor.get_children())[::-1]

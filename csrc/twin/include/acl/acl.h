@@ -1,5 +1,6 @@
 #pragma once
 
+#include "acl/acl_rt.h"
 #include "aclnn/acl_meta.h"
 
 // This thread's errors since the last call, or null.

@@ -120,4 +120,11 @@ inline void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src,
              twin::BurstsOf(call, dataCopyParams, UINT32_MAX, 1, 32, 1));
 }
 
+template <typename T, TPosition pos = TPosition::VECIN>
+inline void SetPadValue(T paddingValue) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &paddingValue, sizeof(T));
+  twin::SetPadding(bits);
+}
+
 }  // namespace AscendC

@@ -1,7 +1,8 @@
 // A5's register API. An enumerator that is missing here is a mode that the twin does not run.
 #pragma once
 
-#include "ascendc/vector.h"
+#include "ascendc/reductions.h"
+#include "ascendc/selection.h"
 #include "twin/registers.h"
 
 namespace twin {
@@ -27,10 +28,6 @@ inline void asc_vf_call(Args&&... args) {
 
 namespace AscendC {
 
-// In the order of twin::Comparison.
-enum class CMPMODE : uint8_t { LT, GT, EQ, LE, GE, NE };
-enum class ReduceType { SUM, MAX };
-
 template <int8_t startBit, int8_t endBit>
 inline void SetCtrlSpr(int64_t value) {
   static_assert(startBit == 60 && endBit == 60, "the twin has only the bit that overrides a cast's SatMode");
@@ -48,11 +45,16 @@ namespace Reg {
 
 using ReduceType = AscendC::ReduceType;
 enum class RegLayout { UNKNOWN = -1, ZERO };
-enum class SatMode { UNKNOWN = -1, SAT = 1 };
-enum class MaskMergeMode { UNKNOWN, ZEROING = 2 };
+enum class SatMode { UNKNOWN = -1, NO_SAT, SAT };
+enum class MaskMergeMode { UNKNOWN, MERGING, ZEROING };
 enum class MaskPattern { ALL, VL1, VL2, VL3, VL4, VL8, VL16, VL32, VL64, VL128 };
-enum class LoadDist { DIST_NORM, DIST_BRC_B32, DIST_E2B_B32, DIST_UNPACK_B16, DIST_DINTLV_B32 };
-enum class StoreDist { DIST_NORM, DIST_FIRST_ELEMENT_B32, DIST_PACK4_B32, DIST_INTLV_B32 };
+enum class LoadDist { DIST_NORM, DIST_BRC_B32, DIST_E2B_B32, DIST_UNPACK_B16, DIST_BRC_B16, DIST_DINTLV_B32 };
+enum class StoreDist { DIST_NORM, DIST_FIRST_ELEMENT_B32, DIST_PACK4_B32, DIST_PACK_B32, DIST_INTLV_B32 };
+enum class MaskDist { DIST_NORM };
+enum class PostLiteral { POST_MODE_NORMAL, POST_MODE_UPDATE };
+enum class HighLowPart { LOWEST };
+enum class IndexOrder { INCREASE_ORDER, DECREASE_ORDER };
+enum class PairReduce { SUM };
 // In the order of twin::Accesses.
 enum class MemType { VEC_LOAD, VEC_STORE, VEC_ALL };
 
@@ -78,7 +80,7 @@ template <typename T, typename U, MaskMergeMode mode = MaskMergeMode::ZEROING>
 constexpr twin::DType TwinType() {
   static_assert(std::is_same_v<T, DefaultType> || std::is_same_v<T, typename U::ActualT>,
                 "T is not the register's type");
-  static_assert(mode == MaskMergeMode::ZEROING);
+  static_assert(mode == MaskMergeMode::ZEROING, "this call has only the mode ZEROING");
   return twin::TypeOf<typename U::ActualT>();
 }
 
@@ -108,7 +110,7 @@ template <typename T = DefaultType, LoadDist dist = LoadDist::DIST_NORM, typenam
 inline void LoadAlign(U& dstReg, __ubuf__ T* srcAddr) {
   static_assert(dist != LoadDist::DIST_DINTLV_B32, "this mode loads two registers");
   constexpr twin::Layout kLayouts[] = {twin::Layout::kDense, twin::Layout::kOne, twin::Layout::kOnePerBlock,
-                                       twin::Layout::kLowHalves};
+                                       twin::Layout::kLowHalves, twin::Layout::kOneHalf};
   twin::LoadRegister("LoadAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), (T*)srcAddr, dstReg,
                      nullptr);
 }
@@ -123,7 +125,8 @@ inline void LoadAlign(U& dstReg0, U& dstReg1, __ubuf__ T* srcAddr) {
 template <typename T = DefaultType, StoreDist dist = StoreDist::DIST_NORM, typename U>
 inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg, MaskReg& mask) {
   static_assert(dist != StoreDist::DIST_INTLV_B32, "this mode stores two registers");
-  constexpr twin::Layout kLayouts[] = {twin::Layout::kDense, twin::Layout::kOne, twin::Layout::kLowBytes};
+  constexpr twin::Layout kLayouts[] = {twin::Layout::kDense, twin::Layout::kOne, twin::Layout::kLowBytes,
+                                       twin::Layout::kLowHalves};
   twin::StoreRegister("StoreAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), (T*)dstAddr, srcReg,
                       nullptr, mask);
 }
@@ -134,6 +137,58 @@ inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg0, U& srcReg1, MaskReg& mas
   twin::StoreRegister("StoreAlign", twin::Layout::kAlternating, TwinType<T, U>(), (T*)dstAddr, srcReg0,
                       &srcReg1, mask);
 }
+
+template <typename T, MaskDist dist = MaskDist::DIST_NORM>
+inline void LoadAlign(MaskReg& mask, __ubuf__ T* srcAddr) {
+  twin::LoadMask("LoadAlign", (T*)srcAddr, mask);
+}
+
+// These move the pointer on after the access.
+template <PostLiteral postMode, typename T>
+inline __ubuf__ T* TwinAdvance(__ubuf__ T*& address, int32_t stride) {
+  static_assert(postMode == PostLiteral::POST_MODE_UPDATE, "this form has only the mode POST_MODE_UPDATE");
+  return (address += stride) - stride;
+}
+
+template <typename T = DefaultType, PostLiteral postMode, LoadDist dist = LoadDist::DIST_NORM, typename U>
+inline void LoadAlign(RegTensor<U>& dstReg, __ubuf__ T*& srcAddr, int32_t postUpdateStride) {
+  LoadAlign<T, dist>(dstReg, TwinAdvance<postMode>(srcAddr, postUpdateStride));
+}
+
+template <typename T = DefaultType, PostLiteral postMode, LoadDist dist, typename U>
+inline void LoadAlign(U& dstReg0, U& dstReg1, __ubuf__ T*& srcAddr, int32_t postUpdateStride) {
+  LoadAlign<T, dist>(dstReg0, dstReg1, TwinAdvance<postMode>(srcAddr, postUpdateStride));
+}
+
+template <typename T, PostLiteral postMode, MaskDist dist = MaskDist::DIST_NORM>
+inline void LoadAlign(MaskReg& mask, __ubuf__ T*& srcAddr, int32_t offset) {
+  LoadAlign<T, dist>(mask, TwinAdvance<postMode>(srcAddr, offset));
+}
+
+template <typename T = DefaultType, PostLiteral postMode, StoreDist dist = StoreDist::DIST_NORM, typename U>
+inline void StoreAlign(__ubuf__ T*& dstAddr, U& srcReg, int32_t postUpdateStride, MaskReg& mask) {
+  StoreAlign<T, dist>(TwinAdvance<postMode>(dstAddr, postUpdateStride), srcReg, mask);
+}
+
+// In the mode MERGING, lanes outside the mask keep their values. That takes a second instruction.
+template <MaskMergeMode mode, typename U, typename Compute>
+inline void TwinMerge(const char* name, U& dstReg, MaskReg& mask, Compute compute) {
+  if constexpr (mode == MaskMergeMode::MERGING) {
+    U result;
+    compute(result);
+    twin::Select(name, twin::TypeOf<typename U::ActualT>(), dstReg, result, dstReg, mask);
+  } else {
+    compute(dstReg);
+  }
+}
+
+#define TWIN_MERGING(Name, op)                                                                              \
+  template <typename T = DefaultType, MaskMergeMode mode = MaskMergeMode::ZEROING, typename U>              \
+  inline void Name(U& dstReg, U& srcReg0, U& srcReg1, MaskReg& mask) {                                      \
+    TwinMerge<mode>(#Name, dstReg, mask, [&](U& result) {                                                   \
+      twin::Elementwise(#Name, twin::VectorOp::op, TwinType<T, U>(), result, &srcReg0, &srcReg1, 0, &mask); \
+    });                                                                                                     \
+  }
 
 #define TWIN_UNARY(Name, op)                                                                          \
   template <typename T = DefaultType, MaskMergeMode mode = MaskMergeMode::ZEROING, typename U>        \
@@ -158,10 +213,16 @@ inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg0, U& srcReg1, MaskReg& mas
 
 TWIN_UNARY(Abs, kAbs)
 TWIN_UNARY(Exp, kExp)
-TWIN_BINARY(Add, kAdd)
+TWIN_UNARY(Ln, kLn)
+TWIN_UNARY(Sqrt, kSqrt)
+TWIN_UNARY(Relu, kRelu)
+TWIN_MERGING(Add, kAdd)
+TWIN_MERGING(Max, kMax)
+TWIN_MERGING(Min, kMin)
+TWIN_BINARY(Sub, kSub)
 TWIN_BINARY(Mul, kMul)
 TWIN_BINARY(Div, kDiv)
-TWIN_BINARY(Max, kMax)
+TWIN_BINARY(MulAddDst, kMulAddDst)
 TWIN_BINARY(MulDstAdd, kFusedMulAdd)
 TWIN_WITH_SCALAR(Adds, kAdd)
 TWIN_WITH_SCALAR(Muls, kMul)
@@ -170,6 +231,7 @@ TWIN_WITH_SCALAR(Mins, kMin)
 TWIN_WITH_SCALAR(Axpy, kMulAddDst)
 TWIN_WITH_SCALAR(ShiftRights, kShiftRight)
 
+#undef TWIN_MERGING
 #undef TWIN_UNARY
 #undef TWIN_BINARY
 #undef TWIN_WITH_SCALAR
@@ -187,10 +249,49 @@ inline void Duplicate(S& dstReg, U scalarValue) {
                     scalarValue, nullptr);
 }
 
+template <typename T = DefaultType, MaskMergeMode mode = MaskMergeMode::ZEROING, typename U, typename S>
+  requires(!std::is_same_v<U, S>)
+inline void Duplicate(S& dstReg, U scalarValue, MaskReg& mask) {
+  TwinMerge<mode>("Duplicate", dstReg, mask, [&](S& result) {
+    twin::Elementwise("Duplicate", twin::VectorOp::kFill, TwinType<T, S>(), result, nullptr, nullptr,
+                      scalarValue, &mask);
+  });
+}
+
+// Repeats the first lane of `srcReg`.
+template <typename T = DefaultType, HighLowPart pos = HighLowPart::LOWEST,
+          MaskMergeMode mode = MaskMergeMode::ZEROING, typename S>
+inline void Duplicate(S& dstReg, S& srcReg, MaskReg& mask) {
+  TwinMerge<mode>("Duplicate", dstReg, mask, [&](S& result) {
+    twin::Elementwise("Duplicate", twin::VectorOp::kFill, TwinType<T, S>(), result, &srcReg, nullptr, 0,
+                      &mask);
+  });
+}
+
+template <typename T = DefaultType, IndexOrder order = IndexOrder::INCREASE_ORDER, typename U, typename S>
+inline void Arange(S& dstReg, U scalarValue) {
+  twin::Enumerate("Arange", TwinType<T, S>(), dstReg, scalarValue, order == IndexOrder::DECREASE_ORDER);
+}
+
+template <typename T = DefaultType, RoundMode roundMode = RoundMode::CAST_NONE,
+          MaskMergeMode mode = MaskMergeMode::ZEROING, typename S>
+inline void Truncate(S& dstReg, S& srcReg, MaskReg& mask) {
+  static_assert(roundMode >= RoundMode::CAST_RINT && roundMode <= RoundMode::CAST_TRUNC,
+                "Truncate has no such mode");
+  twin::Truncate("Truncate", static_cast<twin::Rounding>(roundMode), TwinType<T, S, mode>(), dstReg, srcReg,
+                 mask);
+}
+
+template <typename T = DefaultType, CMPMODE mode = CMPMODE::EQ, typename U>
+inline void Compare(MaskReg& dst, U& srcReg0, U& srcReg1, MaskReg& mask) {
+  twin::Compare("Compare", static_cast<twin::Comparison>(mode), TwinType<T, U>(), dst, srcReg0, &srcReg1, 0,
+                mask);
+}
+
 template <typename T = DefaultType, CMPMODE mode = CMPMODE::EQ, typename U, typename S>
 inline void Compares(MaskReg& dst, U& srcReg, S scalarValue, MaskReg& mask) {
-  twin::Compare("Compares", static_cast<twin::Comparison>(mode), TwinType<T, U>(), dst, srcReg, scalarValue,
-                mask);
+  twin::Compare("Compares", static_cast<twin::Comparison>(mode), TwinType<T, U>(), dst, srcReg, nullptr,
+                scalarValue, mask);
 }
 
 template <typename T = DefaultType, typename U>
@@ -211,16 +312,22 @@ inline void Cast(S& dstReg, V& srcReg, MaskReg& mask) {
 template <ReduceType type = ReduceType::SUM, typename T = DefaultType, typename U = DefaultType,
           MaskMergeMode mode = MaskMergeMode::ZEROING, typename S, typename V>
 inline void Reduce(S& dstReg, V srcReg, MaskReg mask) {
-  static_assert(type == ReduceType::MAX && TwinType<T, S, mode>() == TwinType<U, V>(),
-                "the twin has only the maximum");
-  twin::ReduceMax("Reduce", false, TwinType<U, V>(), dstReg, srcReg, mask);
+  static_assert(TwinType<T, S, mode>() == TwinType<U, V>(), "the twin has no sum into a wider type");
+  twin::Reduce("Reduce", twin::OpOf(type), twin::Group::kRepeat, TwinType<U, V>(), dstReg, srcReg, mask);
 }
 
 template <ReduceType type = ReduceType::SUM, typename T = DefaultType,
           MaskMergeMode mode = MaskMergeMode::ZEROING, typename U>
 inline void ReduceDataBlock(U& dstReg, U srcReg, MaskReg mask) {
-  static_assert(type == ReduceType::MAX, "the twin has only the maximum");
-  twin::ReduceMax("ReduceDataBlock", true, TwinType<T, U, mode>(), dstReg, srcReg, mask);
+  twin::Reduce("ReduceDataBlock", twin::OpOf(type), twin::Group::kBlock, TwinType<T, U, mode>(), dstReg,
+               srcReg, mask);
+}
+
+template <PairReduce type = PairReduce::SUM, typename T = DefaultType,
+          MaskMergeMode mode = MaskMergeMode::ZEROING, typename U>
+inline void PairReduceElem(U& dstReg, U srcReg, MaskReg mask) {
+  twin::Reduce("PairReduceElem", twin::VectorOp::kAdd, twin::Group::kPair, TwinType<T, U, mode>(), dstReg,
+               srcReg, mask);
 }
 
 template <typename T = DefaultType, typename U>
@@ -234,4 +341,7 @@ inline void DeInterleave(U& dstReg0, U& dstReg1, U& srcReg0, U& srcReg1) {
 }
 
 }  // namespace Reg
+
+namespace MicroAPI = Reg;
+
 }  // namespace AscendC

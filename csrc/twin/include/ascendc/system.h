@@ -41,6 +41,14 @@ inline Tiling ReadTiling(const __gm__ uint8_t* address) {
   return tiling;
 }
 
+// A variable that the device's compiler has built in. A kernel's own of that name hides it.
+template <int64_t (*Read)()>
+struct BuiltIn {
+  operator int64_t() const { return Read(); }
+};
+
+inline int64_t Block() { return BlockIndex() / SubBlockCount(); }
+
 }  // namespace twin
 
 #define TWIN_DECLARE(kind, key, type)                                                                  \
@@ -59,18 +67,37 @@ inline Tiling ReadTiling(const __gm__ uint8_t* address) {
 #define GET_TILING_DATA_WITH_STRUCT(Tiling, name, address) Tiling name = twin::ReadTiling<Tiling>(address)
 #define GET_TILING_DATA(name, address) GET_TILING_DATA_WITH_STRUCT(TwinDefaultTiling, name, address)
 
-// The build appends this to a kernel's source.
+// Unlike GetBlockIdx, it is the same for all the cores of a mixed kernel's block.
+inline constexpr twin::BuiltIn<twin::Block> block_idx;
+inline constexpr twin::BuiltIn<twin::BlockCount> block_num;
+
+// The build adds these to a kernel's source, the first where the kernel has a qualifier such as __cube__.
+#define TWIN_KERNEL_TYPE(function, type)    \
+  static const bool kTwinTyped_##function = \
+      (twin::Declarations().push_back({twin::Declaration::kDefaultType, #function, 0, type}), true)
 #define TWIN_KERNEL(function)                    \
   static const bool kTwinRegistered_##function = \
       twin::RegisterKernel<function>(#function, __NPU_ARCH__, twin::Declarations(), function)
 
 namespace AscendC {
 
+// Kernels may name it in a branch that they do not take.
+struct int4b_t {
+  uint8_t bits;
+};
+
 inline int64_t GetBlockIdx() { return twin::BlockIndex(); }
 inline int64_t GetBlockNum() { return twin::BlockCount(); }
 inline int64_t GetSubBlockIdx() { return twin::SubBlockIndex(); }
 inline int64_t GetSubBlockNum() { return twin::SubBlockCount(); }
+inline int64_t GetTaskRatio() { return twin::SubBlockCount(); }
+constexpr int16_t GetDataBlockSizeInBytes() { return 32; }
 inline GM_ADDR GetUserWorkspace(GM_ADDR) { return (GM_ADDR)twin::UserWorkspace(); }
 inline void InitSocState() { twin::InitialiseCore(); }
+
+#if __NPU_ARCH__ == 3510
+constexpr uint32_t GetVecLen() { return 256; }
+constexpr uint32_t GetUBSizeInBytes() { return 248 * 1024; }
+#endif
 
 }  // namespace AscendC

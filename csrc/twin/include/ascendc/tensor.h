@@ -22,6 +22,9 @@ enum class TPosition : uint8_t {
   LCM = VECCALC
 };
 
+enum class CacheMode : uint8_t { CACHE_MODE_DISABLE = 0, CACHE_MODE_NORMAL = 1, CACHE_MODE_PERSISTENT = 4 };
+enum CacheRwMode { READ = 1, WRITE = 2, RW = 3 };
+
 }  // namespace AscendC
 
 namespace twin {
@@ -76,6 +79,8 @@ class LocalTensor : public twin::Tensor<T> {
 
   LocalTensor operator[](const uint32_t offset) const { return LocalTensor(this->Shifted(offset)); }
   uint32_t GetSize() const { return (this->view_.end - this->view_.address) / sizeof(T); }
+  // Accesses are held to the new size.
+  void SetSize(const uint32_t size) { this->view_.end = this->view_.address + uint64_t{size} * sizeof(T); }
 
   // Of what a kernel does through this pointer, the checks see only a vector function's loads and stores.
   uint64_t GetPhyAddr(const uint32_t offset = 0) const {
@@ -99,6 +104,13 @@ class GlobalTensor : public twin::Tensor<T> {
   // The device ignores the size. Accesses are held to the tensor that the address lies in.
   void SetGlobalBuffer(__gm__ T* buffer, uint64_t /*bufferSize*/ = 0) {
     this->view_ = twin::GlobalView((T*)buffer, twin::TypeOf<T>());
+  }
+
+  // A hint changes no value, and the cost model takes none.
+  template <CacheRwMode rwMode = CacheRwMode::RW>
+  void SetL2CacheHint(CacheMode mode) {
+    if (mode == CacheMode::CACHE_MODE_PERSISTENT)
+      twin::Refuse("SetL2CacheHint", "no chip has CACHE_MODE_PERSISTENT yet");
   }
 
   GlobalTensor operator[](const uint64_t offset) const {

@@ -1,7 +1,8 @@
 // Most calls have two forms: over the first `count` elements, or in repeats with a mask and strides.
-// `Mask` is a number of lanes, or an array of two words of bits.
+// `Mask` is a number of lanes, or an array of two words of bits. Without `isSetMask`, that of masks.h counts.
 #pragma once
 
+#include "ascendc/system.h"
 #include "ascendc/tensor.h"
 
 namespace AscendC {
@@ -17,8 +18,6 @@ enum class RoundMode : uint8_t {
   CAST_ODD,
   UNKNOWN = 0xFF
 };
-
-enum class ReduceOrder { ORDER_VALUE_INDEX, ORDER_INDEX_VALUE, ORDER_ONLY_VALUE, ORDER_ONLY_INDEX };
 
 struct BinaryRepeatParams {
   BinaryRepeatParams() = default;
@@ -44,17 +43,13 @@ struct UnaryRepeatParams {
   uint32_t dstRepStride = 8, srcRepStride = 8;
 };
 
-struct GatherMaskParams {
-  GatherMaskParams() = default;
-  GatherMaskParams(uint32_t src0Blk, uint32_t repeats, uint32_t src0Rep, uint32_t src1Rep)
-      : src0BlockStride(src0Blk),
-        repeatTimes(repeats),
-        src0RepeatStride(src0Rep),
-        src1RepeatStride(src1Rep) {}
+struct CopyRepeatParams {
+  CopyRepeatParams() = default;
+  CopyRepeatParams(uint32_t dstBlk, uint32_t srcBlk, uint32_t dstRep, uint32_t srcRep)
+      : dstStride(dstBlk), srcStride(srcBlk), dstRepeatSize(dstRep), srcRepeatSize(srcRep) {}
 
-  uint32_t src0BlockStride = 1;
-  uint32_t repeatTimes = 0, src0RepeatStride = 8;
-  uint32_t src1RepeatStride = 8;
+  uint32_t dstStride = 1, srcStride = 1;
+  uint32_t dstRepeatSize = 8, srcRepeatSize = 8;
 };
 
 struct BrcbRepeatParams {
@@ -86,32 +81,32 @@ inline void Unary(const Call& call, VectorOp op, const Extent& extent, const Vie
 
 }  // namespace twin
 
-#define TWIN_BINARY(Name, op)                                                                            \
-  template <typename T>                                                                                  \
-  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,    \
-                   const int32_t& count) {                                                               \
-    twin::Binary(#Name, twin::VectorOp::op, twin::Extent::Count(count), dst.TwinView(), src0.TwinView(), \
-                 src1.TwinView(), {});                                                                   \
-  }                                                                                                      \
-  template <typename T, typename Mask>                                                                   \
-  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,    \
-                   Mask mask, int64_t repeatTime, const BinaryRepeatParams& repeatParams) {              \
-    twin::Binary(#Name, twin::VectorOp::op, twin::Extent::Mask(mask, repeatTime), dst.TwinView(),        \
-                 src0.TwinView(), src1.TwinView(), repeatParams);                                        \
+#define TWIN_BINARY(Name, op)                                                                                \
+  template <typename T>                                                                                      \
+  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,        \
+                   const int32_t& count) {                                                                   \
+    twin::Binary(#Name, twin::VectorOp::op, twin::Extent::Count(count), dst.TwinView(), src0.TwinView(),     \
+                 src1.TwinView(), {});                                                                       \
+  }                                                                                                          \
+  template <typename T, bool isSetMask = true, typename Mask>                                                \
+  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,        \
+                   Mask mask, int64_t repeatTime, const BinaryRepeatParams& repeatParams) {                  \
+    twin::Binary(#Name, twin::VectorOp::op, twin::Extent::Mask(mask, repeatTime, isSetMask), dst.TwinView(), \
+                 src0.TwinView(), src1.TwinView(), repeatParams);                                            \
   }
 
-#define TWIN_WITH_SCALAR(Name, op)                                                                         \
-  template <typename T>                                                                                    \
-  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue,             \
-                   const int32_t& count) {                                                                 \
-    twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Count(count), dst.TwinView(), src.TwinView(), {}, \
-                scalarValue);                                                                              \
-  }                                                                                                        \
-  template <typename T, typename Mask>                                                                     \
-  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue, Mask mask,  \
-                   int64_t repeatTime, const UnaryRepeatParams& repeatParams) {                            \
-    twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Mask(mask, repeatTime), dst.TwinView(),           \
-                src.TwinView(), repeatParams, scalarValue);                                                \
+#define TWIN_WITH_SCALAR(Name, op)                                                                          \
+  template <typename T, bool isSetMask = true>                                                              \
+  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue,              \
+                   const int32_t& count) {                                                                  \
+    twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Count(count, isSetMask || __NPU_ARCH__ == 3510),   \
+                dst.TwinView(), src.TwinView(), {}, scalarValue);                                           \
+  }                                                                                                         \
+  template <typename T, bool isSetMask = true, typename Mask>                                               \
+  inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue, Mask mask,   \
+                   int64_t repeatTime, const UnaryRepeatParams& repeatParams) {                             \
+    twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Mask(mask, repeatTime, isSetMask), dst.TwinView(), \
+                src.TwinView(), repeatParams, scalarValue);                                                 \
   }
 
 #define TWIN_UNARY(Name, op)                                                                                \
@@ -119,10 +114,10 @@ inline void Unary(const Call& call, VectorOp op, const Extent& extent, const Vie
   inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t& count) {            \
     twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Count(count), dst.TwinView(), src.TwinView(), {}); \
   }                                                                                                         \
-  template <typename T, typename Mask>                                                                      \
+  template <typename T, bool isSetMask = true, typename Mask>                                               \
   inline void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, Mask mask, int64_t repeatTime,     \
                    const UnaryRepeatParams& repeatParams) {                                                 \
-    twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Mask(mask, repeatTime), dst.TwinView(),            \
+    twin::Unary(#Name, twin::VectorOp::op, twin::Extent::Mask(mask, repeatTime, isSetMask), dst.TwinView(), \
                 src.TwinView(), repeatParams);                                                              \
   }
 
@@ -134,9 +129,13 @@ TWIN_BINARY(Mul, kMul)
 TWIN_BINARY(Div, kDiv)
 TWIN_BINARY(Max, kMax)
 TWIN_BINARY(Min, kMin)
-TWIN_BINARY(MulAddDst, kMulAddDst)
+TWIN_BINARY(AddRelu, kAddRelu)
+TWIN_BINARY(SubRelu, kSubRelu)
+TWIN_BINARY(And, kAnd)
+TWIN_BINARY(Or, kOr)
 TWIN_BINARY(FusedMulAdd, kFusedMulAdd)
-TWIN_WITH_SCALAR(Axpy, kMulAddDst)
+TWIN_WITH_SCALAR(LeakyRelu, kLeakyRelu)
+TWIN_WITH_SCALAR(ShiftLeft, kShiftLeft)
 TWIN_WITH_SCALAR(ShiftRight, kShiftRight)
 TWIN_WITH_SCALAR(Adds, kAdd)
 TWIN_WITH_SCALAR(Muls, kMul)
@@ -148,6 +147,37 @@ TWIN_UNARY(Abs, kAbs)
 TWIN_UNARY(Sqrt, kSqrt)
 TWIN_UNARY(Rsqrt, kRsqrt)
 TWIN_UNARY(Reciprocal, kReciprocal)
+TWIN_UNARY(Relu, kRelu)
+TWIN_UNARY(Not, kNot)
+
+// These two may add products of halves to floats on a device. The twin takes one type.
+template <typename T, typename U = T>
+inline void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
+                      const int32_t& count) {
+  twin::Binary("MulAddDst", twin::VectorOp::kMulAddDst, twin::Extent::Count(count), dst.TwinView(),
+               src0.TwinView(), src1.TwinView(), {});
+}
+
+template <typename T, typename U = T, bool isSetMask = true, typename Mask>
+inline void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
+                      Mask mask, int64_t repeatTime, const BinaryRepeatParams& repeatParams) {
+  twin::Binary("MulAddDst", twin::VectorOp::kMulAddDst, twin::Extent::Mask(mask, repeatTime, isSetMask),
+               dst.TwinView(), src0.TwinView(), src1.TwinView(), repeatParams);
+}
+
+template <typename T, typename U = T>
+inline void Axpy(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue,
+                 const int32_t& count) {
+  twin::Unary("Axpy", twin::VectorOp::kMulAddDst, twin::Extent::Count(count), dst.TwinView(), src.TwinView(),
+              {}, scalarValue);
+}
+
+template <typename T, typename U = T, bool isSetMask = true, typename Mask>
+inline void Axpy(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue, Mask mask,
+                 int64_t repeatTime, const UnaryRepeatParams& repeatParams) {
+  twin::Unary("Axpy", twin::VectorOp::kMulAddDst, twin::Extent::Mask(mask, repeatTime, isSetMask),
+              dst.TwinView(), src.TwinView(), repeatParams, scalarValue);
+}
 
 template <typename T>
 inline void Duplicate(const LocalTensor<T>& dst, const T& scalarValue, const int32_t& count) {
@@ -155,10 +185,10 @@ inline void Duplicate(const LocalTensor<T>& dst, const T& scalarValue, const int
                     nullptr, scalarValue);
 }
 
-template <typename T, typename Mask>
+template <typename T, bool isSetMask = true, typename Mask>
 inline void Duplicate(const LocalTensor<T>& dst, const T& scalarValue, Mask mask, int64_t repeatTime,
                       const uint32_t dstBlockStride, const uint32_t dstRepeatStride) {
-  twin::Elementwise("Duplicate", twin::VectorOp::kFill, twin::Extent::Mask(mask, repeatTime),
+  twin::Elementwise("Duplicate", twin::VectorOp::kFill, twin::Extent::Mask(mask, repeatTime, isSetMask),
                     {dst.TwinView(), dstBlockStride, dstRepeatStride}, nullptr, nullptr, scalarValue);
 }
 
@@ -169,25 +199,28 @@ inline void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const Rou
                 {src.TwinView()});
 }
 
-template <typename T, typename U, typename Mask>
+template <typename T, typename U, bool isSetMask = true, typename Mask>
 inline void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode, Mask mask,
                  int64_t repeatTime, const UnaryRepeatParams& repeatParams) {
-  twin::Convert("Cast", static_cast<twin::Rounding>(roundMode), twin::Extent::Mask(mask, repeatTime),
+  twin::Convert("Cast", static_cast<twin::Rounding>(roundMode),
+                twin::Extent::Mask(mask, repeatTime, isSetMask),
                 {dst.TwinView(), repeatParams.dstBlkStride, repeatParams.dstRepStride},
                 {src.TwinView(), repeatParams.srcBlkStride, repeatParams.srcRepStride});
 }
 
-// Patterns 1 and 2 take one of each two elements, 3 to 6 one of each four, and 7 all.
+inline void SetDeqScale(half scale) { twin::SetCastScale("SetDeqScale", scale); }
+
+template <typename T, bool isSetMask = true, typename Mask>
+inline void Copy(const LocalTensor<T>& dst, const LocalTensor<T>& src, Mask mask, int64_t repeatTime,
+                 const CopyRepeatParams& p) {
+  twin::CopyRepeats("Copy", twin::Extent::Mask(mask, repeatTime, isSetMask),
+                    {dst.TwinView(), p.dstStride, p.dstRepeatSize},
+                    {src.TwinView(), p.srcStride, p.srcRepeatSize});
+}
+
 template <typename T>
-inline void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const uint8_t src1Pattern,
-                       const bool reduceMode, const uint32_t mask, const GatherMaskParams& p,
-                       uint64_t& rsvdCnt) {
-  const twin::Call call("GatherMask");
-  twin::RequireRange(call, "src1Pattern", src1Pattern, 1, 7);
-  if (!reduceMode || p.repeatTimes != 1 || p.src0BlockStride != 1)
-    twin::Refuse(call, "the twin runs only one dense repeat in counter mode");
-  const uint32_t period = src1Pattern <= 2 ? 2 : src1Pattern <= 6 ? 4 : 1;
-  rsvdCnt = twin::PackEvery(call, dst.TwinView(), src0.TwinView(), mask, (src1Pattern + 1) % period, period);
+inline void CreateVecIndex(LocalTensor<T> dst, const T& firstValue, uint32_t count) {
+  twin::Enumerate("CreateVecIndex", dst.TwinView(), firstValue, count);
 }
 
 template <typename T>
@@ -195,41 +228,6 @@ inline void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint32_t 
                  const BrcbRepeatParams& repeatParams) {
   twin::Broadcast("Brcb", {dst.TwinView(), repeatParams.dstBlkStride, repeatParams.dstRepStride},
                   src.TwinView(), repeatTime);
-}
-
-// These two take their mask and their repeats in opposite orders.
-template <typename T, typename Mask>
-inline void BlockReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t repeatTime,
-                           Mask mask, const int32_t dstRepStride, const uint32_t srcBlkStride,
-                           const uint32_t srcRepStride) {
-  twin::Reduce("BlockReduceSum", twin::VectorOp::kAdd, true, twin::Extent::Mask(mask, repeatTime),
-               dst.TwinView(), dstRepStride, {src.TwinView(), srcBlkStride, srcRepStride});
-}
-
-template <typename T, typename Mask>
-inline void WholeReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, Mask mask,
-                           const int32_t repeatTime, const int32_t dstRepStride, const uint32_t srcBlkStride,
-                           const uint32_t srcRepStride) {
-  twin::Reduce("WholeReduceSum", twin::VectorOp::kAdd, false, twin::Extent::Mask(mask, repeatTime),
-               dst.TwinView(), dstRepStride, {src.TwinView(), srcBlkStride, srcRepStride});
-}
-
-template <typename T, typename Mask>
-inline void BlockReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t repeatTime,
-                           Mask mask, const int32_t dstRepStride, const uint32_t srcBlkStride,
-                           const uint32_t srcRepStride) {
-  twin::Reduce("BlockReduceMax", twin::VectorOp::kMax, true, twin::Extent::Mask(mask, repeatTime),
-               dst.TwinView(), dstRepStride, {src.TwinView(), srcBlkStride, srcRepStride});
-}
-
-template <typename T, typename Mask>
-inline void WholeReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, Mask mask,
-                           const int32_t repeatTime, const int32_t dstRepStride, const uint32_t srcBlkStride,
-                           const uint32_t srcRepStride, ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX) {
-  const twin::Call call("WholeReduceMax");
-  if (order != ReduceOrder::ORDER_ONLY_VALUE) twin::Refuse(call, "the twin runs only ORDER_ONLY_VALUE");
-  twin::Reduce(call, twin::VectorOp::kMax, false, twin::Extent::Mask(mask, repeatTime), dst.TwinView(),
-               dstRepStride, {src.TwinView(), srcBlkStride, srcRepStride});
 }
 
 }  // namespace AscendC

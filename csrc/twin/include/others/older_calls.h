@@ -3,7 +3,9 @@
 
 #include <type_traits>
 
+#include "ascendc/atomics.h"
 #include "ascendc/data_copy.h"
+#include "ascendc/selection.h"
 #include "ascendc/system.h"
 
 #define __forceinline__ inline
@@ -23,7 +25,29 @@ namespace AscendC {
 template <typename T, typename U>
 using IsSameType = std::is_same<T, U>;
 
+template <bool condition, typename T, typename U>
+using Conditional = std::conditional<condition, T, U>;
+
 inline uint32_t Ceil(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+constexpr uint32_t DivCeil(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+constexpr uint32_t AlignUp(uint32_t a, uint32_t b) { return DivCeil(a, b) * b; }
+constexpr int32_t CeilDivision(int32_t num1, int32_t num2) { return num2 ? (num1 + num2 - 1) / num2 : 0; }
+
+inline void SetAtomicNone() { DisableDmaAtomic(); }
+
+template <typename T, typename U>
+inline void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const T src1Scalar,
+                          CMPMODE cmpMode, uint32_t count) {
+  twin::CompareWithScalar("CompareScalar", cmpMode, twin::Extent::Count(count), dst, src0, {}, src1Scalar);
+}
+
+template <typename T, typename U, bool isSetMask = true, typename Mask>
+inline void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const T src1Scalar,
+                          CMPMODE cmpMode, Mask mask, int64_t repeatTime,
+                          const UnaryRepeatParams& repeatParams) {
+  twin::CompareWithScalar("CompareScalar", cmpMode, twin::Extent::Mask(mask, repeatTime, isSetMask), dst,
+                          src0, repeatParams, src1Scalar);
+}
 
 inline bfloat16_t ToBfloat16(const float& fVal) { return fVal; }
 inline float ToFloat(const bfloat16_t& bVal) { return bVal; }
@@ -34,6 +58,18 @@ template <typename T, typename U>
 constexpr auto min(const T& src0, const U& src1) {
   return src0 < src1 ? src0 : src1;
 }
+
+template <typename T, typename U>
+constexpr auto max(const T& src0, const U& src1) {
+  return src0 > src1 ? src0 : src1;
+}
+
+using std::conditional;
+using std::conditional_t;
+using std::enable_if;
+using std::enable_if_t;
+using std::is_same;
+using std::is_same_v;
 
 }  // namespace Std
 

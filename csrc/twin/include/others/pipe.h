@@ -68,14 +68,22 @@ class TPipe {
   void Destroy() {
     destroyed_ = true;
     twin::CoreAllocator() = nullptr;
-    for (uint32_t i = 0; i < slotCount_; ++i) {
-      if (slots_[i].state == twin::Slot::kFree) TwinAwait("Destroy", slots_[i].freed, slots_[i].freedId);
-    }
+    AwaitFreeSlots("Destroy");
     for (int8_t i = 0; i < HeldEvents(); ++i) {
       int8_t id = i;
       TwinAwait("Destroy", HardEvent::M_MTE1, id);
     }
     PipeBarrier<PIPE_ALL>();
+  }
+
+  // The next buffers start at 0 again. There is no barrier in it.
+  void Reset() {
+    AwaitFreeSlots("Reset");
+    InitSocState();
+    slotCount_ = 0;
+    std::memset(ends_, 0, sizeof(ends_));
+    std::memset(taken_, 0, sizeof(taken_));
+    TakenOf(HardEvent::M_MTE1) = (1 << HeldEvents()) - 1;
   }
 
   template <TPosition pos>
@@ -141,6 +149,12 @@ class TPipe {
   static int HeldEvents() { return __NPU_ARCH__ == 2201 && twin::OnCube() ? 3 : 0; }
 
   uint8_t& TakenOf(HardEvent event) { return taken_[static_cast<uint8_t>(event)]; }
+
+  void AwaitFreeSlots(const char* name) {
+    for (uint32_t i = 0; i < slotCount_; ++i) {
+      if (slots_[i].state == twin::Slot::kFree) TwinAwait(name, slots_[i].freed, slots_[i].freedId);
+    }
+  }
 
   twin::Slot& Place(const twin::Call& call, twin::Space space, uint64_t bytes) {
     twin::RequireRange(call, "the number of buffers", slotCount_ + 1, 1, kMaxSlots);

@@ -10,6 +10,8 @@ namespace twin {
 void*& CoreAllocator();
 // The reserved events are for a TPipe to hand out.
 void AllowReservedEvents();
+// Notes that a LocalMemAllocator begins or ends.
+void ClaimMemory(const Call& call, Space space, bool claims);
 uint32_t Capacity(Space space);
 // Copy in counter mode, with no stride between the source's blocks: block i fills row i of the target.
 void SpreadBlocks(const Call& call, const View& target, const View& source, uint32_t rows, uint32_t rowBytes);

@@ -24,6 +24,7 @@ struct aclOpExecutor {
   twin::Kernel branch;         // what `kernel` points to
   size_t combination = 0;      // of the definition's dtypes
   std::optional<bool> checks;  // where the environment is not to decide
+  bool autoSync = false;
   twin::Node node;
   twin::Plan plan;
 };

@@ -123,7 +123,7 @@ constexpr DType TypeOf() {
   } else if constexpr (std::is_same_v<T, float>) {
     return DType::kFloat;
   } else {
-    static_assert(std::is_integral_v<T>, "the device has no such element type");
+    static_assert(std::is_integral_v<T>, "the twin has no such element type");
     constexpr DType kSigned[] = {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64};
     return static_cast<DType>(static_cast<int>(kSigned[__builtin_ctz(sizeof(T))]) + std::is_unsigned_v<T>);
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -57,16 +58,18 @@ __attribute__((visibility("hidden"))) inline Package& ThisPackage() {
   return package;
 }
 
-template <auto Function, size_t... I>
-void CallKernel(uint8_t* const* arguments, std::index_sequence<I...>) {
-  Function(arguments[I]...);
+template <typename... Arguments, size_t... I>
+void CallKernel(void (*function)(Arguments...), uint8_t* const* arguments, std::index_sequence<I...>) {
+  static_assert((std::is_pointer_v<Arguments> && ...),
+                "twin.Kernels passes only pointers: run this one with twin.Program");
+  function(reinterpret_cast<Arguments>(arguments[I])...);
 }
 
 template <auto Function, typename... Arguments>
 bool RegisterKernel(const char* name, int architecture, const std::vector<Declaration>& declarations,
                     void (*)(Arguments...)) {
   const auto entry = [](uint8_t* const* all) {
-    CallKernel<Function>(all, std::index_sequence_for<Arguments...>());
+    CallKernel(Function, all, std::index_sequence_for<Arguments...>());
   };
   ThisPackage().kernels[name] = {architecture, sizeof...(Arguments), entry, &declarations};
   return true;

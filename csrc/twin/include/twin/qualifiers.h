@@ -19,6 +19,12 @@
 #define __simd_callee__ TWIN_FUNCTION_QUALIFIER("__simd_callee__")
 #define __callee__ TWIN_FUNCTION_QUALIFIER("__callee__")
 
+// twin/sources.py reads a kernel's type and schedule from these.
+#define __vector__
+#define __cube__
+#define __mix__(cubes, vectors)
+#define __schedmode__(mode)
+
 // twin/device_cpp/syntax.py has these numbers too.
 #define __gm__ TWIN_ADDRESS_SPACE(1)
 #define __ubuf__ TWIN_ADDRESS_SPACE(2)

@@ -42,29 +42,36 @@ enum class Layout : uint8_t {
   kOnePerBlock,
   kLowHalves,  // of lanes of 32 bits
   kLowBytes,
-  kAlternating  // between two registers
+  kAlternating,  // between two registers
+  kOneHalf       // as kOne, in lanes of 16 bits
 };
 void LoadRegister(const Call& call, Layout layout, DType type, const void* address, Register& first,
                   Register* second);
 void StoreRegister(const Call& call, Layout layout, DType type, void* address, const Register& first,
                    const Register* second, const Mask& mask);
 
-enum class Comparison : uint8_t { kLess, kGreater, kEqual, kAtMost, kAtLeast, kUnequal };
+void LoadMask(const Call& call, const void* address, Mask& mask);
 
 Mask FirstLanes(const Call& call, DType type, uint32_t count);
 // Lanes outside the mask become zero. Where `b` is null, `scalar` stands in for it. A fill has no `a`.
 void Elementwise(const Call& call, VectorOp op, DType type, Register& target, const Register* a,
                  const Register* b, double scalar, const Mask* mask);
 void Compare(const Call& call, Comparison comparison, DType type, Mask& target, const Register& a,
-             double scalar, const Mask& mask);
+             const Register* b, double scalar, const Mask& mask);
 void Select(const Call& call, DType type, Register& target, const Register& a, const Register& b,
             const Mask& mask);
 // The narrower type lies at the low end of each lane of 32 bits.
 void Convert(const Call& call, Rounding rounding, bool saturates, DType to, DType from, Register& target,
              const Register& source, const Mask& mask);
-// The maximum of each block, or of all, into the first lanes.
-void ReduceMax(const Call& call, bool perBlock, DType type, Register& target, const Register& source,
-               const Mask& mask);
+// Rounds to whole numbers of the same type.
+void Truncate(const Call& call, Rounding rounding, DType type, Register& target, const Register& source,
+              const Mask& mask);
+// The result of each group goes to the first lanes. The index of a whole register's maximum or minimum
+// follows it.
+void Reduce(const Call& call, VectorOp op, Group group, DType type, Register& target, const Register& source,
+            const Mask& mask);
+// Counts up from `first`, or down to it.
+void Enumerate(const Call& call, DType type, Register& target, double first, bool down);
 // Takes lanes from `a` and `b` in turn, or undoes that.
 void Shuffle(const Call& call, bool interleaves, DType type, Register& first, Register& second,
              const Register& a, const Register& b);

@@ -48,6 +48,8 @@ void LoadTiling(const Call& call, const void* address, uint64_t bytes, void* til
 View LocalView(const Call& call, Space space, DType type, uint64_t address, uint64_t bytes);
 View GlobalView(const void* address, DType type);
 uint64_t HostAddress(const Call& call, const View& view);
+// The way back from an address that HostAddress gave.
+View ViewAt(const Call& call, uint64_t hostAddress, DType type);
 void ScalarLoad(const Call& call, const View& source, void* value);
 void ScalarStore(const Call& call, const View& target, const void* value);
 // Writes back and forgets one line of the scalar unit's cache, or with no `line` all of it.
@@ -78,9 +80,19 @@ enum class VectorOp : uint8_t {
   kSqrt,
   kRsqrt,
   kReciprocal,
-  kFill
+  kFill,
+  kRelu,
+  kLeakyRelu,
+  kAddRelu,
+  kSubRelu,
+  kAnd,
+  kOr,
+  kNot,
+  kShiftLeft,
+  kCopy
 };
 enum class Rounding : uint8_t { kNone, kRint, kFloor, kCeil, kRound, kTrunc, kOdd };
+enum class Comparison : uint8_t { kLess, kGreater, kEqual, kAtMost, kAtLeast, kUnequal };
 
 // Strides are in blocks of 32 bytes.
 struct Operand {
@@ -95,17 +107,26 @@ struct Extent {
   int64_t count;
   int64_t repeats;
   uint64_t bits[2];
+  // Without this, the mask that the core holds takes the place of `count` and `bits`.
+  bool setsMask = true;
   // Whether the build has promised that no repeat reads what an earlier one wrote.
   bool independent = false;
 
-  static Extent Count(int64_t count) { return {kCount, count, 0, {}}; }
-  static Extent Mask(uint64_t lanes, int64_t repeats) {
-    return {kPrefix, static_cast<int64_t>(lanes), repeats, {}};
+  static Extent Count(int64_t count, bool setsMask = true) { return {kCount, count, 1, {}, setsMask}; }
+  static Extent Mask(uint64_t lanes, int64_t repeats, bool setsMask = true) {
+    return {kPrefix, static_cast<int64_t>(lanes), repeats, {}, setsMask};
   }
-  static Extent Mask(const uint64_t* bits, int64_t repeats) {
-    return {kBits, 0, repeats, {bits[0], bits[1]}};
+  static Extent Mask(const uint64_t* bits, int64_t repeats, bool setsMask = true) {
+    return {kBits, 0, repeats, {bits[0], bits[1]}, setsMask};
   }
 };
+
+// In counter mode, the mask is a number of elements, from which the repeats follow.
+void SetCounterMode(const Call& call, bool on);
+void SetMask(const Call& call, uint64_t high, uint64_t low);
+void SetMaskLength(const Call& call, int64_t lanes, uint32_t elementBytes);
+// The factor of casts from int32_t to half.
+void SetCastScale(const Call& call, float scale);
 
 // Where `b` is null, `scalar` stands in for it. A fill has no `a`.
 void Elementwise(const Call& call, VectorOp op, const Extent& extent, const Operand& target, const Operand* a,
@@ -113,13 +134,56 @@ void Elementwise(const Call& call, VectorOp op, const Extent& extent, const Oper
 void Convert(const Call& call, Rounding rounding, const Extent& extent, const Operand& target,
              const Operand& source);
 void Broadcast(const Call& call, const Operand& target, const View& source, uint32_t repeats);
-// The sum or maximum of each block, or of each repeat. The target's stride counts one repeat's results.
-void Reduce(const Call& call, VectorOp op, bool perBlock, const Extent& extent, const View& target,
-            int64_t targetStride, const Operand& source);
+// `first`, `first` + 1, and so on.
+void Enumerate(const Call& call, const View& target, double first, int64_t count);
+void CopyRepeats(const Call& call, const Extent& extent, const Operand& target, const Operand& source);
 
-// Packs every `period`-th of `count` elements, starting with element `first`. Returns how many that is.
-uint64_t PackEvery(const Call& call, const View& target, const View& source, uint32_t count, uint32_t first,
-                   uint32_t period);
+enum class Group : uint8_t { kPair, kBlock, kRepeat };
+enum class Results : uint8_t { kValueIndex, kIndexValue, kValue, kIndex };
+// The sum, maximum or minimum of each group. The target's stride counts one repeat's results.
+void Reduce(const Call& call, VectorOp op, Group group, Results results, const Extent& extent,
+            const View& target, int64_t targetStride, const Operand& source);
+// The same over all repeats.
+void ReduceAll(const Call& call, VectorOp op, bool withIndex, const Extent& extent, const View& target,
+               const Operand& source, const View& scratch);
+// The last sum over a count.
+double LastSum(const Call& call, DType type);
+
+// Writes a bit for each lane, to `target` or else to the core's register. Without `b`, `scalar` stands in.
+void Compare(const Call& call, Comparison comparison, const Extent& extent, const View* target,
+             const Operand& a, const Operand* b, double scalar);
+void StoreComparison(const Call& call, const View& target);
+enum class Selection : uint8_t { kSameBits, kScalar, kTensor };
+// Takes `a` where a bit is set. Without `b`, `scalar` stands in.
+void Select(const Call& call, Selection selection, const Extent& extent, const Operand& target,
+            const View& bits, const Operand& a, const Operand* b, double scalar);
+
+// Which elements of a repeat are kept: those whose bit is set, or with no `bits` each `period`-th from
+// `first`.
+struct Pattern {
+  const View* bits;
+  uint32_t repeatStride, first, period;
+};
+// Each repeat has `count` elements. Returns how many are kept.
+uint64_t Pack(const Call& call, const View& target, const Operand& source, const Pattern& pattern,
+              int64_t count, int64_t repeats);
+// Offsets are in bytes.
+void Gather(const Call& call, const Extent& extent, const Operand& target, const View& source,
+            const View& offsets, uint32_t base);
+void GatherBlocks(const Call& call, const Operand& target, const View& source, const View& offsets,
+                  int64_t repeats);
+
+void TransposeSquare(const Call& call, const View& target, const View& source);
+// From [n, c, hw] to [n, hw, c], or back.
+void MoveChannels(const Call& call, const View& target, const View& source, const View& scratch, uint32_t n,
+                  uint32_t c, uint64_t hw, bool toLast);
+// As TransDataTo5HDParams.
+struct BlockLists {
+  View targets[16], sources[16];
+  bool targetHighHalf, sourceHighHalf;
+  uint32_t repeats, targetStride, sourceStride;
+};
+void TransposeBlocks(const Call& call, const BlockLists& lists);
 
 // The transfer engines. Gaps and padding are in bytes.
 struct Bursts {
@@ -144,6 +208,11 @@ struct NdToNz {
 void Copy(const Call& call, const View& target, const View& source, const Bursts& bursts,
           const Padding* padding = nullptr);
 void CopyNdToNz(const Call& call, const View& target, const View& source, const NdToNz& shape);
+// What DataCopyPad pads with, where its parameters give no value.
+void SetPadding(uint64_t value);
+// From now on, copies to global memory combine with what is there, until PlainCopies.
+void AtomicCopies(const Call& call, VectorOp op, DType type);
+void PlainCopies();
 void FillL1(const Call& call, const View& target, const Bursts& bursts, const void* value);
 
 // The cube. Strides count fractals.
@@ -174,6 +243,11 @@ void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const 
 void DrainSum(const Call& call, const View& target, const View& sum, const Drain& drain);
 // The first half of the rows goes to the UB of the first vector core, and the rest to the second's.
 void ShareSum(const Call& call, const View& target, const View& sum, const Drain& drain);
+
+// Debugging. The first two may also be called outside a kernel.
+void Print(const char* format, ...);
+void FailAssertion(const Call& call, const char* condition, const char* format, ...);
+void Dump(const Call& call, const View& view, uint32_t label, uint32_t count);
 
 }  // namespace twin
 #pragma GCC visibility pop

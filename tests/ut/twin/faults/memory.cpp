@@ -95,18 +95,55 @@ __global__ __aicore__ void into_the_next_buffer(ARGUMENTS) {
 //   LocalTensor on vector core 0 at #1
 __global__ __aicore__ void past_the_ub(ARGUMENTS) {
   RIG(AIV_ONLY);
-  const uint32_t bytes = __NPU_ARCH__ == 2201 ? 192 * 1024 - 256 : 248 * 1024;
+  const uint32_t bytes = __NPU_ARCH__ == 2201 ? 192 * 1024 : 248 * 1024;
   Fill(LocalTensor<float>(TPosition::VECCALC, bytes - 32, mended ? 8 : 16));  // #1
 }
 
 // overflow: it reaches byte 196608, and UB holds 196352 bytes
 //   Duplicate on vector core 0 at #1
 __global__ __aicore__ void into_the_last_bytes_of_the_ub_a3(ARGUMENTS) {
-  RIG(AIV_ONLY);
+  // Only a kernel with both kinds of core loses them.
+  RIG(MIX_AIC_1_1);
+  if ASCEND_IS_AIC
+    return;
   TPipe pipe;
   TBuf<TPosition::VECCALC> all;
   pipe.InitBuffer(all, 192 * 1024);
   Duplicate(all.Get<float>(), 1.0f, 48 * 1024 - (mended ? 64 : 0));  // #1
+}
+
+// uninitialised: UB+188416 holds no defined value
+//   left so by Select on vector core 0 at #1
+//   read by DataCopy on vector core 0 at #2
+__global__ __aicore__ void data_where_select_keeps_its_scalar_a3(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  const LocalTensor<float> high(TPosition::VECCALC, 184 * 1024 - (mended ? 32 : 0), 8);
+  Fill(a);
+  Fill(high);
+  Select(b, a.ReinterpretCast<uint8_t>(), a, 0.0f, SELMODE::VSEL_TENSOR_SCALAR_MODE, 8);  // #1
+  Order<V_MTE3>();
+  DataCopy(y, high, 8);  // #2
+}
+
+// uninitialised: UB+4096 holds no defined value
+//   left so by ReduceMax on vector core 0 at #1
+//   read by DataCopy on vector core 0 at #2
+__global__ __aicore__ void data_in_the_scratch_of_a_reduction_a3(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  Fill(b);
+  ReduceMax(a, a, b[mended ? 8 : 0], 256);  // #1
+  DataCopy(y, b, 8);                        // #2
+}
+
+// uninitialised: workspace+0 was never written
+//   read by DataCopy on vector core 0 at #1
+__global__ __aicore__ void atomic_sum_that_never_began(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  SetAtomicAdd<float>();
+  DataCopy(mended ? y : scratch, a, 8);  // #1
+  DisableDmaAtomic();
 }
 
 // overflow: the buffers end at 262144, and their memory holds * bytes

@@ -55,6 +55,65 @@ __global__ __aicore__ void round_trip_through_global_memory(ARGUMENTS) {
   DataCopy(b, scratch, 64);  // #2
 }
 
+// missing event MTE3_MTE2: nothing orders two accesses to y+0
+//   written by DataCopy on vector core 0 at #1
+//   read by DataCopy on vector core 0 at #2
+__global__ __aicore__ void read_during_an_atomic_sum(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  SetAtomicAdd<float>();
+  DataCopy(y, a, 8);  // #1
+  DisableDmaAtomic();
+  if (mended) Order<MTE3_MTE2>();
+  DataCopy(b, y, 8);  // #2
+}
+
+// missing event MTE2_MTE3: nothing orders two accesses to y+0
+//   read by DataCopy on vector core 0 at #1
+//   written by DataCopy on vector core 0 at #2
+__global__ __aicore__ void atomic_sum_during_a_read(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  DataCopy(b, y, 8);  // #1
+  if (mended) Order<MTE2_MTE3>();
+  SetAtomicAdd<float>();
+  DataCopy(y, a, 8);  // #2
+  DisableDmaAtomic();
+}
+
+// missing barrier on pipe V: nothing orders two accesses to UB+0
+//   written by Duplicate on vector core 0 at #1
+//   read by Gather on vector core 0 at #2
+__global__ __aicore__ void gather_what_is_being_written(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  const auto offsets = b[8].ReinterpretCast<uint32_t>();
+  Fill(a);
+  Duplicate(offsets, mended ? 32u : 0u, 8);
+  PipeBarrier<PIPE_V>();
+  Duplicate(a, 0.0f, 8);        // #1
+  Gather(b, a, offsets, 0, 8);  // #2
+}
+
+// missing event MTE2_S: nothing orders two accesses to UB+0
+//   written by DataCopy on vector core 0 at #1
+//   read by GetValue on vector core 0 at #2
+__global__ __aicore__ void scalar_reads_a_copy(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  DataCopy(a, x, 8);  // #1
+  if (mended) Order<MTE2_S>();
+  a.GetValue(0);  // #2
+}
+
+// missing event MTE2_S: nothing orders two accesses to y+0
+//   read by DataCopy on vector core 0 at #1
+//   written by SetValue on vector core 0 at #2
+__global__ __aicore__ void scalar_store_to_global_memory(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  DataCopy(a, y, 8);  // #1
+  if (mended) Order<MTE2_S>();
+  y.SetValue(0, 2.0f);  // #2
+}
+
 // missing event V_S: nothing orders two accesses to UB+12
 //   written by Duplicate on vector core 0 at #1
 //   read by GetValue on vector core 0 at #2

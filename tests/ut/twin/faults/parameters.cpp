@@ -122,10 +122,13 @@ __global__ __aicore__ void gather_mask(ARGUMENTS) {
         GatherMask(a[v], a, 1, true, 64, once, kept));
   VALUE(64, 56, "overlap: the target covers a part of the source",
         GatherMask(a[v], a, 1, true, 64, once, kept));
-  const auto gather = [&](bool counter, GatherMaskParams p) { GatherMask(b, a, 1, counter, 8, p, kept); };
-  VALUE(true, false, "the twin runs only one dense repeat in counter mode", gather(v, once));
-  VALUE(1, 2, "the twin runs only one dense repeat in counter mode", gather(true, {v, 1, 8, 0}));
-  VALUE(1, 2, "the twin runs only one dense repeat in counter mode", gather(true, {1, v, 8, 0}));
+  const auto gather = [&](GatherMaskParams p) { GatherMask(b, a, 1, true, 8, p, kept); };
+  VALUE(255, 256, "a block stride is 256, outside 0 to 255", gather({v, 1, 8, 0}));
+  VALUE(2, 65536, "repeatTimes is 65536, outside ? to 65535", gather({1, v, 8, 0}));
+  DTYPE(uint32_t, uint16_t, "dtype uint16_t: on A? this takes uint32_t",
+        GatherMask(b, a, As<T>(a), true, 8, once, kept));
+  VALUE(255, 256, "src1RepeatStride is 256, outside 0 to 255",
+        GatherMask(b, a, As<uint32_t>(a), true, 8, {1, 1, 8, v}, kept));
 }
 
 __global__ __aicore__ void brcb(ARGUMENTS) {
@@ -163,11 +166,125 @@ __global__ __aicore__ void reductions(ARGUMENTS) {
         WholeReduceSum(a[v], a, 64, 2, 1, 1, 8));
   VALUE(64, 128, "overlap: repeat 2 reads what an earlier repeat wrote",
         WholeReduceSum(a, a, 64, 3, v, 1, 8));
-  VALUE(ORDER_ONLY_VALUE, ORDER_VALUE_INDEX, "the twin runs only ORDER_ONLY_VALUE",
-        WholeReduceMax(b, a, 8, 1, 1, 1, 8, v));
+  VALUE(ORDER_ONLY_VALUE, ORDER_VALUE_INDEX, "dst at UB+4100 is not aligned to 8 bytes",
+        WholeReduceMax(b[1], a, 8, 1, 1, 1, 8, v));
+  VALUE(2, 1, "dst at UB+4100 is not aligned to 8 bytes", ReduceMax(b[v], a, a, 8));
+  VALUE(8, 4, "sharedTmpBuffer at UB+4112 is not aligned to 32 bytes", ReduceSum(b, a, b[v], 8));
+  VALUE(8, 9, "out of bounds: it writes bytes 4064 to 4100 of *", ReduceSum(b, a, b[1016], 64, v, 8));
+  VALUE(true, false, "uninitialised: no ReduceSum of a count has run", if (v) ReduceSum(b, a, b, 8);
+        GetReduceRepeatSumSpr<float>());
   const uint32_t shape[] = {1, 8};
   VALUE(false, true, "the twin does not run this high-level call",
         if (v) ReduceSum<float, Pattern::Reduce::AR>(b, a, shape, true));
+}
+
+__global__ __aicore__ void selections(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  using enum SELMODE;
+  const auto bits = As<uint8_t>(b);
+  VALUE(64, 72, "288 bytes are not whole repeats of 256, and the device would drop the rest",
+        Compare(bits, a, a, CMPMODE::LT, v));
+  DTYPE(int8_t, int16_t, "dtype int16_t: on A? this takes int8_t, uint8_t",
+        Compares(As<T>(b), a, 0.0f, CMPMODE::LT, 64));
+  VALUE(true, false, "uninitialised: no Compare has written the register",
+        if (v) Compare(a, a, CMPMODE::LT, 64, {});
+        GetCmpMask(b));
+  VALUE(VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, "selMode is for a scalar, and src1 is none",
+        Select(a, bits, a, a, v, 8));
+  VALUE(32, 8, "selMask at UB+4104 is not aligned to 32 bytes",
+        Select(a, bits[v], a, a, VSEL_CMPMASK_SPR, 8));
+}
+
+__global__ __aicore__ void gathers(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  const auto offsets = As<uint32_t>(ub[4096]);
+  const auto gather = [&](const LocalTensor<float>& dst, uint32_t offset) {
+    Duplicate(offsets, offset, 8);
+    Gather(dst, a, offsets, 0, 8);
+  };
+  VALUE(4092, 4096, "out of bounds: it reads bytes 4096 to 4100 of the 4096 at UB+0", gather(b, v));
+  VALUE(4, 2, "not aligned: the offset 2 is no multiple of 4", gather(b, v));
+  VALUE(b, a, "overlap: the source and the target share memory", gather(v, 0));
+  VALUE(32u, 16u, "not aligned: the offset 16 is no multiple of 32", Duplicate(offsets, v, 8),
+        Gatherb(As<uint32_t>(b), As<uint32_t>(a), offsets, 1, {}));
+}
+
+__global__ __aicore__ void transposes(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  DTYPE(half, float, "dtype float: on A? this takes int16_t, uint16_t, half", Transpose(As<T>(b), As<T>(a)));
+  VALUE(0, 16, "overlap: the target covers a part of the source", Transpose(As<half>(a)[v], As<half>(a)));
+  const auto move = [&](const LocalTensor<float>& dst, uint32_t c, uint32_t w) {
+    Transpose(dst, a, As<uint8_t>(b), {1, c, 1, w, TransposeType::TRANSPOSE_NCHW2NHWC});
+  };
+  VALUE(8, 4, "not aligned: hSize * wSize is 16 bytes, not whole blocks of 32", move(ub[4096], 2, v));
+  VALUE(6, 7, "out of bounds: it writes bytes 0 to 4608 of the 4096 at UB+4096", move(ub[4096], v, 8));
+  VALUE(16, 8, "overlap: the source and the target share memory", move(a[v], 2, 8));
+  uint64_t blocks[16];
+  VALUE(0, 4096, "out of bounds: an address lies in no tensor whose GetPhyAddr the kernel has called",
+        for (int i = 0; i < 16; ++i) blocks[i] = a.GetPhyAddr(8 * i) + v;
+        TransDataTo5HD<half>(blocks, blocks, {}));
+}
+
+__global__ __aicore__ void modes(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  VALUE(64, 65, "the mask's length is 65, outside 0 to 64", SetVectorMask<float>(v));
+  VALUE(true, false, "unpaired mode: no SetMaskNorm follows", SetMaskCount(); if (v) SetMaskNorm());
+  VALUE(true, false, "unpaired mode: no DisableDmaAtomic follows", SetAtomicAdd<float>();
+        if (v) DisableDmaAtomic());
+  DTYPE(int32_t, uint32_t, "dtype uint32_t: on A? this takes *", SetAtomicMax<T>(), DisableDmaAtomic());
+  DTYPE(float, half, "wrong mode: the atomic mode is for half, and this copies float", SetAtomicAdd<T>(),
+        DataCopy(y, a, 8), DisableDmaAtomic());
+  VALUE(true, false, "wrong mode: a cast from int32_t to half needs SetDeqScale first",
+        if (v) SetDeqScale(half(1));
+        Cast(As<half>(b), As<int32_t>(a), RoundMode::CAST_NONE, 8));
+  VALUE(4095, 4096, "a repeat stride is 4096, outside 0 to 4095", Copy(b, a, 8, 1, {1, 1, 8, v}));
+  VALUE(CacheMode::CACHE_MODE_DISABLE, CacheMode::CACHE_MODE_PERSISTENT,
+        "no chip has CACHE_MODE_PERSISTENT yet", Global(input).SetL2CacheHint(v));
+}
+
+__global__ __aicore__ void atomic_fixpipe(ARGUMENTS) {
+  TABLE(AIC_ONLY);
+  VALUE(false, true, "the twin runs atomic modes only for DataCopy and DataCopyPad",
+        if (v) SetAtomicAdd<float>();
+        Fixpipe(y, l0c, {16, 16, 16, 16, false}));
+}
+
+__global__ __aicore__ void allocators_and_assertions(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  VALUE(8, 4, "the buffer at UB+16 is not aligned to 32 bytes", LocalMemAllocator first;
+        first.Alloc<float>(v), first.Alloc<float>(8));
+  VALUE(Hardware::L1, Hardware::UB, "overlap: UB has a LocalMemAllocator already", LocalMemAllocator first;
+        LocalMemAllocator<v> second);
+  VALUE(true, false, "overlap: UB has a TPipe already", TPipe pipe; if (v) pipe.Destroy();
+        LocalMemAllocator second);
+  VALUE(8, 9, "out of bounds: it writes bytes 0 to 36 of the 32 at UB+0", auto part = a;
+        part.SetSize(8), Duplicate(part, 0.0f, v));
+  VALUE(1, 2, "assertion failed: v < 2", ASSERT(v < 2));
+  VALUE(1, 2, "assertion failed: v < 2: v is 2", ascendc_assert(v < 2, "v is %d\n", v));
+  VALUE(false, true, "the kernel has stopped itself", if (v) Trap());
+  VALUE(0, 2, "out of bounds: it reads bytes 4092 to 4100 of *", DumpTensor(a[1023], 0, v));
+}
+
+// A5 allows these.
+__global__ __aicore__ void more_vectors_a3(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  DTYPE(int16_t, int32_t, "dtype int32_t: on A3 this takes int16_t, uint16_t",
+        And(As<T>(b), As<T>(a), As<T>(a), 8));
+  VALUE(CMPMODE::EQ, CMPMODE::LT, "dtype int32_t: A3 compares it only with CMPMODE::EQ",
+        Compares(As<uint8_t>(b), As<int32_t>(a), 0, v, 64));
+  VALUE(true, false, "wrong mode: a mask of lanes needs SetMaskNorm after", SetMaskCount();
+        if (v) SetMaskNorm(); Abs(b, a, 8, 1, {}));
+  const auto offsets = As<uint32_t>(ub[2048]);
+  VALUE(16383, 16384, "count is 16384, outside 0 to 16383", Duplicate(offsets, 0u, v),
+        Gather(ub[20480], a, offsets, 0, v));
+  VALUE(b, a, "overlap: the source and the target share memory", Silu(v, a, 8));
+  VALUE(992, 1000, "overflow: the buffers leave no room for its intermediates",
+        Tanh(a, a, As<uint8_t>(b[v]), 8));
+}
+
+__global__ __aicore__ void activations_a5(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  VALUE(false, true, "the twin runs this high-level call only on A3", if (v) Silu(b, a, 8));
 }
 
 __global__ __aicore__ void broadcast_a3(ARGUMENTS) {

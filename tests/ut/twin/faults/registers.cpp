@@ -165,7 +165,7 @@ __global__ __aicore__ void unpack_floats_a5(ARGUMENTS) {
   CALL;  // #2
 }
 
-// dtype int32_t: on A5 this takes float
+// dtype int32_t: on A5 this takes half, float
 //   Exp on vector core 0 at #1
 //       from #2
 __global__ __aicore__ void exp_of_integers_a5(ARGUMENTS) {
@@ -333,6 +333,21 @@ __global__ __aicore__ void copy_before_the_function_ends_a5(ARGUMENTS) {
   CALL;  // #2
   if (mended) Order<V_MTE3>();
   DataCopy(y, a, 64);  // #3
+}
+
+// missing event V_S: nothing orders two accesses to UB+0
+//   written by StoreAlign on vector core 0 at #1
+//       from #2
+//   read by GetValue on vector core 0 at #3
+__global__ __aicore__ void scalar_load_before_the_function_ends_a5(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  FUNCTION {
+    REGISTERS;
+    Reg::StoreAlign(a, v, all);  // #1
+  };
+  CALL;  // #2
+  if (mended) Order<V_S>();
+  a.GetValue(0);  // #3
 }
 
 // missing barrier on pipe V: nothing orders two accesses to UB+0
