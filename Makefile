@@ -11,13 +11,13 @@ CXX_FILES := $(shell find csrc tests benchmarks \( -name '*.cpp' -o -name '*.h' 
 # Without bytecode, every server process compiles vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-long test-pinned docs drafts formats mooncake nginx calibrate performance peers mutation lower lint format install lock clean
+.PHONY: demo test test-fast test-long test-pinned docs drafts formats mooncake nginx compose calibrate performance peers mutation lower lint format install lock clean
 
 demo: install $(if $(filter --pd,$(ARGS)),mooncake nginx)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
 
 # mypy would leave a core idle, so the other one fills Python's bytecode cache meanwhile.
-test: install mooncake nginx
+test: install mooncake nginx compose
 	$(BIN)/python -c 'import vllm_ascend_k3.deploy.preloaded' >/dev/null 2>&1 & $(MAKE) --no-print-directory lint
 	$(PYTEST) $(ARGS)
 
@@ -25,7 +25,7 @@ test-fast: install
 	$(PYTEST) -m 'not long and not slow' tests/ut $(ARGS)
 
 # The soak, and the full matrices of features.
-test-long: install mooncake nginx
+test-long: install mooncake nginx compose
 	$(BIN)/pytest -m long $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.ascend a3 -m long)
 	$(if $(ARGS),,$(BIN)/python -m tests.ascend a5 -m long)
@@ -49,6 +49,9 @@ mooncake: install
 
 nginx: install
 	./get_nginx.sh $(BIN)
+
+compose: install
+	./get_compose.sh $(BIN)
 
 # Serves every checkpoint format at TP1, TP2 and EP2, and QuaRot with every draft.
 formats: install

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from vllm_ascend_k3.recipes.remedies import Load
     from vllm_ascend_k3.recipes.schema import Recipe
     from vllm_ascend_k3.recipes.sizes import Sizes
+
+# The options of `render` that only some formats take.
+_FORMATS_OF = {
+    "json": ["shell"],
+    "node": ["shell", "compose"],
+    **{name: ["compose", "kubernetes"] for name in ("image", "name", "mount")},
+    "npu_resource": ["kubernetes"],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +42,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     render = add("render", "Print each node's commands.")
     render.add_argument("--node", type=int, metavar="N", help="only this node's, counting from 0")
+    _add_format_arguments(render)
     fit = add("fit", "Work out what each NPU holds, and how many requests fit.")
     fit.add_argument("--context", type=int, metavar="TOKENS", help="of a request; by default max_model_len")
     for action in (render, fit):
         action.add_argument("--json", action="store_true", help="print JSON")
     add("rehearse", "Run the same roles and features, scaled down, on the CPU, and check the outputs.")
+
+
+def _add_format_arguments(render: argparse.ArgumentParser) -> None:
+    formats = ("shell", "compose", "kubernetes")
+    render.add_argument("--format", choices=formats, default="shell", help="by default shell")
+    group = render.add_argument_group("for compose and kubernetes")
+    group.add_argument("--image", help="built from the Dockerfile; by default vllm-ascend-k3:a3 or :a5")
+    group.add_argument("--name", help="of the project, or the start of the objects' names; by default k3")
+    group.add_argument("--mount", action="append", metavar="PATH", help="a further path that servers read")
+    group.add_argument("--npu-resource", metavar="NAME", help="the device plugin's name for an NPU")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -64,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     placement.addresses(recipe)  # Raises unless the cluster has the nodes.
     fits = _fits(recipe, sizes, context, load)
     if args.action == "render":
-        _render(recipe, args.node, args.json)
+        _render(recipe, args)
     elif args.action == "rehearse":
         _rehearse(recipe)
     else:
@@ -121,22 +140,48 @@ def _list() -> None:
             print(f"{label:28}{nodes:3} {'node ' if nodes == 1 else 'nodes'}  {recipe.summary}")
 
 
-def _render(recipe: "Recipe", node: int | None, as_json: bool) -> None:
+def _render(recipe: "Recipe", args: argparse.Namespace) -> None:
     from vllm_ascend_k3.recipes import commands, placement
 
-    everything, nodes = commands.processes(recipe), placement.node_count(recipe)
+    _check_format(args)
+    everything, nodes, node = commands.processes(recipe), placement.node_count(recipe), args.node
     if node is not None and not 0 <= node < nodes:
         raise CommandError(f"--node: the nodes are 0 to {nodes - 1}; got {node}")
     chosen = [process for process in everything if node in (None, process.node)]
     url = f"http://{everything[0].address}:{recipe.cluster.port}"
-    if as_json:
+    examples = "The addresses are examples: set cluster.addresses and cluster.interface."
+    warnings = [examples] * (nodes > 1 and not recipe.cluster.addresses)
+    if args.json:
         print(json.dumps({"version": 1, "url": url, "processes": list(map(asdict, chosen))}, indent=2))
-        return
-    print(f"# {recipe.summary}\n# Clients call {url}. Each command needs a shell of its own.")
-    if nodes > 1 and not recipe.cluster.addresses:
-        print("# The addresses are examples: set cluster.addresses and cluster.interface.")
-    for process in chosen:
-        print(f"\n# Node {process.node} ({process.address}): {process.name}\n{process.shell()}")
+    elif args.format == "shell":
+        for comment in (
+            recipe.summary,
+            f"Clients call {url}. Each command needs a shell of its own.",
+            *warnings,
+        ):
+            print(f"# {comment}")
+        for process in chosen:
+            print(f"\n# Node {process.node} ({process.address}): {process.name}\n{process.shell()}")
+    else:
+        print(_containers(recipe, args, [recipe.summary, f"Clients call {url}.", *warnings]), end="")
+
+
+def _check_format(args: argparse.Namespace) -> None:
+    for name, formats in _FORMATS_OF.items():
+        value = getattr(args, name)
+        if value is not None and value is not False and args.format not in formats:
+            raise CommandError(f"--{name.replace('_', '-')}: it needs --format {' or '.join(formats)}")
+
+
+def _containers(recipe: "Recipe", args: argparse.Namespace, comments: list[str]) -> str:
+    from vllm_ascend_k3.recipes.containers import compose, kubernetes
+    from vllm_ascend_k3.recipes.containers.settings import Settings
+
+    given = {field.name: getattr(args, field.name) for field in fields(Settings)}
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    if args.format == "compose":
+        return compose.render(recipe, settings, comments, args.node)
+    return kubernetes.render(recipe, settings, comments)
 
 
 def _print_fit(recipe: "Recipe", kind: "Kind", fit: "Fit") -> None:

@@ -34,6 +34,7 @@ PLANNING = [
     ["recipe", "render", "a3-xpyd", "--set=environment.VLLM_ASCEND_K3_DENY=triton"],
     ["recipe", "fit", "a5-4node", "--json"],
     ["checkpoint", "inspect", TINY_K3],
+    ["recipe", "render", "a3-xpyd", "--format=kubernetes"],
 ]
 
 
@@ -51,7 +52,8 @@ def closed_pipe():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "word"), list(zip(PLANNING, ["a3-1node", "nginx", "blocks", "KDA"], strict=True))
+    ("arguments", "word"),
+    list(zip(PLANNING, ["a3-1node", "nginx", "blocks", "KDA", "LeaderWorkerSet"], strict=True)),
 )
 def test_planning_needs_neither_torch_nor_vllm(arguments, word):
     result = run(*arguments)
