@@ -9,11 +9,13 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support.full_size import SHIPPED
 from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.recipes import loading, placement
 
@@ -22,12 +24,19 @@ KEY = "s3cret._~+/=-"
 KEY_FILE = "/run/secrets/api-key"
 # All of 127/8 is this machine. No other test's process has these.
 NETWORK = f"127.{1 + os.getpid() // 256 % 254}.{os.getpid() % 256}"
+# Those that differ from another one only in their flags are left to `make test-long`.
+EVERY_PRESET = [
+    pytest.param(name, point, marks=[pytest.mark.long] * (name.startswith("a3-4node-") or point == "256k"))
+    for name, point in SHIPPED
+]
+PROGRAMS = ("vllm", "vllm-router", "mooncake_master", "nginx", "python3")
 RECORDER = """#!/bin/sh
 printf '%s\\0' "${0##*/}" "$@" > .arguments
 exec env -0 > .environment
 """
 
 
+@cache
 def render(*arguments):
     with redirect_stdout(io.StringIO()) as output:
         assert main(["recipe", "render", *arguments]) == 0
@@ -91,22 +100,25 @@ class Container:
 
     def start(self, folder, key=KEY, record=True, **popen):
         """In a new `folder`, with the image's programs replaced by recorders unless `record` is false."""
-        (programs := folder / "bin").mkdir(parents=True)
-        scripts = {"hostname": f"#!/bin/sh\necho 10.1.1.1 {self.address}0 {self.address} 10.2.2.2 ''\n"}
-        if record:
-            scripts |= dict.fromkeys(("vllm", "vllm-router", "mooncake_master", "nginx", "python3"), RECORDER)
-        for name, text in scripts.items():
-            (programs / name).write_text(text)
-            (programs / name).chmod(0o755)
+        programs = self._install(folder, PROGRAMS if record else ())
         if self.has_secret and key is not None:
             (programs / "secret").write_text(key)
         command = [word.replace(KEY_FILE, str(programs / "secret")) for word in self.command]
         environment = {"PATH": f"{programs}:{BIN}:/usr/sbin:/usr/bin:/bin"} | self.environment
-        return subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, **popen)
+        popen.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.Popen(command, cwd=folder, env=environment, **popen)
 
     def is_healthy(self, folder, **popen):
-        environment = {"PATH": f"{folder / 'bin'}:/usr/bin:/bin"}
+        environment = {"PATH": f"{self._install(folder, ())}:/usr/bin:/bin"}
         return not subprocess.run(self.check, env=environment, capture_output=True, **popen).returncode
+
+    def _install(self, folder, recorders):
+        (programs := folder / "bin").mkdir(parents=True, exist_ok=True)
+        hostname = f"#!/bin/sh\necho {NETWORK}.0 {self.address}0 {self.address} ''\n"
+        for name, text in ({"hostname": hostname} | dict.fromkeys(recorders, RECORDER)).items():
+            (programs / name).write_text(text)
+            (programs / name).chmod(0o755)
+        return programs
 
 
 def recorded(folder):

@@ -61,6 +61,7 @@ class MemCache:
             recipe.chip == "a3",
         )
         self.port, self.config_port, self.metrics_port = next_port(), next_port(), next_port()
+        self.ready_port = next_port() if self.is_standalone else None
         self.npus: dict[int, int] = {}  # That use the store, by node.
         for share in (
             share for server in place(recipe) if server.kind != "decode" for share in server.shares
@@ -78,7 +79,8 @@ class MemCache:
         yield Service("the store's MetaService", 0, self.port, list(META_SERVICE), config)
         for node, npus in self.npus.items() if self.is_standalone else ():
             config = self._local("k3-mmc-standalone.conf", self.gib * npus, protocol="device_sdma")
-            yield Service(f"the store's memory on node {node}", node, None, list(LOCAL_SERVICE), config)
+            command = [*LOCAL_SERVICE, self.addresses[node], str(self.ready_port)]
+            yield Service(f"the store's memory on node {node}", node, self.ready_port, command, config)
 
     def client(self, share: Share) -> Config:
         if self.is_standalone:

@@ -4,14 +4,16 @@ import pytest
 from kubernetes_validate import ValidationError, validate
 
 from tests.support.containers import (
+    EVERY_PRESET,
     KEY,
     compose_config,
     containers,
+    here,
     kubernetes_objects,
     pod_templates,
     render,
 )
-from tests.support.full_size import SHIPPED, label
+from tests.support.full_size import label
 from vllm_ascend_k3.cli import main
 
 # The first that LeaderWorkerSet runs on without a feature gate, and a current one.
@@ -30,20 +32,21 @@ def check_schemas(found, version):
         validate(each, version, strict=True)
 
 
-@pytest.mark.parametrize(("name", "point"), SHIPPED, ids=label)
+@pytest.mark.parametrize(("name", "point"), EVERY_PRESET, ids=label)
 def test_every_preset_fits_the_schemas_of_kubernetes(name, point):
-    found = objects(name, *["--point", point] * bool(point), f"--set=options.api_key={KEY}")
+    found = objects(*here(name, point))
     check_schemas(found, VERSIONS[-1])
     assert len({(x["kind"], x["metadata"]["name"]) for x in found}) == len(found)
 
 
-def test_an_old_kubernetes_takes_it_too_and_the_schemas_do_refuse_a_wrong_field():
-    found = objects("a3-xpyd", f"--set=options.api_key={KEY}")
-    check_schemas(found, VERSIONS[0])
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_part_fits_the_schemas_and_they_do_refuse_a_wrong_field(version):
+    found = objects("a3-xpyd", f"--set=options.api_key={KEY}", "--set=store.backend=memcache")
+    check_schemas(found, version)
     [group, _] = (x["spec"]["leaderWorkerTemplate"] for x in found if x["kind"] == "LeaderWorkerSet")
     group["workerTemplate"]["spec"]["hostNetworks"] = True
     with pytest.raises(ValidationError, match="hostNetworks"):
-        check_schemas(found, VERSIONS[0])
+        check_schemas(found, version)
 
 
 def test_only_a_server_that_spans_nodes_is_a_leader_worker_set_and_only_the_entry_has_a_service():
@@ -97,7 +100,7 @@ def test_a_server_with_tls_is_not_asked_in_plain_http():
     assert all("tcpSocket" in container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness"))
 
 
-@pytest.mark.parametrize("format", ["compose", "kubernetes"])
+@pytest.mark.parametrize("format", [pytest.param("compose", marks=pytest.mark.slow), "kubernetes"])
 def test_servers_get_each_further_path_once_and_the_entry_gets_nothing(format):
     paths = ["/data/chat.jinja", "/data//chat.jinja", "/usr/local/dcmi/"]
     text = render("a3-pd", f"--format={format}", *(f"--mount={path}" for path in paths))

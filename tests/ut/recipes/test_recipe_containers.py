@@ -7,12 +7,24 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
-from tests.support.containers import KEY, NETWORK, awaited, containers, here, listening, recorded, render
-from tests.support.full_size import SHIPPED, label
+from tests.support.containers import (
+    EVERY_PRESET,
+    KEY,
+    NETWORK,
+    awaited,
+    containers,
+    here,
+    listening,
+    recorded,
+    render,
+)
+from tests.support.full_size import label
 from vllm_ascend_k3.deploy.network import private_network
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
@@ -84,7 +96,7 @@ def check_that_they_run_what_the_shell_runs(format, arguments, folder):
 
 
 @both_formats
-@pytest.mark.parametrize(("name", "point"), SHIPPED, ids=label)
+@pytest.mark.parametrize(("name", "point"), EVERY_PRESET, ids=label)
 def test_every_preset_runs_what_the_shell_runs(name, point, format, tmp_path):
     check_that_they_run_what_the_shell_runs(format, here(name, point), tmp_path)
 
@@ -114,6 +126,7 @@ def test_users_text_stays_text_and_the_key_comes_from_the_secret(format, tmp_pat
 
 
 SMALL = ("model.layers=8", "model.experts=224")
+MEMCACHE = "store={gib_per_npu: 8, backend: memcache}"
 SHAPES = {
     "servers that share a node": (
         "a3-pd",
@@ -123,11 +136,19 @@ SHAPES = {
         "roles.decode.tp=8",
     ),
     "a last node that is half full": ("a3-4node", *SMALL, "roles.both.dp=7", "roles.both.tp=8"),
+    "engines with ports that share nodes": (
+        "a3-4node",
+        *SMALL,
+        "roles.both={dp: 14, tp: 8, external_lb: true}",
+        WITH_KEY,
+    ),
+    "MemCache on A3": ("a3-8node-pd", MEMCACHE),
+    "MemCache on A5": ("a5-8node-pd", MEMCACHE),
     "the key as a variable": ("a3-4node", f"environment.VLLM_API_KEY={KEY}"),
 }
 
 
-@both_formats
+@pytest.mark.parametrize("format", [pytest.param("compose", marks=pytest.mark.long), "kubernetes"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_other_shapes_run_what_the_shell_runs(shape, format, tmp_path):
     name, *settings = SHAPES[shape]
@@ -164,7 +185,42 @@ def test_a_worker_starts_after_the_store_and_its_leader_and_can_be_stopped_befor
             time.sleep(0.1)
             assert not (tmp_path / "a/.arguments").exists()
             stack.enter_context(listening([(host, port)]))
-        assert started.wait() == 0 and "--headless" in recorded(tmp_path / "a")[0]
+        assert started.wait() == 0 and recorded(tmp_path / "a")[1]["HCCL_IF_IP"] == worker.address
+
+
+def test_each_worker_with_a_port_is_checked_at_its_own(tmp_path):
+    found, processes = rendered("kubernetes", here("a3-8node-pd"))
+    workers = [x for x in found if x.name == "decode"][1:]
+    server = next(x for x in processes if x["address"] == workers[1].address)
+
+    class Healthy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/health" else 404)
+            self.end_headers()
+
+    with HTTPServer((server["address"], server["port"]), Healthy) as http:
+        Thread(target=http.handle_request, daemon=True).start()
+        assert [x.is_healthy(tmp_path / x.address) for x in workers] == [False, True, False]
+
+
+def test_a_server_waits_until_memcache_has_its_nodes_memory(tmp_path):
+    found, processes = rendered("kubernetes", here("a3-8node-pd", None, MEMCACHE))
+    lender, server = (next(x for x in found if x.name == name) for name in ("store-node0", "prefill"))
+    assert "/usr/local/Ascend/driver" in lender.mounts and not lender.npus
+    own = [(x["address"], x["port"]) for x in processes if x["role"] == "store"][1]
+    stand_in = "import sys\nclass DistributedObjectStore:\n    init = lambda *_: int(sys.stdin.read())"
+    (tmp_path / "memcache_hybrid.py").write_text(stand_in)
+    lender.environment["PYTHONPATH"] = str(tmp_path)
+    with listening(awaited(processes) - {own}), ExitStack() as stack:
+        lending = stack.enter_context(lender.start(tmp_path / "a", record=False, stdin=subprocess.PIPE))
+        serving = stack.enter_context(server.start(tmp_path / "b", stderr=subprocess.PIPE))
+        stack.callback(lending.kill)
+        stack.callback(serving.kill)
+        assert "Waiting for {}:{}\n".format(*own).encode() in serving.stderr
+        assert not lender.is_healthy(tmp_path / "a") and serving.poll() is None
+        lending.stdin.write(b"0")
+        lending.stdin.close()
+        assert serving.wait() == 0 and lender.is_healthy(tmp_path / "a")
 
 
 def test_a_worker_on_a_node_with_a_wrong_label_says_so(tmp_path):

@@ -9,7 +9,7 @@ from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.recipes.commands import Process, processes
 from vllm_ascend_k3.recipes.placement import place
-from vllm_ascend_k3.recipes.schema import Recipe, RecipeError
+from vllm_ascend_k3.recipes.schema import Recipe
 
 # A server that is busy with a long prompt answers late, and a restart reads all weights again.
 CHECK_INTERVAL_S, CHECK_TIMEOUT_S, CHECK_FAILURES = 10, 10, 30
@@ -60,8 +60,6 @@ class Container:
 
 def groups(recipe: Recipe) -> dict[str, list[Container]]:
     """By name, in the order in which they start. Only a server has several, of which the first leads."""
-    if recipe.chip == "host":
-        raise RecipeError("chip", "the containers are for NPUs; got host, which only --format shell renders")
     everything = processes(recipe)
     stores = [process for process in everything if process.role == "store"]
     master, lenders = stores[:1], stores[1:]  # The latter give their nodes' memory to MemCache.

@@ -27,6 +27,8 @@ class Settings:
         _require("--npu-resource", self.npu_resource, rf"{_LABEL}/\w[\w.-]{{0,62}}", "like huawei.com/npu")
 
     def image_for(self, chip: str) -> str:
+        if chip == "host":
+            raise CommandError("chip: the image is for NPUs; got host, which only --format shell renders")
         return self.image or f"vllm-ascend-k3:{chip}"
 
 
