@@ -54,7 +54,7 @@ class Program:
         Raises:
             TwinError: A kernel broke a rule of the hardware.
         """
-        command = [self.executable, *arguments]
+        command = [str(self.executable), *arguments]
         done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False)
         if reports := "".join(_REPORT.findall(done.stderr)):
             raise TwinError(with_source_lines(reports.rstrip()))

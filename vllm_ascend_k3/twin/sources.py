@@ -39,7 +39,8 @@ def with_plain_launches(
     text: str, kernels: Mapping[str, Qualifiers], *, checks: bool, auto_sync: bool
 ) -> str:
     """Turns each `kernel<<<...>>>` into a `twin::Launcher`. All else keeps its line."""
-    code, parts, done = _code(text), [], 0
+    code, done = _code(text), 0
+    parts: list[str] = []
     for launch in re.finditer(r"<<<(.*?)>>>(?=\s*\()", code, re.DOTALL):
         start, name = _callee(code, launch.start())
         if name not in kernels:
