@@ -4,7 +4,7 @@ import json
 import multiprocessing
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -83,12 +83,15 @@ def build_stage(process, stage, parser, monkeypatch):
     from vllm.model_executor.model_loader import base_loader, dummy_loader
     from vllm.platforms import current_platform
     from vllm.v1.engine.core import resolve_kv_cache_layout
+    from vllm_ascend.ops.fused_moe import moe_utils
 
     config = config_of(process, parser)
     config.load_config.load_format, config.load_config.device = "dummy", "meta"
     monkeypatch.setattr(dummy_loader.DummyModelLoader, "load_weights", lambda *args: None)
     monkeypatch.setattr(base_loader, "process_weights_after_loading", lambda *args: None)
     monkeypatch.setattr(type(current_platform), "current_device", lambda self: torch.device("meta"), False)
+    monkeypatch.setattr(moe_utils, "load_cann_mega_moe_ops", lambda *args: (Mock(), Mock()))  # No step runs.
+    monkeypatch.setattr(moe_utils, "select_mega_moe_activation_kwargs", lambda *args, **kwargs: {})
     build = base_loader.initialize_model
 
     def build_without_memory(*args, **kwargs):  # A draft makes its rotary tables on the device by name.
@@ -105,7 +108,14 @@ def build_stage(process, stage, parser, monkeypatch):
         resolve_kv_cache_layout(config, [worker.get_supported_kv_cache_layouts()], list(layers.values()))
     runner = worker.model_runner
     models = [runner.model, *([runner.speculator.model] if runner.speculator else [])]
-    return config, layers, sum(parameter.nbytes for parameter in torch.nn.ModuleList(models).parameters())
+    held = dict(torch.nn.ModuleList(models).named_parameters())
+    # vllm-ascend also keeps the product of KDA's two gate matrices. `fit` leaves such copies to the reserve.
+    products = [
+        len(x) * held[name.replace("f_b", "f_a")][0].nbytes
+        for name, x in held.items()
+        if "f_b_weight" in name
+    ]
+    return config, layers, sum(parameter.nbytes for parameter in held.values()) - sum(products)
 
 
 def in_a_fork(function):
@@ -244,7 +254,10 @@ def test_fit_agrees_for_an_fp8_cache(draft, parser, tmp_path, monkeypatch):
 @forked
 def test_fit_names_the_layers_that_a_server_gets(kind, format, chip, parser, tmp_path, monkeypatch):
     from vllm_ascend_k3.platforms import status
+    from vllm_ascend_k3.platforms.ascend import backends
 
+    # No backend runs on the meta device. `fit` takes it that the operators are built and pass their trial.
+    monkeypatch.setattr(backends, "fallback_reason", lambda *args, **kwargs: "")
     changes = {
         "model": {"layers": 8, "experts": 16, "quarot": False, "format": format},
         "roles": {"prefill": {"pp": 2, "pp_layer_partition": None}, "decode": {"dp": 1}},

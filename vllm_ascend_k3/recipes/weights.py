@@ -52,7 +52,7 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes, stage: int = 0) -> di
 
 
 def _of_stage(recipe: Recipe, sizes: Sizes, layers: range) -> Layout:
-    """Every stage builds the vision tower. The last has the head, and an MTP layer with its embedding."""
+    """The first stage has the vision tower. The last has the head, and an MTP layer with its embedding."""
     depth = sizes.text["num_hidden_layers"]
     is_last = layers.stop == depth
     has_mtp = is_last and recipe.draft is not None and recipe.draft.kind == "mtp"
@@ -62,6 +62,6 @@ def _of_stage(recipe: Recipe, sizes: Sizes, layers: range) -> Layout:
             return int(found[1]) in layers or (has_mtp and int(found[1]) >= depth)
         if "embed_tokens" in name:
             return layers.start == 0 or has_mtp
-        return is_last or name.startswith(("vision_tower.", "mm_projector."))
+        return layers.start == 0 if name.startswith(("vision_tower.", "mm_projector.")) else is_last
 
     return {name: weight for name, weight in sizes.weights.items() if is_held(name)}

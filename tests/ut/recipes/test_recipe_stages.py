@@ -28,9 +28,8 @@ def test_an_even_split_is_vllms(monkeypatch):
 
 
 def test_the_stages_hold_each_weight_once():
-    text_only = "options.language_model_only=true", "draft=null"
     staged, whole = (
-        load("a3-8node-pd", *text_only, *more)
+        load("a3-8node-pd", "draft=null", *more)
         for more in ([], ["roles.prefill={pp: 1, pp_layer_partition: null}"])
     )
     sizes = sizes_of(staged)
