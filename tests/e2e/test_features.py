@@ -33,6 +33,8 @@ FEATURES = {
     "tp2-mtp": ["-tp=2", MTP],
     "tp2-gqa-replay": ["-tp=2", GQA, "--use-replayssm"],
     "tp2-mla": ["-tp=2", MLA],
+    "pp2": ["-pp=2"],
+    "pp2-mla": ["-pp=2", MLA],
     "speculators": [],
     "speculators-uncached": ["--no-enable-prefix-caching"],
     "tp2-speculators-replay": ["-tp=2", "--use-replayssm"],

@@ -188,16 +188,33 @@ class Worker(stock.MooncakeConnectorWorker):
         key = pull.remote_engine_id, address
         try:
             if pull.job:
-                peer = self._described.get(key) or await self._in_time(self._describe(address))
-                self._described[key] = peer
+                peer, ours = await self._peer(*key), await self._layers_from(*key)
                 # No timeout here: the blocks are Mooncake's until it returns.
-                await asyncio.wrap_future(self._executor.submit(peer.session, self._read, peer, pull.job))
+                if ours.layers:
+                    reading = self._executor.submit(peer.session, self._read, ours, peer, pull.job)
+                    await asyncio.wrap_future(reading)
             await self._release(address, pull)
         except Exception as error:
             self._described.pop(key, None)
             self._handle_failed_recv({pull.d_req_id: pull}, [pull.d_req_id], str(error))
             with suppress(TransferError):  # The lease will run out.
                 await self._release(address, _without_blocks(pull))
+
+    async def _peer(self, engine: str, address: str) -> RankCache:
+        peer = self._described.get((engine, address)) or await self._in_time(self._describe(address))
+        self._described[engine, address] = peer
+        return peer
+
+    async def _layers_from(self, engine: str, address: str) -> RankCache:
+        """Our cache, less what the peer's other stages have. A layer that none has fails the plan."""
+        chosen = self._select_remote_workers(engine)
+        layers = dict(self._cache.layers)
+        for rank in chosen:
+            stages = self._remote_worker_addrs(engine, {rank: chosen[rank]})
+            for other in set(stages) - {address} if address in stages else ():
+                for name in (await self._peer(engine, other)).layers:
+                    layers.pop(name, None)
+        return msgspec.structs.replace(self._cache, layers=layers)
 
     async def _describe(self, address: str) -> RankCache:
         self.peers.check(host_of(address))
@@ -211,9 +228,9 @@ class Worker(stock.MooncakeConnectorWorker):
             raise TransferError(f"{address} did not describe its cache")
         return msgspec.msgpack.decode(reply, type=RankCache)
 
-    def _read(self, peer: RankCache, job: Job) -> None:
+    def _read(self, ours: RankCache, peer: RankCache, job: Job) -> None:
         self.peers.check(host_of(peer.session))
-        ranges = plan(self._cache, peer, job, conv_rows(self.vllm_config))
+        ranges = plan(ours, peer, job, conv_rows(self.vllm_config))
         with self.events.reading(int(ranges[:, 2].sum())):
             self._reader.read(peer.session, ranges)
 

@@ -6,6 +6,7 @@ entries that it cannot read. Ours start with the format's version and a digest o
 
 import hashlib
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.connector import MooncakeStoreConnector
@@ -20,6 +21,10 @@ from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
 
 def key_prefix(config: VllmConfig, cache: KVCacheConfig) -> str:
     identity = Identity.of(config, cache, str(config.cache_config.kv_cache_layout))
+    stages = config.parallel_config.pipeline_parallel_size
+    if stages > 1:  # One worker looks up the keys of every stage, and knows only its own layers.
+        settings = config.cache_config.mamba_block_size, config.num_speculative_tokens
+        return identity.key_prefix(stages, envs.VLLM_PP_LAYER_PARTITION, *settings)
     groups = [
         (group.layer_names, group.block_size, [(s.page_size_bytes, getattr(s, "shapes", ())) for s in specs])
         for group in cache.kv_cache_groups

@@ -15,10 +15,8 @@ LAYOUT = "LBHNC"
 
 def check_supported(config: VllmConfig, cache: KVCacheConfig) -> None:
     parallel = config.parallel_config
-    if parallel.world_size != parallel.tensor_parallel_size or parallel.decode_context_parallel_size > 1:
-        raise ValueError(
-            "on this platform, K3MooncakeConnector does without pipeline and context parallelism"
-        )
+    if parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1:
+        raise ValueError("on this platform, K3MooncakeConnector does without context parallelism")
     for group in cache.kv_cache_groups:
         for spec in group.distinct_specs:
             if not isinstance(spec, MambaSpec | AttentionSpec) or group.sliding_window_reach:

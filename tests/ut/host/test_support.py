@@ -37,8 +37,9 @@ def test_chunked_prefill_and_prefix_caching_are_on_by_default(configure):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"pipeline_parallel_size": 2, "async_scheduling": False}, "--pipeline-parallel-size"),
         ({"speculative_config": NGRAM | {"rejection_sample_method": "block"}}, "rejection_sample_method"),
+        ({"pipeline_parallel_size": 4}, "a pipeline stage without a KDA layer"),
         ({"use_replayssm": True}, "--use-replayssm without"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8"),
         ({"mamba_ssm_cache_dtype": "float16"}, "float16"),

@@ -74,8 +74,9 @@ class HostPlatform(CpuPlatform):
         kda_backend(vllm_config)
         check_checkpoint(vllm_config)
 
-        # The worker computes on the calling thread, so there is nothing to overlap.
-        vllm_config.scheduler_config.async_scheduling = False
+        # The worker computes on the calling thread, so only pipeline stages have something to overlap.
+        if vllm_config.parallel_config.pipeline_parallel_size == 1:
+            vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{_PACKAGE}.worker.HostWorker"
         add_middleware("vllm_ascend_k3.platforms.metrics.Metrics")

@@ -112,7 +112,11 @@ def _feature_problems(config: "VllmConfig") -> Iterator[str]:
     parallel, cache, offload = config.parallel_config, config.cache_config, config.offload_config
     images, profiler = config.model_config.multimodal_config, config.profiler_config.profiler
     in_use = {
-        "--pipeline-parallel-size above 1": parallel.pipeline_parallel_size > 1,
+        # The stages expect a request's steps at intervals that only the other scheduler keeps.
+        "--pipeline-parallel-size above 1 without asynchronous scheduling": (
+            parallel.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling
+        ),
+        "a pipeline stage without a KDA layer": _has_stage_without_kda(config),
         "--decode-context-parallel-size above 1": parallel.decode_context_parallel_size > 1,
         "--enable-eplb": parallel.enable_eplb,
         "--prefill-context-parallel-size above 1": (parallel.prefill_context_parallel_size > 1),
@@ -137,6 +141,16 @@ def _feature_problems(config: "VllmConfig") -> Iterator[str]:
         f"--profiler-config with the profiler {profiler} (it has torch)": profiler not in (None, "torch"),
     }
     yield from (feature for feature, used in in_use.items() if used)
+
+
+def _has_stage_without_kda(config: "VllmConfig") -> bool:
+    from vllm.distributed.utils import get_pp_indices
+
+    text, stages = config.model_config.hf_text_config, config.parallel_config.pipeline_parallel_size
+    if stages == 1 or not hasattr(text, "is_kda_layer"):
+        return False
+    layers = (range(*get_pp_indices(text.num_hidden_layers, stage, stages)) for stage in range(stages))
+    return not all(any(map(text.is_kda_layer, own)) for own in layers)
 
 
 def _kernel_problems(config: "VllmConfig") -> Iterator[str]:

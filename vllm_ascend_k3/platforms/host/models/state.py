@@ -61,12 +61,18 @@ class K3ModelState(MambaHybridModelState):
         return self.step_metadata
 
     def postprocess_state(
-        self, idx_mapping: Tensor, num_sampled: Tensor, num_computed_tokens: Tensor | None = None
+        self, idx_mapping: Tensor, num_sampled: Tensor | int, num_computed_tokens: Tensor | None = None
     ) -> None:
+        """An earlier pipeline stage calls it with 0 at once, and with the counts when the last sends them."""
         if not self.vllm_config.num_speculative_tokens:
             return
-        assert num_computed_tokens is not None
         accepted = self.num_accepted_tokens_gpu
+        if isinstance(num_sampled, int):
+            accepted[idx_mapping] = 1
+            return
+        assert num_computed_tokens is not None
+        is_waiting = idx_mapping >= 0  # The others have ended, or gone on with their prompts.
+        idx_mapping, num_sampled = idx_mapping[is_waiting], num_sampled[is_waiting]
         # A chunk of a prompt samples nothing, but its last token counts.
         accepted[idx_mapping] = num_sampled.clamp(min=1).to(accepted.dtype)
         if self.cache_config.use_kda_recoverssm:

@@ -3,10 +3,14 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.interfaces import SupportsEagle3, SupportsReplaySSM
+from vllm.model_executor.models.utils import spec_decode_needs_target_embed
 from vllm.models.kimi_k3.amd import linear
 from vllm.models.kimi_k3.nvidia.gqa_draft import GQADraftKVCacheGrouping
+from vllm.sequence import IntermediateTensors
 
 from vllm_ascend_k3.checkpoint.manifest import tensor_manifest
 from vllm_ascend_k3.platforms.host.layers.packed_linear import follow_checkpoint
@@ -37,10 +41,35 @@ class LatentMoE(linear.KimiMoE):
         """The base merges weights for one AMD GPU, and fails while it looks for one."""
 
 
+class Decoder(linear.KimiLinearModel):
+    """Gives a draft on the last pipeline stage what it needs of the other stages, which the base does not."""
+
+    supports_aux_hidden_states_over_pp = True
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if spec_decode_needs_target_embed(vllm_config):
+            sizes = self.config.vocab_size, self.config.hidden_size
+            self.embed_tokens = VocabParallelEmbedding(*sizes, prefix=f"{prefix}.embed_tokens")
+
+    def _maybe_add_hidden_state(self, aux_hidden_states: list[Tensor], *args: Any) -> list[Tensor]:
+        self.taps: list[Tensor] = super()._maybe_add_hidden_state(aux_hidden_states, *args)
+        return self.taps
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(*args, **kwargs)
+        if isinstance(output, IntermediateTensors):
+            output.tensors |= self.pack_local_aux_hidden_states(self.taps)
+            # A part of the workspace, which the next step may fill before this one has been sent.
+            output["residual"] = output["residual"].clone()
+        return output
+
+
 def our_layers() -> AbstractContextManager[None]:
     return k3_built_from(
         KimiK3DeltaAttention=DeltaAttention,
         KimiK3MultiHeadLatentAttentionWrapper=LatentAttention,
+        KimiLinearModel=Decoder,
         KimiMLP=Mlp,
         KimiMoE=LatentMoE,
         ROCmLatentMoERunner=None,  # Selects vLLM's ordinary MoE runner.
