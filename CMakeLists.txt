@@ -76,7 +76,10 @@ forward_headers(kernel_operator.h
   basic_api/kernel_basic_intf.h basic_api/kernel_operator_block_sync_intf.h utils/debug/asc_assert.h
   utils/debug/asc_printf.h impl/dav_c220/kernel_operator_reg_others_impl.h)
 forward_headers(others/host.h
+  base/alog_pub.h base/err_msg.h exe_graph/runtime/infer_datatype_context.h
   exe_graph/runtime/infer_shape_context.h exe_graph/runtime/shape.h exe_graph/runtime/storage_shape.h
-  exe_graph/runtime/tiling_context.h graph/utils/type_utils.h log/log.h platform/platform_infos_def.h
-  tiling/tiling_api.h toolchain/slog.h util/math_util.h)
+  exe_graph/runtime/tiling_context.h exe_graph/runtime/tiling_parse_context.h graph/operator_reg.h graph/types.h
+  graph/utils/type_utils.h log/log.h platform/platform_ascendc.h platform/platform_info.h
+  platform/platform_infos_def.h platform/soc_spec.h securec.h tiling/tiling_api.h toolchain/slog.h
+  util/math_util.h util/shape_util.h)
 install(DIRECTORY ${CMAKE_BINARY_DIR}/include DESTINATION .)

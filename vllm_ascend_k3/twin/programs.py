@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _ARCHITECTURES = {"a3": 2201, "a5": 3510}
+# What the vendor's compiler defines for each kind of core.
+_CORE_MACROS = {
+    "AIV": ("__DAV_VEC__", "__DAV_C{}_VEC__"),
+    "AIC": ("__DAV_CUBE__", "__DAV_C{}_CUBE__"),
+}
 KERNEL_FLAGS = ("-O1", "-g1")
 
 
@@ -33,22 +38,23 @@ class _Program:
         self.soc = soc = runtime.observer.soc(soc)
         self.checks = checks
         self._check_cpp = check_cpp
+        self._flags: tuple[str, ...] = KERNEL_FLAGS
         self._architecture = _ARCHITECTURES[soc]
         self._include = [f"-I{Path(folder).resolve()}" for folder in include]
 
     def _compile_kernels(self, path: Path, names: Iterable[str], preamble: str, *, wrapped: bool) -> int:
-        source = '#include "kernel_operator.h"\n' + preamble + including(path)
+        source = preamble + '#include "kernel_operator.h"\n' + including(path)
         if self._check_cpp:
             device_cpp.check(source, self._include, self._architecture, wrapped=wrapped)
         source += "".join(f"TWIN_KERNEL({name});\n" for name in names)
-        flags = (*KERNEL_FLAGS, "-fno-exceptions", f"-D__NPU_ARCH__={self._architecture}", *self._include)
+        flags = (*self._flags, "-fno-exceptions", f"-D__NPU_ARCH__={self._architecture}", *self._include)
         return open_package(build_library([source], flags))
 
 
 class Operator(_Program):
     """Runs an operator from its source folder: its shape inference, its tiling and its kernel.
 
-    No aclnn code is needed. The kernel is compiled at the first call with each combination of dtypes.
+    No aclnn code is needed. The kernel is compiled at the first call with each tiling key and set of dtypes.
 
     Args:
         folder: It has CANN's layout, with `op_host/*.cpp` and `op_kernel/<type in snake case>.cpp`.
@@ -56,6 +62,10 @@ class Operator(_Program):
         soc: The chip, "a3" or "a5".
         include: Further folders with headers.
         sources: Host source files that lie outside `folder`.
+        defines: Macros for the compiler, with their values.
+        split_cores: Whether the kernel is compiled once for each kind of core, as on a device. It must be,
+            if it uses `g_coreType` as a constant or tests a macro such as `__DAV_CUBE__`.
+        flags: Further options for g++ when it compiles the kernel.
         checks: Whether the twin's slower checks run too.
         check_cpp: Whether the kernel is first checked against the C++ rules of the device compiler.
         auto_sync: Whether the kernel gets the synchronisation that `--cce-auto-sync` inserts.
@@ -69,6 +79,9 @@ class Operator(_Program):
         soc: str = "a3",
         include: Iterable[PathLike] = (),
         sources: Iterable[PathLike] = (),
+        defines: Mapping[str, object] | None = None,
+        split_cores: bool = False,
+        flags: Iterable[str] = (),
         checks: bool = True,
         check_cpp: bool = True,
         auto_sync: bool = False,
@@ -76,6 +89,9 @@ class Operator(_Program):
         self._folder, self._type = Path(folder).resolve(), operator_type
         super().__init__(soc, include, checks, check_cpp)
         self.auto_sync = auto_sync
+        self._include += [f"-D{name}={value}" for name, value in (defines or {}).items()]
+        self._flags += tuple(flags)
+        self._cores = [self._macros_of(core) for core in _CORE_MACROS] if split_cores else [""]
         hosts = [path for path in sorted(self._folder.glob("op_host/*.cpp")) if path.name[:6] != "aclnn_"]
         if not hosts:
             raise FileNotFoundError(f"{self._folder} has no op_host/*.cpp")
@@ -83,7 +99,11 @@ class Operator(_Program):
         # CANN's templates let host code include the kernel's tiling struct by its bare name.
         flags = (*self._include, f"-iquote{self._folder / 'op_kernel'}")
         self._hosts = open_package(build_library([including(path) for path in hosts], flags))
-        self._kernels: dict[str, int] = {}
+        self._kernels: dict[str, list[int]] = {}
+
+    def _macros_of(self, core: str) -> str:
+        names = [name.format(310 if self._architecture == 3510 else 220) for name in _CORE_MACROS[core]]
+        return f"#define TWIN_CORE_TYPE {core}\n" + "".join(f"#define {name} 1\n" for name in names)
 
     def __call__(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor | None], /, **attributes: Attribute
@@ -104,11 +124,19 @@ class Operator(_Program):
         call.add_tensors(((f"output {i}", x) for i, x in enumerate(outputs)), output=True)
         for name, value in attributes.items():
             call.set_attribute(name, value)
-        kernel, preamble = call.tile(self._hosts, self._type, self._architecture)
+        kernel, file, preamble = call.tile(self._hosts, self._type, self._architecture)
         if preamble not in self._kernels:
-            path = self._folder / "op_kernel" / f"{kernel}.cpp"
-            self._kernels[preamble] = self._compile_kernels(path, [kernel], preamble, wrapped=True)
-        call.launch(self._kernels[preamble], kernel, self.checks)
+            path = self._folder / "op_kernel" / f"{file}.cpp"
+            # CANN generates no tiling struct for a kernel that registers one.
+            own = "#define TWIN_OWN_TILING\n" * (b"REGISTER_TILING_DEFAULT" in path.read_bytes())
+            self._kernels[preamble] = [
+                self._compile_kernels(path, [kernel], core + own + preamble, wrapped=True)
+                for core in self._cores
+            ]
+        kernels, *for_cubes = self._kernels[preamble]
+        if for_cubes:
+            call.use_on_cube_cores(*for_cubes)
+        call.launch(kernels, kernel, self.checks)
 
 
 class Kernels(_Program):

@@ -56,6 +56,7 @@ _SIGNATURES = {
     "twinTile": (c_char_p, c_void_p, c_void_p, c_char_p, c_int),
     "twinPlan": (None, c_void_p, c_uint32, c_uint64, c_char_p, c_size_t, c_uint64, c_bool),
     "twinSetAutoSync": (None, c_void_p, c_bool),
+    "twinUseOnCubeCores": (None, c_void_p, c_void_p),
     "twinLaunch": (c_int, c_void_p, c_void_p, c_char_p, c_bool),
 }
 
@@ -148,13 +149,15 @@ class Call:
         else:
             twin.twinSetInts(*target, (c_int64 * len(value))(*value), len(value))
 
-    def tile(self, hosts: int, operator_type: str, architecture: int) -> tuple[str, str]:
-        """Returns the kernel's name, and the source to put before it for this call's dtypes."""
+    def tile(self, hosts: int, operator_type: str, architecture: int) -> list[str]:
+        """Returns the names of the kernel and of its file, and the source to put before it for this call."""
         with observer.tiling():
             text = self._twin.twinTile(self._call, hosts, operator_type.encode(), architecture)
         self._check(text is not None)
-        name, _, preamble = text.decode().partition("\n")
-        return name, preamble
+        return text.decode().split("\n", 2)
+
+    def use_on_cube_cores(self, kernels: int) -> None:
+        self._twin.twinUseOnCubeCores(self._call, kernels)
 
     def plan(self, blocks: int, workspace: int, tiling: bytes, tiling_key: int, batch_schedule: bool) -> None:
         self.settings += blocks, workspace, tiling, tiling_key, batch_schedule

@@ -22,6 +22,10 @@
 // What only other people's kernels need.
 #include "others/activations.h"
 #include "others/constants.h"
+#include "others/convolution_load.h"
 #include "others/high_level.h"
 #include "others/older_calls.h"
 #include "others/queues.h"
+#if __has_include("catlass/catlass.hpp")
+#include "others/catlass.h"
+#endif

@@ -25,6 +25,8 @@ struct Step {
   // The separate runs of a transfer, or the signals of a wait.
   uint64_t count = 0;
   bool acrossCores = false;
+  // A signal or wait that stands for unit flags. It is no instruction, and needs no result to have arrived.
+  bool unitFlag = false;
 };
 
 struct CoreProgram {

@@ -83,9 +83,44 @@ void Recorder::SetUp(const Core& core, const Call& call) {
 void Recorder::Execute(const Core& core, const Instruction& instruction) {
   if (instruction.generated && instruction.call.name == kReadsTiling) SetUp(core, instruction.call);
   if (instruction.function) return;
+  instruction.unitFlag == UnitFlag::kOff ? Record(core, instruction) : RecordWithUnitFlag(core, instruction);
+}
+
+// Mmad and Fixpipe then overlap: the second starts after the first has started, and ends after it has ended.
+// If they go through L0C in different orders, the second is taken to start after the end.
+void Recorder::RecordWithUnitFlag(const Core& core, const Instruction& instruction) {
+  const auto append = [&](Step::Kind kind, uint64_t signal) {
+    Append(core, Key(kind, instruction.call, instruction.pipe), [&] {
+      const double latency = instruction.pipe == Pipe::kFix ? constants_.cubeLatency : 0;
+      return Step{.kind = kind,
+                  .pipe = instruction.pipe,
+                  .call = instruction.call,
+                  .latency = latency,
+                  .count = 1,
+                  .unitFlag = true};
+    });
+    program.cores[core.index].words.push_back(signal);
+    program.signals = std::max(program.signals, signal + 1);
+  };
+  Machine& machine = Machine::Running();
+  Handovers<Flip>& flips = flips_[core.index];
+  const Flip own{machine.NewSignal(), machine.NewSignal(), instruction.rowMajor};
+  flips.ForEachAwaited(instruction, [&](const Flip& other) {
+    append(Step::kWait, other.rowMajor == own.rowMajor ? other.start : other.end);
+  });
+  append(Step::kSignal, own.start);
+  Record(core, instruction);
+  if (instruction.unitFlag != UnitFlag::kFlip) return;
+  flips.ForEachAwaited(instruction, [&](const Flip& other) { append(Step::kWait, other.end); });
+  append(Step::kSignal, own.end);
+  flips.Add(instruction, own);
+}
+
+void Recorder::Record(const Core& core, const Instruction& instruction) {
   const Access* global = nullptr;
   Key key(Step::kWork, instruction.call, instruction.pipe);
-  key.Add(core.cube, instruction.repeats, instruction.lanes, instruction.m, instruction.n, instruction.k);
+  key.Add(core.cube, instruction.repeats, instruction.lanes, instruction.m, instruction.n, instruction.k,
+          instruction.hf32);
   for (const Operand& operand : instruction.operands) {
     key.Add(operand.view.address, operand.blockStride, operand.repeatStride, operand.view.type);
   }
@@ -137,8 +172,9 @@ Step Recorder::Price(const Core& core, const Instruction& instruction, const Acc
     case Pipe::kM: {
       // A fractal is 32 bytes deep, and takes one cycle unless it holds float32.
       const bool isFloat = instruction.accesses.front().view.type == DType::kFloat;
+      const double floatDepth = c.floatDepth * (instruction.hf32 ? 2 : 1);
       step.cycles =
-          c.cubeStartup + instruction.repeats * (isFloat ? kBlockBytes / sizeof(float) / c.floatDepth : 1);
+          c.cubeStartup + instruction.repeats * (isFloat ? kBlockBytes / sizeof(float) / floatDepth : 1);
       step.latency = c.cubeLatency;
       break;
     }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "../src/machine.h"
+#include "../src/unit_flags.h"
 #include "constants.h"
 #include "program.h"
 
@@ -27,6 +28,14 @@ class Recorder : public Observer {
     uint64_t begin, end, deviceAddress;
   };
 
+  // The signals for the start and the end of an instruction that flipped unit flags.
+  struct Flip {
+    uint64_t start, end;
+    bool rowMajor;
+  };
+
+  void Record(const Core& core, const Instruction& instruction);
+  void RecordWithUnitFlag(const Core& core, const Instruction& instruction);
   // Appends the step that `key` stands for. `make` is called only the first time.
   template <typename Make>
   void Append(const Core& core, uint64_t key, Make make);
@@ -41,6 +50,7 @@ class Recorder : public Observer {
   std::deque<uint32_t> signalCores_;
   std::vector<std::vector<uint64_t>> scalarCaches_;
   std::vector<bool> isSetUp_;
+  std::unordered_map<int, Handovers<Flip>> flips_;
 };
 
 }  // namespace twin::model

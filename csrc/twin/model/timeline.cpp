@@ -149,7 +149,10 @@ class Player {
     uint64_t argument = step.kind == Step::kWork || step.kind == Step::kBarrier ? 0 : take();
     if (step.kind == Step::kTransfer) argument = argument << 32 | take();
     const bool sync = step.kind != Step::kWork && step.kind != Step::kTransfer;
-    const double cycles = sync ? c_.issueSync : step.pipe == Pipe::kS ? 0 : c_.issueInstruction;
+    const double cycles = step.unitFlag           ? 0
+                          : sync                  ? c_.issueSync
+                          : step.pipe == Pipe::kS ? 0
+                                                  : c_.issueInstruction;
     Issued& slot = pipe.queue[pipe.queued++ % kQueueDepth];
     scalar.free = std::max(scalar.free, slot.time) + cycles;
     result_.cores[core.physical].busy[0] += cycles;
@@ -175,7 +178,7 @@ class Player {
         turns_.emplace(start, core.index, index);
         break;
       case Step::kSignal:
-        Raise(issued.argument, std::max(start, pipe.done));
+        Raise(issued.argument, step.unitFlag ? start : std::max(start, pipe.done));
         break;
       case Step::kWait:
         for (uint64_t i = 0; i < step.count; ++i) {

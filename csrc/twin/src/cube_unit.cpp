@@ -4,10 +4,13 @@
 // L0A holds them along k, then along m on A3 (ZZ), and the other way round on A5 (NZ). L0C holds 16 x 16
 // sums per fractal, along m, then along n.
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "machine.h"
+#include "unit_flags.h"
 
 namespace twin {
 namespace {
@@ -16,6 +19,7 @@ using enum DType;
 
 constexpr uint32_t kSide = 16;
 constexpr uint32_t kSumRowBytes = kSide * sizeof(float);
+constexpr uint32_t kSumBytes = kSide * kSumRowBytes;
 
 uint64_t Fractions(uint64_t size, uint64_t part) { return (size + part - 1) / part; }
 
@@ -80,7 +84,14 @@ void AddProducts(Sum* __restrict c, const Sum* __restrict a, const Sum* __restri
   }
 }
 
-template <typename T, typename Sum>
+// To the nearest even of ten bits of fraction. That is A5's width, and the vendor's text gives none for A3.
+float ToHf32(float x) {
+  constexpr uint32_t kUnit = 1 << 13;
+  const uint32_t bits = std::bit_cast<uint32_t>(x);
+  return std::isnan(x) ? x : std::bit_cast<float>((bits + kUnit / 2 - 1 + bits / kUnit % 2) / kUnit * kUnit);
+}
+
+template <typename T, typename Sum, bool kHf32 = false>
 void Multiply(uint8_t* sum, const uint8_t* a, const Tiling& left, const uint8_t* b, const Tiling& right,
               bool fromZero) {
   const uint64_t m = Fractions(left.rows, kSide) * kSide, n = Fractions(right.rows, kSide) * kSide,
@@ -90,6 +101,9 @@ void Multiply(uint8_t* sum, const uint8_t* a, const Tiling& left, const uint8_t*
   rights.assign(k * n, 0);
   Unpack<T>(lefts.data(), k, 1, a, left);
   Unpack<T>(rights.data(), 1, n, b, right);
+  if constexpr (kHf32) {
+    for (auto* factors : {&lefts, &rights}) std::ranges::transform(*factors, factors->begin(), ToHf32);
+  }
   Sum* c = reinterpret_cast<Sum*>(sum);
   if (fromZero) std::fill_n(c, m * n, 0);
   for (uint64_t column = 0; column < n; column += kSide) {
@@ -111,12 +125,53 @@ void Round(uint8_t* target, const uint8_t* sum, const Drain& drain) {
   }
 }
 
+UnitFlag ToUnitFlag(const Call& call, uint32_t value) {
+  if (value == 1 || value > 3) Refuse(call, "unitFlag is %u, not 0, 2 or 3", value);
+  return static_cast<UnitFlag>(value);
+}
+
+// Issues an Mmad or a Fixpipe. The twin cannot hold one back, so its unit flags must be ready in program
+// order.
+bool IssueOnSum(const Instruction& instruction) {
+  Machine& machine = Machine::Running();
+  const bool computes = machine.Issue(instruction);
+  if (instruction.unitFlag == UnitFlag::kOff) return computes;
+  std::map<uint64_t, Call>& flags = machine.Current().cubeState.unitFlags;
+  const bool writes = instruction.pipe == Pipe::kM;
+  SumOf(instruction).ForEachRun([&](uint64_t address, uint64_t bytes) {
+    for (uint64_t at = address / kSumBytes * kSumBytes; at < address + bytes; at += kSumBytes) {
+      if (flags.contains(at) == writes) {
+        Refuse(instruction.call, "deadlock: no earlier %s with unitFlag 3 has %s the unit flag of L0C+%lu",
+               writes ? "Fixpipe" : "Mmad", writes ? "cleared" : "set", at);
+      }
+      if (instruction.unitFlag == UnitFlag::kKeep) continue;
+      writes ? void(flags.emplace(at, instruction.call)) : void(flags.erase(at));
+    }
+  });
+  return computes;
+}
+
+bool IssueDrain(const Call& call, std::span<const Access> accesses, uint64_t runs, const Drain& drain) {
+  return IssueOnSum({.call = call,
+                     .pipe = Pipe::kFix,
+                     .accesses = accesses,
+                     .repeats = runs,
+                     .unitFlag = ToUnitFlag(call, drain.unitFlag),
+                     .rowMajor = drain.rowMajor});
+}
+
 }  // namespace
 
+void SetHf32(const Call& call, bool enabled) {
+  Machine::Running().Current().cubeState.enabledHf32 = enabled ? std::optional(call) : std::nullopt;
+}
+
+void SetProductOrder(bool rowMajor) { Machine::Running().Current().cubeState.rowMajor = rowMajor; }
+
 void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const View& b, uint32_t m,
-                        uint32_t n, uint32_t k, bool fromZero) {
+                        uint32_t n, uint32_t k, bool fromZero, uint32_t unitFlag) {
   Machine& machine = Machine::Running();
-  RequireView(call, "dst", sum, Space::kL0C, kSide * kSumRowBytes);
+  RequireView(call, "dst", sum, Space::kL0C, kSumBytes);
   RequireView(call, "fm", a, Space::kL0A, kFractalBytes);
   RequireView(call, "filter", b, Space::kL0B, kFractalBytes);
   RequireType(call, a.type, {kHalf, kBFloat16, kFloat, kInt8});
@@ -138,10 +193,16 @@ void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const 
   // The rows after the m-th are written too, with nothing that the vendor defines.
   if (m % kSide) accesses.emplace_back(sum, kWrite, across * columnBytes).defined = false;
   accesses.emplace_back(sum, kWrite, m * kSumRowBytes, across, columnBytes);
-  if (!machine.Issue({call, Pipe::kM, accesses, down * across * deep, {}, 0, m, n, k})) return;
+  const CubeState& state = machine.Current().cubeState;
+  Instruction product{call, Pipe::kM, accesses, down * across * deep, {}, 0, m, n, k};
+  product.unitFlag = ToUnitFlag(call, unitFlag);
+  product.rowMajor = state.rowMajor;
+  product.hf32 = state.enabledHf32 && a.type == kFloat;
+  if (!IssueOnSum(product)) return;
 
   const auto multiply = a.type == kHalf       ? Multiply<Half, float>
                         : a.type == kBFloat16 ? Multiply<BFloat16, float>
+                        : product.hf32        ? Multiply<float, float, true>
                         : a.type == kFloat    ? Multiply<float, float>
                                               : Multiply<int8_t, int32_t>;
   multiply(machine.Data(sum), machine.Data(a), left, machine.Data(b), right, fromZero);
@@ -176,7 +237,7 @@ void DrainSum(const Call& call, const View& target, const View& sum, const Drain
   const Access accesses[] = {{sum, kRead, drain.m * kSumRowBytes, across, drain.sourceStride * kSumRowBytes},
                              {target, kWrite, run, runs, drain.targetStride}};
   Machine& machine = Machine::Running();
-  if (!machine.Issue({call, Pipe::kFix, accesses, runs})) return;
+  if (!IssueDrain(call, accesses, runs, drain)) return;
 
   const auto round = target.type == kHalf       ? Round<Half, float>
                      : target.type == kBFloat16 ? Round<BFloat16, float>
@@ -210,7 +271,7 @@ void ShareSum(const Call& call, const View& target, const View& sum, const Drain
       {sum, kRead, drain.m * kSumRowBytes, drain.n / kSide, drain.sourceStride * kSumRowBytes}, share, share};
   for (int side = 0; side < 2; ++side)
     accesses[1 + side].owner = &machine.cores[machine.Current().index + 1 + side];
-  if (!machine.Issue({call, Pipe::kFix, accesses, drain.m})) return;
+  if (!IssueDrain(call, accesses, drain.m, drain)) return;
 
   for (int side = 0; side < 2; ++side) {
     Round<int32_t, int32_t>(machine.Data(target, accesses[1 + side].owner),

@@ -13,6 +13,13 @@ constexpr uint32_t kAgentsPerCore = kPipes + 1;
 uint32_t Agent(const Core& core, uint32_t pipe) { return core.index * kAgentsPerCore + pipe; }
 uint32_t Agent(const Core& core, Pipe pipe) { return Agent(core, static_cast<uint32_t>(pipe)); }
 
+// No observer sees a store through a pointer. But fresh memory is all ones, so any other byte shows one.
+bool WasStoredByPointer(Machine& machine, Space space, uint64_t address, uint64_t bytes) {
+  if (space != Space::kUb || machine.Current().exposed.empty()) return false;
+  const uint8_t* data = machine.Data({.space = space, .address = address});
+  return std::any_of(data, data + bytes, [](uint8_t byte) { return byte != UINT8_MAX; });
+}
+
 }  // namespace
 
 Hazards::Hazards(Machine& machine)
@@ -63,11 +70,16 @@ void Hazards::Execute(const Core& core, const Instruction& instruction) {
   const bool keepsOrder = instruction.pipe == Pipe::kS || instruction.function ||
                           (instruction.m / 16) * (instruction.n / 16) >= 10;
   issued_.push_back({instruction.call, Agent(core, pipe), keepsOrder,
-                     std::ranges::any_of(instruction.accesses, &Access::atomic)});
-  const Clock& clock = ClockOf(core, instruction.pipe);
+                     std::ranges::any_of(instruction.accesses, &Access::atomic),
+                     instruction.unitFlag != UnitFlag::kOff});
+  Clock& clock = ClockOf(core, instruction.pipe);
+  if (issued_.back().hasUnitFlag)
+    state.sums.ForEachAwaited(instruction, [&](const Clock& sum) { Join(clock, sum); });
   for (const Access& access : instruction.accesses) Check(core, instruction, access, clock);
   if (!padding_.empty()) PassPaddingOn(core, instruction);
   state.last[pipe] = ticket;
+  if (instruction.pipe == Pipe::kM && instruction.unitFlag == UnitFlag::kFlip)
+    state.sums.Add(instruction, ClockAfter(core, Pipe::kM));
 }
 
 void Hazards::Check(const Core& core, const Instruction& instruction, const Access& access,
@@ -90,8 +102,11 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
   const Ticket ticket = issued_.size() - 1;
   const uint32_t agent = issued_[ticket].agent;
   const uint32_t ownPipe = Agent(core, instruction.pipe);
+  // A cleared unit flag shows that a Fixpipe has read L0C, and not that its results have arrived.
+  const bool awaitsUnitFlag = view.space == Space::kL0C && issued_[ticket].hasUnitFlag;
   const auto done = [&](Ticket earlier) {
     return earlier == ticket || Done(earlier, clock) ||
+           (awaitsUnitFlag && issued_[earlier].hasUnitFlag && issued_[earlier].agent != ownPipe) ||
            (issued_[earlier].keepsOrder && issued_[earlier].agent == ownPipe);
   };
 
@@ -107,7 +122,7 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
     } else if (!record.defined && !initialised) {
       if (instruction.move) {
         padding_.emplace_back(address, bytes);
-      } else {
+      } else if (record.writer != 0 || !WasStoredByPointer(machine_, view.space, address, bytes)) {
         ReportUndefined(core, instruction.call, view.space, address, record.writer);
       }
     } else if (global) {

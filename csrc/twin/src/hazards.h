@@ -12,6 +12,7 @@
 #include "machine.h"
 #include "scalar_cache.h"
 #include "shadow.h"
+#include "unit_flags.h"
 
 namespace twin {
 
@@ -36,6 +37,7 @@ class Hazards : public Observer {
     bool keepsOrder = false;
     // An atomic write stands among the readers: it needs a value, and no order with others of its kind.
     bool atomic = false;
+    bool hasUnitFlag = false;
   };
   struct CoreState {
     std::array<Clock, kPipes> clocks;
@@ -44,6 +46,8 @@ class Hazards : public Observer {
     std::array<Ticket, kPipes + 1> last{};
     std::vector<Shadow> memories;
     ScalarCache cache;
+    // What is done once each Mmad that set unit flags is.
+    Handovers<Clock> sums;
     bool started = false;
   };
 

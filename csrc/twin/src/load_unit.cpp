@@ -102,6 +102,60 @@ void LoadTile(const Call& call, const View& target, const View& source, const Ti
        {target, kWrite, run * kFractalBytes, runs, targetStride}, std::cref(move));
 }
 
+void SetFeatureMap(const Call& call, bool right, uint32_t height, uint32_t width) {
+  RequireRange(call, "l1H", height, 1, INT16_MAX);
+  RequireRange(call, "l1W", width, 1, INT16_MAX);
+  Machine::Running().Current().cubeState.featureMapRows[right] = uint64_t{height} * width;
+}
+
+// L1 holds the matrix in columns of 32 bytes. The way to L0B always transposes, so rows become the depth.
+void LoadWindow(const Call& call, const View& target, const View& source, const Window& window) {
+  Machine& machine = Machine::Running();
+  const bool transpose = target.space == Space::kL0B;
+  if (machine.launch.chip.l0AIsNz || (window.transpose && !transpose))
+    Refuse(call, "the twin runs LoadData3DParamsV2 only on A3, and without enTranspose into L0A");
+  RequireOperands(call, target, source);
+  RequireType(call, source.type, {kHalf, kBFloat16, kFloat, kInt32, kUint32});
+  RequireRange(call, "channelSize", window.allColumns, 0, UINT16_MAX);
+  if (window.allColumns == 0 || window.rows == 0 || window.columns == 0) return;
+  const uint64_t allRows = machine.Current().cubeState.featureMapRows[window.right];
+  if (allRows == 0)
+    Refuse(call, "uninitialised: no SetFmatrix has described the matrix that fMatrixCtrl selects");
+  const uint64_t size = SizeOf(source.type), perBlock = kBlockBytes / size;
+  if (window.allColumns % perBlock || window.firstColumn % perBlock || window.columns % perBlock)
+    Refuse(call, "the twin takes channelSize, kStartPt and kExtension only in whole blocks of 32 bytes");
+  RequireRange(call, "kStartPt + kExtension", uint64_t{window.firstColumn} + window.columns, 0,
+               window.allColumns);
+  RequireRange(call, "mStartPt + mExtension", uint64_t{window.firstRow} + window.rows, 0, allRows);
+  if (size == 2 && window.rows % kSide && window.firstRow + window.rows < allRows)
+    Refuse(call, "mExtension is %u, not a multiple of 16", window.rows);
+
+  const uint64_t down = (window.rows + kSide - 1) / kSide, blocks = window.columns / perBlock;
+  const uint64_t across = (window.columns + kSide - 1) / kSide, stride = allRows * kBlockBytes;
+  const uint64_t bytes = down * (transpose ? across * kSide / perBlock : blocks) * kFractalBytes;
+  const auto move = [&](uint8_t* to, const uint8_t* from) {
+    // The vendor defines nothing for the rest of an edge fractal.
+    std::memset(to, 0xFF, bytes);
+    for (uint64_t row = 0; row < window.rows; ++row) {
+      for (uint64_t block = 0; block < blocks; ++block) {
+        const uint8_t* line = from + block * stride + row * kBlockBytes;
+        if (!transpose) {
+          std::memcpy(to + (row / kSide * blocks + block) * kFractalBytes + row % kSide * kBlockBytes, line,
+                      kBlockBytes);
+          continue;
+        }
+        uint8_t* first = to + row / perBlock * across * kFractalBytes + row % perBlock * size;
+        for (uint64_t i = 0; i < perBlock; ++i)
+          std::memcpy(first + (block * perBlock + i) * kBlockBytes, line + i * size, size);
+      }
+    }
+  };
+  View first = source;
+  first.address += window.firstColumn / perBlock * stride + window.firstRow * kBlockBytes;
+  Load(call, {first, kRead, uint64_t{window.rows} * kBlockBytes, blocks, stride}, {target, kWrite, bytes},
+       std::cref(move));
+}
+
 void LoadSquares(const Call& call, const View& target, const View& source, const Fractals& squares,
                  uint32_t halvesGap) {
   constexpr uint64_t kSquareBytes = 2 * kFractalBytes;

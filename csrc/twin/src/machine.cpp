@@ -111,6 +111,11 @@ void Machine::ReportLeftovers(const Core& core) {
   if (const auto& atomic = core.modes.atomic)
     Report("unpaired mode: no DisableDmaAtomic follows\n  " + twin::Describe(core, atomic->call),
            atomic->call.site);
+  if (const std::optional<Call>& call = core.cubeState.enabledHf32)
+    Report("unpaired mode: nothing disables HF32 after\n  " + twin::Describe(core, *call), call->site);
+  for (const auto& [fractal, call] : core.cubeState.unitFlags)
+    Report("unpaired unit flag: no Fixpipe with unitFlag 3 takes all of\n  " + twin::Describe(core, call),
+           call.site);
   for (const auto& [event, raised] : core.events) {
     const auto [from, to, id] = event;
     Report(Format("unpaired event: nothing waits for %s_%s %d of\n  ", NameOf(from), NameOf(to), id) +
@@ -262,6 +267,13 @@ void InitialiseCore() {
   core.modes.mask = Modes().mask;
   core.modes.counter.reset();
   core.modes.atomic.reset();
+  // A3 clears the left feature map, and A5 the register that holds the modes.
+  if (Machine::Running().launch.chip.architecture == kA3.architecture) {
+    core.cubeState.featureMapRows[0] = 0;
+  } else {
+    core.cubeState.enabledHf32.reset();
+    core.cubeState.rowMajor = false;
+  }
 }
 
 }  // namespace twin

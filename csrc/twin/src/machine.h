@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "chip.h"
+#include "cube_state.h"
 #include "fiber.h"
 #include "function.h"
 #include "modes.h"
@@ -89,6 +90,7 @@ struct Core {
   Modes modes = {};
   // The memories that have a LocalMemAllocator.
   std::array<bool, kSpaces> claimed = {};
+  CubeState cubeState = {};
 };
 
 class Machine {

@@ -64,6 +64,10 @@ struct Instruction {
   const Move* move = nullptr;
   // Whether it is part of the code that CANN generates around a kernel.
   bool generated = false;
+  // Of Mmad and Fixpipe. `rowMajor` is the order in which they go through L0C.
+  UnitFlag unitFlag = UnitFlag::kOff;
+  bool rowMajor = false;
+  bool hf32 = false;
 };
 
 // A flag between cores. Once each sender has set it, the counter of each receiver goes up.

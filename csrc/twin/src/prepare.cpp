@@ -111,6 +111,9 @@ aclnnStatus Tile(const Package& package, const Chip& chip, aclOpExecutor& execut
   if (!MatchesDefinition(node, definition, executor.combination)) return ACLNN_ERR_PARAM_INVALID;
   if (!MatchesInference(node, definition, host)) return ACLNN_ERR_INNER_INFERSHAPE_ERROR;
 
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (node.inputs[i]) executor.node.inputs[i]->valueDepend = definition.inputs[i].valueDepend;
+  }
   fe::PlatFormInfos platform{chip};
   const std::shared_ptr<void> compileInfo = host.parse ? host.newCompileInfo() : nullptr;
   gert::TilingParseContext parsing(node, platform, compileInfo.get());

@@ -3,6 +3,7 @@
 
 #include "machine.h"
 #include "mutation.h"
+#include "others/units.h"
 #include "wrapper.h"
 
 namespace twin {
@@ -12,6 +13,8 @@ using mutation::Fate;
 using mutation::FateOf;
 
 constexpr int kFirstReservedEvent = 6;
+// Added to the id of the older of two sets of one event.
+constexpr int kOlder = Core::kEventIds;
 constexpr int kAllOfAKind = 0, kVectorPair = 1, kCubeAndVectors = 2;
 // SyncAll's flags.
 constexpr int kCubesFlag = 11, kVectorsToCubeFlag = 12, kCubeToVectorsFlag = 13, kVectorsFlag = 14;
@@ -112,10 +115,19 @@ void SetEvent(const Call& call, Pipe from, Pipe to, int32_t id) {
   }
 }
 
+void CountEventTwice(Pipe from, Pipe to, int32_t id) {
+  auto& events = Machine::Running().Current().events;
+  if (const auto raised = events.find({from, to, id}); raised != events.end()) {
+    if (events.try_emplace({from, to, kOlder + id}, raised->second).second) events.erase(raised);
+  }
+}
+
 void WaitEvent(const Call& call, Pipe from, Pipe to, int32_t id) {
   if (FateOf(call) == Fate::kDropped) return;
   CheckEvent(call, from, to, id);
-  const auto raised = Machine::Running().Current().events.extract({from, to, id});
+  auto& events = Machine::Running().Current().events;
+  auto raised = events.extract({from, to, kOlder + id});
+  raised ? CountEventTwice(from, to, id) : void(raised = events.extract({from, to, id}));
   if (!raised)
     Refuse(call, "unpaired event: nothing has set %s_%s %d, so the core would hang", NameOf(from), NameOf(to),
            id);

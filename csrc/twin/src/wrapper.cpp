@@ -49,7 +49,8 @@ void RunWrapped() {
       BlockIndex() < launch.chip.cubeCores) {
     ClearWorkspace(launch);
   }
-  launch.kernel.entry(launch.arguments.data());
+  const Kernel& kernel = launch.kernel;
+  (OnCube() && kernel.cubeEntry ? kernel.cubeEntry : kernel.entry)(launch.arguments.data());
 }
 
 // A cube core reads the tiling with its scalar unit, and a vector core through the start of its UB.

@@ -198,3 +198,24 @@ extern "C" __global__ __aicore__ void independent(GM_ADDR x, GM_ADDR y, GM_ADDR 
   const auto [exps, casts, maxima] = Parameters<3>(tiling).at;
   asc_vf_call<Independent>(At(65536), At(0), exps, casts, maxima);
 }
+
+// Twenty sums of 128 x 128 in one buffer. Mode 0 hands it over by events, and 1 and 2 by unit flags, with the
+// same order on both sides or with different orders.
+extern "C" __global__ __aicore__ void sums_through_one_buffer(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
+                                                              GM_ADDR tiling) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
+  const auto [mode, hf32] = Parameters<2>(tiling).at;
+  const LocalTensor<float> a(TPosition::A2, 0, 16384), b(TPosition::B2, 0, 16384),
+      sum(TPosition::CO1, 0, 16384);
+  FixpipeParamsV220 drain(128, 128, 128, 128, false);
+  drain.unitFlag = mode ? 3 : 0;
+  SetMMLayoutTransform(mode == 1);
+  SetHF32Mode(hf32 != 0);
+  for (int i = 0; i < 20; ++i) {
+    Mmad(sum, a, b, MmadParams(128, 128, 64, drain.unitFlag, false, true));
+    if (!mode) Order<HardEvent::M_FIX>();
+    Fixpipe(Global<float>(y), sum, drain);
+    if (!mode) Order<HardEvent::FIX_M>();
+  }
+  SetHF32Mode(false);
+}

@@ -94,9 +94,11 @@ __aicore__ inline void Multiply(ELEMENTWISE) {
   LoadData(a, l1, LoadData2DParams(0, m * k * sizeof(T) / 512, 1, 0, 0, false, 0));
   LoadData(b, l1[m * k], LoadData2DParams(0, n * k * sizeof(T) / 512, 1, 0, 0, false, 0));
   Order<MTE1_M>();
+  SetHF32Mode(job.instruction == 2);
   Mmad(sum, a, b, MmadParams(m, n, k, 0, false, true));
+  SetHF32Mode(false);
   Order<M_FIX>();
-  if (job.instruction == 0) {
+  if (job.instruction != 1) {
     Fixpipe(Global<Sum>(out), sum, FixpipeParamsV220(n, m, m, n, false));
   } else {
     const uint32_t column = __NPU_ARCH__ == 3510 ? 16 * m : 2 * m;  // in elements, or in blocks
@@ -104,8 +106,35 @@ __aicore__ inline void Multiply(ELEMENTWISE) {
   }
 }
 
+// The operands come row by row, as [m, k] and [k, n], but for a margin of 16 above and to the left.
+template <typename T>
+__aicore__ inline void MultiplyWindows(ELEMENTWISE) {
+  JOB;
+  const uint32_t m = job.count, n = job.n, k = job.k;
+  const LocalTensor<T> a(TPosition::A2, 0, 8192), b(TPosition::B2, 0, 8192);
+  const LocalTensor<float> sum(TPosition::CO1, 0, 8192);
+  const auto load = [](const LocalTensor<T>& target, uint32_t at, GM_ADDR source, uint32_t rows,
+                       uint32_t columns) {
+    const LocalTensor<T> l1(TPosition::A1, at, (rows + 16) * (columns + 16));
+    DataCopy(l1, Global<T>(source),
+             Nd2NzParams(1, rows + 16, columns + 16, 0, columns + 16, rows + 16, 1, 0));
+    Order<MTE2_MTE1>();
+    LoadData3DParamsV2<T> window = Matrix<T>(rows + 16, columns + 16);
+    window.mStartPt = window.kStartPt = 16;
+    window.mExtension = rows;
+    window.kExtension = columns;
+    LoadData(target, l1, window);
+  };
+  load(a, 0, x, m, k);
+  load(b, 65536, y, k, n);
+  Order<MTE1_M>();
+  Mmad(sum, a, b, MmadParams(m, n, k, 0, false, true));
+  Order<M_FIX>();
+  Fixpipe(Global<float>(out), sum, FixpipeParamsV220(n, m, (m + 15) / 16 * 16, n, false));
+}
+
 #if __NPU_ARCH__ == 3510
-// The operands come row by row, as [m, k] and [k, n], but for a margin of one fractal above and to the left.
+// Likewise.
 __aicore__ inline void MultiplyTiles(ELEMENTWISE) {
   JOB;
   const uint32_t m = job.count, n = job.n, k = job.k;
@@ -130,6 +159,11 @@ __global__ __aicore__ void product_of_tiles(ELEMENTWISE) {
 #if __NPU_ARCH__ == 3510
   MultiplyTiles(x, y, out, 0, tiling);
 #endif
+}
+__global__ __aicore__ void product_of_windows(ELEMENTWISE) {
+  ON_THE_CUBE;
+  if (TILING_KEY_IS(2)) MultiplyWindows<half>(x, y, out, 0, tiling);
+  if (TILING_KEY_IS(4)) MultiplyWindows<float>(x, y, out, 0, tiling);
 }
 __global__ __aicore__ void product_of_float16(ELEMENTWISE) {
   ON_THE_CUBE;

@@ -128,3 +128,22 @@ def test_a5_loads_tiles_with_the_parameters_of_the_vendors_example():
         "product_of_tiles", {"a": a, "b": b}, {"c": out}, tiling=struct.pack("4i", 0, m, n, k)
     )
     assert torch.equal(out, a[16:, 16:].float() @ b[16:, 16:].float())
+
+
+@pytest.mark.parametrize(("dtype", "m", "n", "k"), [(torch.float16, 48, 32, 64), (torch.float32, 21, 24, 40)])
+def test_a3_loads_a_part_of_a_matrix_as_for_a_convolution(dtype, m, n, k):
+    a, b = (torch.randint(-100, 100, (16 + down, 16 + across)).to(dtype) for down, across in ((m, k), (k, n)))
+    out, tiling = torch.empty(m, n), struct.pack("4i", 0, m, n, k)
+    kernels("a3").launch(
+        "product_of_windows", {"a": a, "b": b}, {"c": out}, tiling=tiling, tiling_key=a.itemsize
+    )
+    assert torch.equal(out, a[16:, 16:].float() @ b[16:, 16:].float())
+
+
+def test_hf32_keeps_as_many_bits_as_float16():
+    # One fractal of each operand. Half of the values lie exactly between two results.
+    a, b, out = 1 + torch.randint(4096, (16, 8)) / 2048, torch.eye(16, 8), torch.empty(16, 16)
+    kernels("a3").launch(
+        "product_of_float32", {"a": a, "b": b}, {"c": out}, tiling=struct.pack("4i", 2, 16, 16, 8)
+    )
+    assert torch.equal(out[:, :8], a.half().float()) and not torch.equal(out[:, :8], a)

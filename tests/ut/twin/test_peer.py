@@ -96,18 +96,8 @@ def test_bench_ops_lists_the_peer_beside_ours(capsys):
 
 @pytest.fixture(scope="module")
 def catlass():
-    include = peer.sources() / "third_party/catlass/include"
-    # Their guards leave out CATLASS's other blocks and its casts, which need more of AscendC.
-    others = [
-        *include.glob("catlass/gemm/block/block_mmad_*.hpp"),
-        *include.glob("catlass/gemm/tile/cast_*.hpp"),
-    ]
-    guards = [
-        re.search(r"#ifndef (\w+)", path.read_text())[1]
-        for path in others
-        if path.stem != "block_mmad_pingpong"
-    ]
-    defines = dict.fromkeys(guards, 1) | {"CATLASS_ARCH": 2201}
+    include = peer.sources(peer.KDA_VERSION) / "third_party/catlass/include"
+    defines = peer.catlass_defines(include, "block_mmad_pingpong")
     return twin.Kernels(Path(__file__).parent / "catlass/matmul.cpp", include=[include], defines=defines)
 
 

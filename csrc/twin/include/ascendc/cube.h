@@ -78,12 +78,28 @@ struct FixpipeParamsV220 {
   bool reluEn = false;
   QuantMode_t quantPre = NoQuant;
   uint64_t deqScalar = 0;
+  uint32_t ndNum = 1, srcNdStride = 0, dstNdStride = 0;
   uint32_t unitFlag = 0;
   bool isChannelSplit = false;
 
   FixpipeParamsV220() = default;
   FixpipeParamsV220(uint32_t n, uint32_t m, uint32_t src, uint32_t dst, bool relu)
       : nSize(n), mSize(m), srcStride(src), dstStride(dst), reluEn(relu) {}
+  FixpipeParamsV220(uint32_t n, uint32_t m, uint32_t src, uint32_t dst, bool relu, QuantMode_t quant,
+                    int64_t deq, uint32_t matrices, uint32_t srcMatrix, uint32_t dstMatrix, uint32_t flag,
+                    bool split = false)
+      : nSize(n),
+        mSize(m),
+        srcStride(src),
+        dstStride(dst),
+        reluEn(relu),
+        quantPre(quant),
+        deqScalar(deq),
+        ndNum(matrices),
+        srcNdStride(srcMatrix),
+        dstNdStride(dstMatrix),
+        unitFlag(flag),
+        isChannelSplit(split) {}
 };
 
 template <typename T>
@@ -107,15 +123,30 @@ inline void Fill(const LocalTensor<T>& dst, const InitConstValueParams<T>& p) {
                &p.initValue);
 }
 
+// The older name.
+template <typename T>
+inline void InitConstValue(const LocalTensor<T>& dst, const InitConstValueParams<T>& p) {
+  Fill(dst, p);
+}
+
 template <typename T, typename U, typename S>
 inline void Mmad(const LocalTensor<T>& dst, const LocalTensor<U>& fm, const LocalTensor<S>& filter,
                  const MmadParams& p) {
   const twin::Call call("Mmad");
-  if (p.unitFlag || p.cmatrixSource || p.kDirectionAlign)
-    twin::Refuse(call, "the twin runs none of unitFlag, cmatrixSource and kDirectionAlign");
+  if (p.cmatrixSource || p.kDirectionAlign)
+    twin::Refuse(call, "the twin runs neither cmatrixSource nor kDirectionAlign");
   twin::MultiplyAccumulate(call, dst.TwinView(), fm.TwinView(), filter.TwinView(), p.m, p.n, p.k,
-                           p.cmatrixInitVal);
+                           p.cmatrixInitVal, p.unitFlag);
 }
+
+enum class HF32Mode { ENABLE, DISABLE };
+
+inline void SetHF32Mode(bool hf32Mode) { twin::SetHf32("SetHF32Mode", hf32Mode); }
+inline void SetHF32Mode(HF32Mode mode) { SetHF32Mode(mode == HF32Mode::ENABLE); }
+
+inline void SetMMRowMajor() { twin::SetProductOrder(true); }
+inline void SetMMColumnMajor() { twin::SetProductOrder(false); }
+inline void SetMMLayoutTransform(bool mmLayoutMode) { twin::SetProductOrder(mmLayoutMode); }
 
 template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>
 inline void Fixpipe(const twin::Tensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& p) {
@@ -124,13 +155,14 @@ inline void Fixpipe(const twin::Tensor<T>& dst, const LocalTensor<U>& src, const
   constexpr QuantMode_t kMode = kType == twin::DType::kHalf       ? F322F16
                                 : kType == twin::DType::kBFloat16 ? F322BF16
                                                                   : NoQuant;
-  if (p.unitFlag || p.isChannelSplit) twin::Refuse(call, "the twin runs neither unitFlag nor isChannelSplit");
+  if (p.isChannelSplit) twin::Refuse(call, "the twin does not run isChannelSplit");
   if (p.quantPre != kMode) twin::Refuse(call, "quantPre does not give %s", twin::NameOf(kType));
   constexpr bool kRowMajor = config.format == CO2Layout::ROW_MAJOR;
+  if (kRowMajor && p.ndNum != 1) twin::Refuse(call, "the twin runs only an ndNum of 1");
   // A5 takes these parameters too, but hands the stride unchanged to an instruction that counts elements.
   const uint64_t stride = uint64_t{p.dstStride} * (kRowMajor || __NPU_ARCH__ == 3510 ? sizeof(T) : 32);
   twin::DrainSum(call, dst.TwinView(), src.TwinView(),
-                 {p.mSize, p.nSize, p.srcStride, stride, kRowMajor, p.reluEn});
+                 {p.mSize, p.nSize, p.srcStride, stride, kRowMajor, p.reluEn, p.unitFlag});
 }
 
 #if __NPU_ARCH__ == 3510
@@ -167,6 +199,7 @@ struct FixpipeParamsArch3510 {
   uint32_t nSize = 0, mSize = 0, srcStride = 0;
   uint32_t dstStride = 0;
   uint32_t dualDstCtl = 0;
+  uint32_t unitFlag = 0;
 
   FixpipeParamsArch3510() = default;
   FixpipeParamsArch3510(uint32_t n, uint32_t m, uint32_t src, uint32_t dst)
@@ -180,7 +213,7 @@ inline void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src,
   if (config.format != CO2Layout::ROW_MAJOR || !config.isToUB || p.dualDstCtl != 1)
     twin::Refuse(call, "the twin runs these parameters only with ROW_MAJOR, isToUB and dualDstCtl = 1");
   twin::ShareSum(call, dst.TwinView(), src.TwinView(),
-                 {p.mSize, p.nSize, p.srcStride, uint64_t{p.dstStride} * sizeof(T), true, false});
+                 {p.mSize, p.nSize, p.srcStride, uint64_t{p.dstStride} * sizeof(T), true, false, p.unitFlag});
 }
 #endif
 

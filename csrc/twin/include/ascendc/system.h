@@ -17,9 +17,21 @@ using bfloat16_t = twin::BFloat16;
 using fp8_e4m3fn_t = twin::Float8E4M3;
 using fp8_e5m2_t = twin::Float8E5M2;
 
-// The device compiles a kernel once for each kind of core. Here one copy runs on both.
+namespace AscendC {
+constexpr int32_t MIX = 0, AIC = 1, AIV = 2;
+}
+
+// The device compiles a kernel once for each kind of core. Here one copy runs on both, unless the kernel
+// needs the kind as a constant.
+#ifdef TWIN_CORE_TYPE
+constexpr int32_t g_coreType = AscendC::TWIN_CORE_TYPE;
+#define ASCEND_IS_AIC constexpr(g_coreType == AscendC::AIC)
+#define ASCEND_IS_AIV constexpr(g_coreType == AscendC::AIV)
+#else
+#define g_coreType (twin::OnCube() ? AscendC::AIC : AscendC::AIV)
 #define ASCEND_IS_AIC (twin::OnCube())
 #define ASCEND_IS_AIV (!twin::OnCube())
+#endif
 
 namespace twin {
 namespace {
@@ -61,7 +73,12 @@ inline int64_t Block() { return BlockIndex() / SubBlockCount(); }
 // CANN finds the keys by searching the preprocessed text.
 #define TWIN_REQUIRE_NUMBER(key) \
   ({ static_assert(#key[0] >= '0' && #key[0] <= '9', "TILING_KEY_IS takes a number, or a macro for one"); })
-#define TILING_KEY_IS(key) (TWIN_REQUIRE_NUMBER(key), TWIN_DECLARE(kKey, key, {}), twin::TilingKey() == (key))
+#ifdef TILING_KEY_VAR
+#define TWIN_TILING_KEY TILING_KEY_VAR
+#else
+#define TWIN_TILING_KEY twin::TilingKey()
+#endif
+#define TILING_KEY_IS(key) (TWIN_REQUIRE_NUMBER(key), TWIN_DECLARE(kKey, key, {}), TWIN_TILING_KEY == (key))
 
 #define REGISTER_TILING_DEFAULT(Tiling) using TwinDefaultTiling = Tiling
 #define GET_TILING_DATA_WITH_STRUCT(Tiling, name, address) Tiling name = twin::ReadTiling<Tiling>(address)

@@ -40,6 +40,8 @@ constexpr Space SpaceOf(AscendC::TPosition position) {
 template <typename T>
 class Tensor {
  public:
+  using PrimType = T;
+
   T GetValue(const uint64_t index) const {
     T value;
     ScalarLoad("GetValue", Shifted(index), &value);
@@ -101,8 +103,9 @@ class LocalTensor : public twin::Tensor<T> {
 template <typename T>
 class GlobalTensor : public twin::Tensor<T> {
  public:
-  // The device ignores the size. Accesses are held to the tensor that the address lies in.
-  void SetGlobalBuffer(__gm__ T* buffer, uint64_t /*bufferSize*/ = 0) {
+  // The device only remembers the size. Accesses are held to the tensor that the address lies in.
+  void SetGlobalBuffer(__gm__ T* buffer, uint64_t bufferSize = 0) {
+    size_ = bufferSize;
     this->view_ = twin::GlobalView((T*)buffer, twin::TypeOf<T>());
   }
 
@@ -114,7 +117,7 @@ class GlobalTensor : public twin::Tensor<T> {
   }
 
   GlobalTensor operator[](const uint64_t offset) const {
-    GlobalTensor shifted;
+    GlobalTensor shifted = *this;
     shifted.view_ = this->Shifted(offset);
     return shifted;
   }
@@ -123,6 +126,10 @@ class GlobalTensor : public twin::Tensor<T> {
   __gm__ T* GetPhyAddr(const uint64_t offset) const {
     return reinterpret_cast<__gm__ T*>(this->Shifted(offset).address);
   }
+  uint64_t GetSize() const { return size_; }
+
+ private:
+  uint64_t size_ = 0;
 };
 
 }  // namespace AscendC

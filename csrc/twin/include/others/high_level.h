@@ -27,7 +27,8 @@ inline twin::Difference<T> operator-(const LocalTensor<T>& src0, const LocalTens
 // From [rows, 1] to [rows, columns]: Brcb makes a block of each element, and Copy a row of each block.
 template <typename T, int32_t dim, int32_t axis, bool isReuseSource = false>
 inline void Broadcast(const LocalTensor<T>& dstLocal, const LocalTensor<T>& srcLocal,
-                      const uint32_t dstShape[dim], const uint32_t srcShape[dim]) {
+                      const uint32_t dstShape[dim], const uint32_t srcShape[dim],
+                      const LocalTensor<uint8_t>& sharedTmpBuffer) {
   static_assert(dim == 2 && axis == 1 && sizeof(T) == 4,
                 "the twin broadcasts only a column of 32-bit elements");
   const twin::Call call("Broadcast");
@@ -40,7 +41,7 @@ inline void Broadcast(const LocalTensor<T>& dstLocal, const LocalTensor<T>& srcL
   if (to < from + rows * sizeof(T) && from < to + uint64_t{rows} * columns * sizeof(T))
     twin::Refuse(call, "overlap: the source and the target share memory");
   // With little room the vendor's takes the rows in several rounds.
-  const LocalTensor<T> blocks(GetTPipePtr()->TwinStack());
+  const LocalTensor<T> blocks(sharedTmpBuffer.TwinView());
   const uint32_t step = blocks.GetSize() / 64 * 8;
   if (step == 0) twin::Refuse(call, "overflow: the buffers leave no room for its intermediates");
   for (uint32_t row = 0; row < rows; row += step) {
@@ -51,6 +52,13 @@ inline void Broadcast(const LocalTensor<T>& dstLocal, const LocalTensor<T>& srcL
                        columns * sizeof(T));
     PipeBarrier<PIPE_V>();
   }
+}
+
+template <typename T, int32_t dim, int32_t axis, bool isReuseSource = false>
+inline void Broadcast(const LocalTensor<T>& dstLocal, const LocalTensor<T>& srcLocal,
+                      const uint32_t dstShape[dim], const uint32_t srcShape[dim]) {
+  Broadcast<T, dim, axis>(dstLocal, srcLocal, dstShape, srcShape,
+                          LocalTensor<uint8_t>(GetTPipePtr()->TwinStack()));
 }
 
 namespace Pattern::Reduce {

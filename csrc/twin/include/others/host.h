@@ -4,14 +4,20 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <set>
 
 #include "register/op_impl_registry.h"
 #include "tiling/platform/platform_ascendc.h"
 
 // Only errors are kept.
-enum { DLOG_DEBUG = 0, DLOG_ERROR = 3, OP = 63 };
+enum { DLOG_DEBUG = 0, DLOG_INFO = 1, DLOG_WARN = 2, DLOG_ERROR = 3, OP = 63 };
 inline int32_t CheckLogLevel(int32_t, int32_t logLevel) { return logLevel >= DLOG_ERROR; }
 
+inline int32_t AlogCheckDebugLevel(int32_t moduleId, int32_t logLevel) {
+  return CheckLogLevel(moduleId, logLevel);
+}
+
+#define AlogRecord(...) static_cast<void>(0)
 #define OpLogSub(...) static_cast<void>(0)
 #define REPORT_INNER_ERR_MSG(code, ...) twin::LogError(__VA_ARGS__)
 #ifndef OP_LOGE
@@ -49,9 +55,24 @@ struct TypeUtils {
   static std::string FormatToSerialString(Format format) { return std::to_string(format); }
 };
 
+// An operator's prototype for the graph compiler, which the twin reads past.
+struct Prototype {
+  constexpr Prototype TwinSkip() const { return {}; }
+};
+
 }  // namespace ge
 
+#define REG_OP(Type) [[maybe_unused]] constexpr ge::Prototype kTwinPrototypeOf##Type = ge::Prototype()
+#define INPUT(...) TwinSkip()
+#define OPTIONAL_INPUT(...) TwinSkip()
+#define OUTPUT(...) TwinSkip()
+#define ATTR(...) TwinSkip()
+#define OP_END_FACTORY_REG(Type) TwinSkip();
+
 namespace Ops::Base {
+
+// The twin knows every shape.
+inline bool IsUnknownRank(const gert::Shape&) { return false; }
 
 // Rounds upwards, and leaves x as it is when y is 0.
 template <typename T>

@@ -9,6 +9,8 @@
 #include "ascendc/system.h"
 
 #define __forceinline__ inline
+#define likely(x) __builtin_expect(!!(x), 1)
+#define unlikely(x) __builtin_expect(!!(x), 0)
 
 using float32_t = float;
 

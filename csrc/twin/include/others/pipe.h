@@ -55,8 +55,16 @@ class TBuf {
 class TPipe {
  public:
   TPipe() {
-    if (std::exchange(twin::CoreAllocator(), this))
+    if (std::exchange(twin::CoreAllocator(), this)) {
+#ifdef TWIN_NESTED_PIPES
+      for (int id = 0; id < HeldEvents(); ++id) twin::CountEventTwice(twin::Pipe::kM, twin::Pipe::kMte1, id);
+#else
       twin::Refuse("TPipe", "deadlock: the core has one already");
+#endif
+    }
+#ifdef TWIN_RESERVED_EVENTS
+    twin::AllowReservedEvents();
+#endif
     InitSocState();
     for (int i = 0; i < HeldEvents(); ++i) SetFlag<HardEvent::M_MTE1>(AllocEventID<HardEvent::M_MTE1>());
   }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <deque>
-#include <set>
+#include <map>
+#include <string_view>
 
 #include "register/op_impl_registry.h"
 
@@ -20,15 +21,16 @@ class OpParamDef {
   OpParamDef& Format(std::vector<ge::Format>) { return *this; }
   OpParamDef& FormatList(std::vector<ge::Format>) { return *this; }
   OpParamDef& UnknownShapeFormat(std::vector<ge::Format>) { return *this; }
-  // The twin takes only dense tensors, and its tiling sees no values.
+  // The twin takes only dense tensors.
   OpParamDef& AutoContiguous() { return *this; }
   OpParamDef& IgnoreContiguous() { return *this; }
-  OpParamDef& ValueDepend(Option) { return *this; }
+  OpParamDef& ValueDepend(Option) { return valueDepend = true, *this; }
 
   std::string name;
   Option option = REQUIRED;
   std::vector<ge::DataType> types = {};
   bool anyOf = false;
+  bool valueDepend = false;
 };
 
 class OpAttrDef {
@@ -41,6 +43,9 @@ class OpAttrDef {
   OpAttrDef& ListInt(std::vector<int64_t> value = {}) {
     return Like(gert::TypedContinuousVector(std::move(value)));
   }
+  OpAttrDef& ListBool(std::vector<uint8_t> value = {}) {
+    return Like(gert::TypedContinuousVector(std::move(value)));
+  }
 
   std::string name;
   twin::Attribute example = {};  // the default, if it is optional
@@ -50,7 +55,7 @@ class OpAttrDef {
   OpAttrDef& Like(twin::Attribute value) { return example = std::move(value), *this; }
 };
 
-// Options of the vendor's graph compiler, which change nothing here.
+// Options of the vendor's graph compiler, of which only the kernel's file matters here.
 class OpAICoreConfig {
  public:
   OpAICoreConfig& DynamicCompileStaticFlag(bool) { return *this; }
@@ -59,7 +64,12 @@ class OpAICoreConfig {
   OpAICoreConfig& DynamicShapeSupportFlag(bool) { return *this; }
   OpAICoreConfig& NeedCheckSupportFlag(bool) { return *this; }
   OpAICoreConfig& PrecisionReduceFlag(bool) { return *this; }
-  OpAICoreConfig& ExtendCfgInfo(const char*, const char*) { return *this; }
+  OpAICoreConfig& ExtendCfgInfo(const char* key, const char* value) {
+    if (std::string_view(key) == "opFile.value") file = value;
+    return *this;
+  }
+
+  std::string file;
 };
 
 class OpAICoreDef {
@@ -67,11 +77,12 @@ class OpAICoreDef {
   OpAICoreDef& SetTiling(ge::graphStatus (*function)(gert::TilingContext*)) {
     return tiling = function, *this;
   }
-  OpAICoreDef& AddConfig(const char* chip) { return chips.insert(chip), *this; }
-  void AddConfig(const char* chip, OpAICoreConfig&) { AddConfig(chip); }
+  OpAICoreDef& AddConfig(const char* chip) { return chips[chip], *this; }
+  void AddConfig(const char* chip, OpAICoreConfig& config) { chips[chip] = config.file; }
 
   ge::graphStatus (*tiling)(gert::TilingContext*) = nullptr;
-  std::set<std::string> chips;
+  // With the name of the kernel's file, if that is not the kernel's own.
+  std::map<std::string, std::string> chips;
 };
 
 class OpDef {

@@ -1,6 +1,7 @@
 // What shape inference and tiling see of a call.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -12,6 +13,15 @@ class PlatFormInfos;
 
 namespace gert {
 
+using Tensor = twin::HostTensor;
+
+struct AnchorInstanceInfo {
+  size_t GetInstanceStart() const { return start; }
+  size_t GetInstanceNum() const { return count; }
+
+  size_t start, count;
+};
+
 class RuntimeAttrs {
  public:
   size_t GetAttrNum() const { return values.size(); }
@@ -19,6 +29,11 @@ class RuntimeAttrs {
   const T* GetAttrPointer(size_t index) const {
     if constexpr (std::is_same_v<T, char>) {
       return GetStr(index);
+    } else if constexpr (std::is_same_v<T, ContinuousVector>) {
+      const T* integers = GetListInt(index);
+      return integers ? integers : GetAttrPointer<TypedContinuousVector<uint8_t>>(index);
+    } else if constexpr (std::is_same_v<T, double>) {
+      return doubles.contains(index) ? &doubles.at(index) : nullptr;
     } else {
       return index < values.size() ? std::get_if<T>(&values[index]) : nullptr;
     }
@@ -35,6 +50,8 @@ class RuntimeAttrs {
   }
 
   std::vector<twin::Attribute> values;
+  // Handwritten aclnn code may pass a float attribute as a double. A call without aclnn code offers both.
+  std::map<size_t, double> doubles;
 };
 
 }  // namespace gert
@@ -61,6 +78,10 @@ class NodeContext {
   }
   const gert::CompileTimeTensorDesc* GetOutputDesc(size_t index) const {
     return DescriptionOf(Output(index));
+  }
+  // Every output keeps its place, whether it is given or not.
+  const gert::AnchorInstanceInfo* GetIrOutputInstanceInfo(size_t index) const {
+    return index < node_.outputs.size() ? &(instances_[index] = {index, Output(index) != nullptr}) : nullptr;
   }
   const NodeContext* GetComputeNodeInfo() const { return this; }
   size_t GetInputsNum() const {
@@ -90,6 +111,7 @@ class NodeContext {
   }
 
   const Node& node_;
+  mutable std::map<size_t, gert::AnchorInstanceInfo> instances_;
 };
 
 }  // namespace twin
@@ -193,6 +215,8 @@ class TilingContext : public twin::NodeContext {
   const StorageShape* GetInputShape(size_t index) const { return ShapeOf(Given(index)); }
   const StorageShape* GetOptionalInputShape(size_t index) const { return ShapeOf(Input(index)); }
   const StorageShape* GetOutputShape(size_t index) const { return ShapeOf(Output(index)); }
+  const Tensor* GetInputTensor(size_t index) const { return Given(index); }
+  const Tensor* GetOptionalInputTensor(size_t index) const { return Input(index); }
   const Stride* GetInputStride(size_t) const { return nullptr; }
   const Stride* GetOutputStride(size_t) const { return nullptr; }
   fe::PlatFormInfos* GetPlatformInfo() const { return &platform_; }

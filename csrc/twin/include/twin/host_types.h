@@ -14,6 +14,7 @@ using graphStatus = uint32_t;
 constexpr graphStatus GRAPH_SUCCESS = 0;
 constexpr graphStatus GRAPH_FAILED = 0xFFFFFFFF;
 constexpr graphStatus GRAPH_PARAM_INVALID = 50331649;
+constexpr int64_t UNKNOWN_DIM_NUM = -2;
 
 enum DataType {
   DT_FLOAT = 0,
@@ -29,6 +30,7 @@ enum DataType {
   DT_BOOL = 12,
   DT_BF16 = 27,
   DT_UNDEFINED = 28,
+  DT_INT4 = 29,
   DT_FLOAT8_E5M2 = 35,
   DT_FLOAT8_E4M3FN = 36,
   DT_FLOAT8_E8M0 = 37
@@ -72,6 +74,7 @@ class Shape {
 
   size_t GetDimNum() const { return dims_.size(); }
   int64_t GetDim(size_t index) const { return index < dims_.size() ? dims_[index] : INT64_MIN; }
+  bool IsScalar() const { return dims_.empty(); }
   int64_t operator[](size_t index) const { return GetDim(index); }
   int64_t GetShapeSize() const {
     int64_t size = 1;
@@ -118,27 +121,47 @@ class CompileTimeTensorDesc {
   ge::DataType type_ = ge::DT_UNDEFINED;
 };
 
-template <typename T>
-class TypedContinuousVector {
+class ContinuousVector {
  public:
-  explicit TypedContinuousVector(std::vector<T> values) : values_(std::move(values)) {}
-  size_t GetSize() const { return values_.size(); }
-  const T* GetData() const { return values_.data(); }
+  size_t GetSize() const { return size_; }
+  const void* GetData() const { return bytes_.data(); }
 
- private:
-  std::vector<T> values_;
+ protected:
+  size_t size_ = 0;
+  std::vector<uint8_t> bytes_;
+};
+
+template <typename T>
+class TypedContinuousVector : public ContinuousVector {
+ public:
+  explicit TypedContinuousVector(const std::vector<T>& values) {
+    const auto* first = reinterpret_cast<const uint8_t*>(values.data());
+    size_ = values.size();
+    bytes_.assign(first, first + size_ * sizeof(T));
+  }
+  const T* GetData() const { return static_cast<const T*>(ContinuousVector::GetData()); }
 };
 
 }  // namespace gert
 
 namespace twin {
 
-using Attribute = std::variant<int64_t, float, bool, std::string, gert::TypedContinuousVector<int64_t>>;
+using Attribute = std::variant<int64_t, float, bool, std::string, gert::TypedContinuousVector<int64_t>,
+                               gert::TypedContinuousVector<uint8_t>>;
 
 struct HostTensor {
+  const gert::Shape& GetStorageShape() const { return shape.GetStorageShape(); }
+  ge::DataType GetDataType() const { return description.GetDataType(); }
+  // On a device, the host sees only the values of an input that is defined with ValueDepend.
+  template <typename T>
+  const T* GetData() const {
+    return valueDepend ? reinterpret_cast<const T*>(data) : nullptr;
+  }
+
   gert::StorageShape shape;
   gert::CompileTimeTensorDesc description;
   uint8_t* data = nullptr;
+  bool valueDepend = false;
 };
 
 // Adds to the text that aclGetRecentErrMsg returns.

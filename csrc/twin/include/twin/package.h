@@ -41,6 +41,8 @@ struct Kernel {
   // Set for one launch.
   KernelMetaType type = KERNEL_TYPE_AIV_ONLY;
   uint64_t tilingKey = 0;
+  // Where the cube cores have a build of their own.
+  void (*cubeEntry)(uint8_t* const* arguments) = nullptr;
 };
 
 struct Package {

@@ -11,7 +11,12 @@
 #endif
 
 // As on the device, all of a kernel is inlined. So the address of a call tells every line that led to it.
+// A very large kernel may do without that, since g++ would take minutes.
+#ifdef TWIN_NO_FLATTEN
+#define __global__ TWIN_FUNCTION_QUALIFIER("__global__")
+#else
 #define __global__ __attribute__((flatten)) TWIN_FUNCTION_QUALIFIER("__global__")
+#endif
 #define __aicore__ TWIN_FUNCTION_QUALIFIER("__aicore__")
 #define __host__ TWIN_FUNCTION_QUALIFIER("__host__")
 #define __host_aicore__ __host__ __aicore__

@@ -227,19 +227,32 @@ struct Tile2D {
   uint32_t targetStride;
   bool transpose;
 };
+// `rows` x `columns` elements of a matrix in L1, which has the rows of the left or the right feature map.
+struct Window {
+  bool right;
+  uint32_t allColumns, firstRow, firstColumn, rows, columns;
+  bool transpose;
+};
+// The values of the parameter unitFlag.
+enum class UnitFlag : uint8_t { kOff = 0, kKeep = 2, kFlip = 3 };
 struct Drain {
   uint32_t m, n, sourceStride;
   uint64_t targetStride;  // in bytes, between rows, or between columns of fractals
   bool rowMajor;
   bool relu;
+  uint32_t unitFlag = 0;
 };
 void LoadFractals(const Call& call, const View& target, const View& source, const Fractals& fractals);
 void LoadTile(const Call& call, const View& target, const View& source, const Tile2D& tile);
 // Transposes squares of 32 x 32 bytes, each two fractals. `first` and `sourceStride` count squares.
 void LoadSquares(const Call& call, const View& target, const View& source, const Fractals& squares,
                  uint32_t halvesGap);
+void SetFeatureMap(const Call& call, bool right, uint32_t height, uint32_t width);
+void LoadWindow(const Call& call, const View& target, const View& source, const Window& window);
+void SetHf32(const Call& call, bool enabled);
+void SetProductOrder(bool rowMajor);
 void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const View& b, uint32_t m,
-                        uint32_t n, uint32_t k, bool fromZero);
+                        uint32_t n, uint32_t k, bool fromZero, uint32_t unitFlag);
 void DrainSum(const Call& call, const View& target, const View& sum, const Drain& drain);
 // The first half of the rows goes to the UB of the first vector core, and the rest to the second's.
 void ShareSum(const Call& call, const View& target, const View& sum, const Drain& drain);

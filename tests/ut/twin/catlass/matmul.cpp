@@ -1,15 +1,13 @@
 // C = A B by CATLASS's ping-pong block, which does every copy, load, product and flag. Only the loop over the
 // blocks of C is ours, since CATLASS writes its own in a form that g++ does not take.
-#include "unused.h"
-// The block needs its operands' layouts first.
 #include "catlass/gemm/block/block_mmad.hpp"
 
 using namespace Catlass;
 
-template <typename T, typename LayoutA, typename LayoutB>
+template <typename T, typename LayoutA, typename LayoutB, bool kUnitFlag>
 __aicore__ inline void Multiply(GM_ADDR a, GM_ADDR b, GM_ADDR c, GM_ADDR tiling) {
   constexpr uint32_t kM = 64, kN = 96;
-  using Block = Gemm::Block::BlockMmad<Gemm::MmadAtlasA2Pingpong<false>, GemmShape<kM, kN, 128>,
+  using Block = Gemm::Block::BlockMmad<Gemm::MmadAtlasA2Pingpong<kUnitFlag>, GemmShape<kM, kN, 128>,
                                        GemmShape<kM, kN, 64>, Gemm::GemmType<T, LayoutA>,
                                        Gemm::GemmType<T, LayoutB>, Gemm::GemmType<T, layout::RowMajor>>;
   struct Sizes {
@@ -38,10 +36,10 @@ __aicore__ inline void Multiply(GM_ADDR a, GM_ADDR b, GM_ADDR c, GM_ADDR tiling)
 
 __global__ __aicore__ void by_rows(GM_ADDR a, GM_ADDR b, GM_ADDR c, GM_ADDR, GM_ADDR tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
-  Multiply<half, layout::RowMajor, layout::RowMajor>(a, b, c, tiling);
+  Multiply<half, layout::RowMajor, layout::RowMajor, false>(a, b, c, tiling);
 }
 
 __global__ __aicore__ void by_columns(GM_ADDR a, GM_ADDR b, GM_ADDR c, GM_ADDR, GM_ADDR tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIC_ONLY);
-  Multiply<bfloat16_t, layout::ColumnMajor, layout::ColumnMajor>(a, b, c, tiling);
+  Multiply<bfloat16_t, layout::ColumnMajor, layout::ColumnMajor, true>(a, b, c, tiling);
 }

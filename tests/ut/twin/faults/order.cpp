@@ -208,6 +208,94 @@ __global__ __aicore__ void drain_before_the_product_ends(ARGUMENTS) {
   Fixpipe(y, cube.sum, {16, 16, 16, 16, false});  // #2
 }
 
+// missing event M_FIX: nothing orders two accesses to L0C+0
+//   written by Mmad on cube core 0 at #1
+//   read by Fixpipe on cube core 0 at #2
+// unpaired unit flag: no Fixpipe with unitFlag 3 takes all of
+//   Mmad on cube core 0 at #1
+__global__ __aicore__ void unit_flag_on_the_product_alone(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  Mmad(cube.sum, cube.left, cube.right, {16, 16, 16, 3, false, true});  // #1
+  Fixpipe(y, cube.sum, Rows(16, mended ? 3 : 0));                       // #2
+}
+
+// unpaired unit flag: no Fixpipe with unitFlag 3 takes all of
+//   Mmad on cube core 0 at #1
+__global__ __aicore__ void unit_flags_left_on_half_of_the_sum(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  Mmad(cube.sum, cube.left, cube.right, {32, 16, 16, 3, false, true});  // #1
+  Fixpipe(y, cube.sum, Rows(16, 3));
+  if (mended) Fixpipe(y[256], cube.sum[256], Rows(16, 3));
+}
+
+// deadlock: no earlier Mmad with unitFlag 3 has set the unit flag of L0C+0
+//   Fixpipe on cube core 0 at #1
+__global__ __aicore__ void last_product_keeps_the_unit_flag(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  Mmad(cube.sum, cube.left, cube.right, {16, 16, 16, 2, false, true});
+  PipeBarrier<PIPE_M>();
+  Mmad(cube.sum, cube.left, cube.right, {16, 16, 16, mended ? 3u : 2u, false, false});
+  Fixpipe(y, cube.sum, Rows(16, 3));  // #1
+}
+
+// deadlock: no earlier Fixpipe with unitFlag 3 has cleared the unit flag of L0C+0
+//   Mmad on cube core 0 at #1
+__global__ __aicore__ void drain_keeps_the_unit_flag(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  for (int i = 0; i < 2; ++i) {
+    Mmad(cube.sum, cube.left, cube.right, {16, 16, 16, 3, false, true});  // #1
+    PipeBarrier<PIPE_M>();
+    Fixpipe(y[256 * i], cube.sum, Rows(16, mended ? 3 : 2));
+  }
+}
+
+// missing barrier on pipe FIX: nothing orders two accesses to y+0
+//   written by Fixpipe on cube core 0 at #1
+//   written by Fixpipe on cube core 0 at #1
+__global__ __aicore__ void unit_flags_order_only_l0c(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  for (int i = 0; i < 2; ++i) {
+    Mmad(cube.sum, cube.left, cube.right, {16, 16, 16, 3, false, true});
+    PipeBarrier<PIPE_M>();
+    Fixpipe(y, cube.sum, Rows(16, 3));  // #1
+    if (mended) PipeBarrier<PIPE_FIX>();
+  }
+}
+
+// uninitialised: UB+0 was never written
+//   read by Abs on vector core 0 at #1
+__global__ __aicore__ void pointer_stores_elsewhere(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  __ubuf__ float* pointer = reinterpret_cast<__ubuf__ float*>(a.GetPhyAddr());
+  for (int i = 0; i < 8; ++i) pointer[mended ? i : 8 + i] = 1.0f;
+  Order<S_V>();
+  Abs(b, a, 8);  // #1
+}
+
+// unpaired mode: nothing disables HF32 after
+//   SetHF32Mode on cube core 0 at #1
+__global__ __aicore__ void hf32_left_on(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  SetHF32Mode(HF32Mode::ENABLE);  // #1
+  if (mended) SetHF32Mode(HF32Mode::DISABLE);
+}
+
+// missing event MTE2_MTE1: nothing orders two accesses to L1+0
+//   written by Fill on cube core 0 at #1
+//   read by LoadData on cube core 0 at #2
+__global__ __aicore__ void load_before_the_constant_is_there_a3(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const LocalTensor<float> l1(TPosition::A1, 0, 256), right(TPosition::B2, 0, 256);
+  InitConstValue(l1, {1, 32, 0, 1.0f});  // #1
+  if (mended) Order<MTE2_MTE1>();
+  LoadData(right, l1, Matrix<float>(16, 16));  // #2
+}
+
 // missing event M_MTE1: nothing orders two accesses to L0B+0
 //   read by Mmad on cube core 0 at #1
 //   written by LoadData on cube core 0 at #2

@@ -363,6 +363,26 @@ __global__ __aicore__ void load_data_a3(ARGUMENTS) {
   VALUE(65535, 65536, "* dstGap is 65536, outside 0 to 65535", LoadData(l0a, l1, {0, 1, 1, 0, v, false, 0}));
 }
 
+__global__ __aicore__ void load_data_3d_a3(ARGUMENTS) {
+  TABLE(AIC_ONLY);
+  auto one = Matrix<half>(32, 32);
+  const auto load = [&] { LoadData(l0a, l1, one); };
+  VALUE(l0b, l1, "dst lies in L1, not in L0A", LoadData(v, l1, one));
+  DTYPE(float, int16_t, "dtype int16_t: on A3 this takes *",
+        LoadData(As<T>(l0a), As<T>(l1), Matrix<T>(16, 16)));
+  VALUE(1, 3, "the twin runs only a filter of 1 x 1 *", one.filterW = v, load());
+  VALUE(0, 1, "the twin runs no padList", one.padList[2] = v, load());
+  VALUE(false, true, "the twin runs * without enTranspose into L0A", one.enTranspose = v, load());
+  VALUE(false, true, "uninitialised: no SetFmatrix has described *", one.fMatrixCtrl = v, load());
+  VALUE(32767, 32768, "l1W is 32768, outside 1 to 32767", one.l1W = v, one.kExtension = 0, load());
+  VALUE(32767, 32768, "l1H is 32768, outside 1 to 32767", one.l1H = v, one.kExtension = 0, load());
+  VALUE(65520, 65536, "channelSize is 65536, outside 0 to 65535", one.channelSize = v, load());
+  VALUE(16, 8, "the twin takes * only in whole blocks of 32 bytes", one.kExtension = v, load());
+  VALUE(0, 16, "kStartPt + kExtension is 48, outside 0 to 32", one.kStartPt = v, load());
+  VALUE(0, 1, "mStartPt + mExtension is 33, outside 0 to 32", one.mStartPt = v, load());
+  VALUE(16, 8, "mExtension is 8, not a multiple of 16", one.mExtension = v, load());
+}
+
 __global__ __aicore__ void load_data_a5(ARGUMENTS) {
   TABLE(AIC_ONLY);
   VALUE(0, 1, "A5 ignores dstGap", LoadData(l0a, l1, {0, 2, 1, 0, v, false, 0}));
@@ -432,9 +452,9 @@ __global__ __aicore__ void mmad(ARGUMENTS) {
   VALUE(4095, 4096, "the largest of * is 4096, outside 0 to 4095", multiply({0, v, 16, 0, false, true}));
   VALUE(4095, 4096, "the largest of * is 4096, outside 0 to 4095", multiply({0, 16, v, 0, false, true}));
   VALUE(2, 1, "m = 1 switches the cube to GEMV, which the twin does not run", one.m = v, multiply(one));
-  VALUE(0, 3, "the twin runs none of unitFlag, *", one.unitFlag = v, multiply(one));
-  VALUE(false, true, "the twin runs none of * cmatrixSource *", one.cmatrixSource = v, multiply(one));
-  VALUE(false, true, "the twin runs none of * kDirectionAlign", one.kDirectionAlign = v, multiply(one));
+  VALUE(2, 1, "unitFlag is 1, not 0, 2 or 3", one.unitFlag = v, multiply(one));
+  VALUE(false, true, "the twin runs neither cmatrixSource *", one.cmatrixSource = v, multiply(one));
+  VALUE(false, true, "the twin runs neither * kDirectionAlign", one.kDirectionAlign = v, multiply(one));
 }
 
 __global__ __aicore__ void fixpipe(ARGUMENTS) {
@@ -461,8 +481,9 @@ __global__ __aicore__ void fixpipe(ARGUMENTS) {
   VALUE(F322F16, NoQuant, "quantPre does not give half", one.quantPre = v,
         Fixpipe(Global<half>(output), l0c, one));
   VALUE(NoQuant, F322BF16, "quantPre does not give float", one.quantPre = v, rows(one));
-  VALUE(0, 3, "the twin runs neither unitFlag nor isChannelSplit", one.unitFlag = v, rows(one));
-  VALUE(false, true, "the twin runs neither * isChannelSplit", one.isChannelSplit = v, fractals(y, one));
+  VALUE(0, 4, "unitFlag is 4, not 0, 2 or 3", one.unitFlag = v, rows(one));
+  VALUE(1, 2, "the twin runs only an ndNum of 1", rows({16, 16, 16, 16, false, NoQuant, 0, v, 1, 256, 0}));
+  VALUE(false, true, "the twin does not run isChannelSplit", one.isChannelSplit = v, fractals(y, one));
   VALUE(4080, 4096, "nSize is 4096, outside 0 to 4095", rows({v, 0, 16, 4096, false}));
   VALUE(16, 24, "nSize is 24, not a multiple of 16", fractals(y, {v, 16, 16, 256, false}));
   VALUE(8192, 8193, "mSize is 8193, outside 0 to 8192", rows({0, v, 16, 16, false}));

@@ -55,3 +55,20 @@ struct Cube {
       right{TPosition::B2, 0, 1024};
   const LocalTensor<float> sum{TPosition::CO1, 0, 4096};
 };
+
+// A square sum, row by row.
+__aicore__ inline FixpipeParamsV220 Rows(uint32_t side, uint32_t unitFlag) {
+  FixpipeParamsV220 params(side, side, side, side, false);
+  params.unitFlag = unitFlag;
+  return params;
+}
+
+// All of a matrix in L1, for the load that convolutions use.
+template <typename T>
+__aicore__ inline LoadData3DParamsV2<T> Matrix(uint32_t rows, uint32_t columns) {
+  LoadData3DParamsV2<T> params;
+  params.l1H = 1;
+  params.l1W = params.mExtension = rows;
+  params.channelSize = params.kExtension = columns;
+  return params;
+}

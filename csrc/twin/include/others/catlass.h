@@ -1,18 +1,30 @@
-// Lets g++ parse CATLASS's headers, which were written for the vendor's compiler. The names here occur only
-// in templates that the product does not use, and none of the functions has a body.
+// Lets g++ parse CATLASS, the vendor's template library, which was written for the vendor's compiler.
+// kernel_operator.h includes this wherever CATLASS is on the include path.
 #pragma once
 
 #include <algorithm>
 
 #include "catlass/detail/macros.hpp"
-#include "kernel_operator.h"
+#include "others/convolution_load.h"
+#include "others/pipe.h"
 
 // CATLASS gives it a value only for the vendor's compiler, in that compiler's own syntax.
 #undef CATLASS_HOST_DEVICE
 #define CATLASS_HOST_DEVICE __host_aicore__
+// Its debugging aids are for the host, and need CANN's runtime.
+#define CATLASS_DEBUG_HPP
 
 #include "catlass/catlass.hpp"
 #include "tla/numeric/integer_sequence.hpp"
+
+// CrossCoreBarrier needs the kind of core as a constant. So a call of it compiles only with split_cores.
+#ifdef g_coreType
+#pragma push_macro("g_coreType")
+#undef g_coreType
+#define g_coreType AscendC::MIX
+#include "catlass/arch/cross_core_sync.hpp"
+#pragma pop_macro("g_coreType")
+#endif
 
 using std::min;
 
@@ -30,27 +42,16 @@ struct tla::MakeIntegerSequenceImpl<tla::IntegerSequence<size_t, Ns...>, size_t,
 };
 #endif
 
+// CATLASS's templates name these. The twin does not run them, so none of the functions has a body.
 namespace AscendC {
 
-struct int4b_t {};
 using LoadData2dParams = LoadData2DParams;
-template <typename T>
-struct LoadData3DParamsV2 {
-  int channelSize, enTranspose, fMatrixCtrl, kExtension, mExtension;
-};
 struct LoadData3DParamsV2Pro {
   uint64_t channelSize, extConfig;
 };
-struct IsResetLoad3dConfig {
-  bool isSetFMatrix, isSetPadding;
-};
-enum class FmatrixMode { FMATRIX_LEFT, FMATRIX_RIGHT };
 
-template <typename T, const IsResetLoad3dConfig&>
-void LoadData(auto&&...);
 void LoadDataWithSparse(auto&&...);
 void Load3DSetFMatrixCal(auto&&...);
-void SetFmatrix(auto&&...);
 template <typename, bool = false>
 void SetFixPipeConfig(auto&&...);
 
