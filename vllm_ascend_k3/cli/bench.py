@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import sys
 from collections import defaultdict
@@ -111,9 +112,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:
-    from vllm_ascend_k3.bench.cases.ascendc import CASES
+    from vllm_ascend_k3.bench.cases import ascendc, vllm_ascend
 
-    cases = CASES
+    cases = ascendc.CASES + (vllm_ascend.CASES if args.peer else [])
     for option, patterns, field in (("--op", args.op, "op"), ("--case", args.case, "name")):
         names = dict.fromkeys(getattr(case, field) for case in cases)
         for pattern in patterns or ():
@@ -154,7 +155,7 @@ def _peers(ours: list[Subject]) -> list[Subject]:
     from vllm_ascend_k3.bench.ops.timing import Subject
 
     peers = [
-        Subject(ascend_peers.BACKEND, subject.soc, peer=ascend_peers.OPERATORS, part=subject.part)
+        dataclasses.replace(ascend_peers.SUBJECT, part=subject.part)
         for subject in ours
         if subject.soc == ascend_peers.SOC and subject.device is None
     ]

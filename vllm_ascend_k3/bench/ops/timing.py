@@ -10,7 +10,7 @@ from vllm_ascend_k3 import envs
 from vllm_ascend_k3.bench import model
 from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
-from vllm_ascend_k3.ops.policy import backends_of
+from vllm_ascend_k3.ops.policy import backends_of, operators
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,19 @@ class Subject:
     soc: str
     # None for the twin.
     device: str | None = None
-    # For a peer: by operator, its function, which takes the keywords of ours. Its kernels compute, in case
-    # they steer by what they copy.
+    # For a peer: by operator, its function, which takes the keywords of ours.
     peer: Mapping[str, Callable[..., object]] | None = None
     # For the twin: CANN's name of the part to model, if that is not the chip's default.
     part: str | None = None
+    # For a peer: the operators that are modelled without values. The others compute, in case they steer by
+    # what they copy.
+    dry: frozenset[str] = frozenset()
 
     def serves(self, case: Case) -> bool:
-        if self.device is None and self.soc not in case.socs:
-            return False
         if self.peer is not None:
-            return case.op in self.peer
+            return case.op in self.peer and (self.device is not None or case.modelled)
+        if case.op not in operators() or (self.device is None and self.soc not in case.socs):
+            return False
         return self.backend in backends_of(case.op)
 
 
@@ -66,13 +68,14 @@ def time_case(
     """A measured time is a share of so many `calls` in a row, each on tensors of its own."""
     device, peer = subject.device, subject.peer
     torch.manual_seed(0)
-    work = case.work(Tensors(device or "cpu", filled=device is not None or peer is not None))
+    computes = peer is not None and case.op not in subject.dry
+    work = case.work(Tensors(device or "cpu", filled=device is not None or computes))
     function = peer[case.op] if peer else work.function
     settings = {} if peer else {envs.BACKEND: subject.backend}
     timing, chip = None, subject.part or subject.soc
     if device is None:
         modelled = model.modelled(
-            computes=peer is not None, trace=trace, guesses_doubled=guesses_doubled, part=subject.part
+            computes=computes, trace=trace, guesses_doubled=guesses_doubled, part=subject.part
         )
         with envs.overridden({**settings, envs.SOC: subject.soc}), modelled as timing:
             function(**work.arguments)
