@@ -95,7 +95,7 @@ def modelled(
 
     Args:
         computes: Whether the kernels compute their results. Otherwise they write nothing, and read only their
-            scalars from global memory. A kernel that branches on values in its UB needs this.
+            scalars and int64 from global memory. A kernel that branches on other values in its UB needs this.
         trace: Whether to keep a timeline: the first 200,000 slices of each launch's first three cores.
         guesses_doubled: Whether to double the constants that no measurement covers.
         part: CANN's name of the chip to model, such as "Ascend950PR_9579". Tiling code sees its cores. The

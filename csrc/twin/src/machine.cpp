@@ -213,7 +213,7 @@ void Machine::CheckAccess(const Call& call, const Access& access) {
     if (std::ranges::none_of(launch.regions, allows)) {
       Refuse(call, "it writes %s, which is only an input", Describe(view.space, view.address).c_str());
     }
-  } else if (computes_) {
+  } else if (computes_ || view.type == DType::kInt64) {
     Data(view, &owner);
     uint64_t& dirty = owner.seat->dirty[static_cast<int>(view.space)];
     dirty = std::max(dirty, access.End());

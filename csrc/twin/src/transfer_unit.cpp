@@ -89,7 +89,9 @@ void Copy(const Call& call, const View& target, const View& source, const Bursts
     Refuse(call, "wrong mode: the atomic mode is for %s, and this copies %s", NameOf(atomic->type),
            NameOf(target.type));
   Machine& machine = Machine::Running();
-  if (!machine.Issue({call, pipe, accesses, bursts.count})) return;
+  // Even a dry run loads int64 into the UB, since those are offsets, which steer the kernel.
+  const bool steers = pipe == Pipe::kMte2 && target.space == Space::kUb && target.type == DType::kInt64;
+  if (!machine.Issue({call, pipe, accesses, bursts.count}) && !steers) return;
 
   uint8_t *to = machine.Data(target), *from = machine.Data(source);
   for (uint32_t i = 0; i < bursts.count; ++i, to += targetStride, from += sourceStride) {

@@ -6,6 +6,8 @@ docs/source/against-vllm-ascend.md explains each report.
 
 import json
 import re
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -174,3 +176,15 @@ def test_packed_convolution(reports):
     assert torch.equal(beta[0], packed[..., -6:].transpose(0, 1).flatten(1))
     assert torch.equal(pool[1], window[1:])
     assert not reports
+
+
+@pytest.mark.parametrize("op", sorted(ascend_peers.SUBJECT.dry))
+def test_a_kernel_that_is_timed_without_values_takes_as_long_with_them(op):
+    small = {
+        "chunk_kda_fwd": partial(ascendc._prompts, 2, [150, 64]),
+        "kda_gate_cumsum": partial(ascendc._kda_gate_cumsum, 2, 256),
+    }
+    case = next(case for case in vllm_ascend.CASES + ascendc.CASES if case.op == op)
+    case = replace(case, work=small.get(op, case.work))
+    dry, computed = (time_case(case, replace(ascend_peers.SUBJECT, dry=ops)) for ops in ({op}, set()))
+    assert dry.time_us == computed.time_us
