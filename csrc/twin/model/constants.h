@@ -14,9 +14,9 @@
 //   [gelu]    The timings of asc-devkit's gelu_high_performance and gelu_eltwise_high_performance on a 950PR.
 //   [tables]  msopmodeling 1.0.9: the 910B1's tables of cycles and bandwidths.
 //   [mul]     msopmodeling 1.0.9: Mul's profiled times on a 910B4.
-//   [gating]  vllm-ascend PR 9601: the profiled times of FusedGdnGating, in
-//   benchmarks/calibration/timings.csv. [guess]   No measurement covers it. WithGuessesDoubled() shows how
-//   much these matter.
+//   [gating]  vllm-ascend PR 9601: the profiled times of FusedGdnGating. See docs/source/calibration.md.
+//   [attnres] vllm-ascend 0.35.0rc1: those of AttnResFwd on a 950PR, for 16 tokens.
+//   [guess]   No measurement covers it. WithGuessesDoubled() shows how much these matter.
 #pragma once
 
 #include <algorithm>
@@ -39,6 +39,8 @@ constexpr uint64_t kScalarLineBytes = 64, kScalarLines = 256;
 // What one core can move to or from global memory while no other core competes.
 struct Port {
   double fromMemory, fromL2, out;
+  // The cycles for which it holds up other cores that want the same address.
+  double sameAddress;
 };
 
 // The defaults are A3's.
@@ -83,10 +85,9 @@ struct Constants {
   double fixpipeStartup = 20, fixpipeLatency = 55;  // [guess]: like a transfer, and like a load
 
   double l2TbPerS = 5.2;  // [copy], for both chips
-  // [copy]: if 24 or 48 cores read the same 128 rows at once, each takes 48 cycles for every one of them.
-  double sameAddress = 48;
   // Reads are from [tables], but for the cube's from L2, where [ini] and [copy] agree. Writes are from [ini].
-  Port vectorPort{55, 74, 64}, cubePort{73, 110, 86};
+  // [copy]: if 24 or 48 cores read the same 128 rows at once, they take 48 cycles for each core.
+  Port vectorPort{55, 74, 64, 48}, cubePort{73, 110, 86, 48};
   double transferStartup = 20;  // [copy] scenario 1: a stream of 128-byte copies
   // [copy]: strided rows of 128 bytes take 5.3 cycles each, in which the port could read this much.
   double shortestRunFromMemory = 384;
@@ -102,14 +103,16 @@ struct Constants {
     Constants a5 = *this;
     // [copy]: on 64 cores, the task outlasts the average core's transfers by 2.65 us.
     a5.launchUsPerCore = 0.018;
+    a5.operatorSetUp = 0;  // [attnres] leaves no time for it
     a5.registerVectors = true;
     a5.vectorStartup = 34;  // [add] cases 2 and 3, which also give two cycles a repeat
     a5.cubeLatency = 82;    // [steps]
     a5.floatDepth = 1;      // [peaks]
     a5.l1ToL0B = 256;       // [peaks]
     // [ini], but for a vector core's reads from memory: it gives only that core's share of the whole.
-    a5.vectorPort = {vectorPort.fromMemory, 100, 100};
-    a5.cubePort = {80, 100, 100};
+    // The time at one address is from [copy], as for A3.
+    a5.vectorPort = {vectorPort.fromMemory, 100, 100, 17};
+    a5.cubePort = {80, 100, 100, 37};
     a5.transferStartup = 39;  // [copy] scenario 1
     a5.memoryLatency = 470;   // [add] case 1
     // [steps]: each further row takes 1.5 cycles, but the first no less than one from memory.
@@ -120,8 +123,9 @@ struct Constants {
 
   constexpr Constants WithGuessesDoubled() const {
     Constants slow = *this;
-    for (double* guess : {&slow.flagLatency, &slow.fixpipeStartup, &slow.fixpipeLatency,
-                          &slow.shortestOtherRun, &slow.l2Latency, &slow.sameAddress}) {
+    for (double* guess :
+         {&slow.flagLatency, &slow.fixpipeStartup, &slow.fixpipeLatency, &slow.shortestOtherRun,
+          &slow.l2Latency, &slow.vectorPort.sameAddress, &slow.cubePort.sameAddress}) {
       *guess *= 2;
     }
     if (memory.guessed) slow.memory.sustainedShare /= 2;

@@ -14,8 +14,7 @@ struct Memory {
   bool guessed = false;
 };
 
-// The data sheet's peak, and the share that [copy] sustains on the 910B1: 1.49 of the 1.8 TB/s that it
-// states.
+// The data sheet's peak, and the share that [copy] sustains on the 910B1: 1.49 of 1.8 TB/s.
 inline constexpr Memory kA3Memory{1.6, 0.83}, k910B1Memory{1.8, 0.83};
 
 // A 950's peak is the vendor's for the largest part, in proportion to the `ddr_rate` of the platform file.

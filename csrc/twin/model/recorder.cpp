@@ -74,7 +74,7 @@ bool Recorder::MissesScalarCache(const Core& core, uint64_t address) {
 }
 
 void Recorder::SetUp(const Core& core, const Call& call) {
-  if (isSetUp_[core.index]) return;
+  if (isSetUp_[core.index] || !constants_.operatorSetUp) return;
   isSetUp_[core.index] = true;
   Append(core, Key(Step::kWork, call, Pipe::kS).Add(core.cube),
          [&] { return Step{Step::kWork, Pipe::kS, call, constants_.operatorSetUp}; });

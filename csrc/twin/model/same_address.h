@@ -10,11 +10,10 @@ namespace twin::model {
 
 class SameAddressQueues {
  public:
-  SameAddressQueues(const Program& program, double cycles)
-      : cycles_(cycles), queues_(program.end / kSameAddressBytes + 1) {}
+  explicit SameAddressQueues(const Program& program) : queues_(program.end / kSameAddressBytes + 1) {}
 
-  // When an access that `core` asks for at `time` has had its turn at every address.
-  double Join(const Access& access, uint16_t core, double time) {
+  // When an access that `core` asks for at `time` has had its turn of `cycles` at every address.
+  double Join(const Access& access, uint16_t core, double time, uint64_t cycles) {
     const uint64_t now = time;
     uint64_t latest = now;
     access.ForEachRun([&](uint64_t address, uint64_t bytes) {
@@ -22,7 +21,7 @@ class SameAddressQueues {
         Queue& queue = queues_[at];
         // A core does not wait for itself.
         const uint64_t free = queue.free, turn = queue.last == core ? now : std::max(now, free);
-        queue = {std::max(free, turn + cycles_), core};
+        queue = {std::max(free, turn + cycles), core};
         latest = std::max(latest, turn);
       }
     });
@@ -34,7 +33,6 @@ class SameAddressQueues {
     uint64_t free : 48, last : 16;
   };
 
-  const uint64_t cycles_;
   std::vector<Queue> queues_;
 };
 

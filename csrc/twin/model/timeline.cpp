@@ -65,7 +65,7 @@ class Player {
         c_(constants),
         slices_(slices),
         l2_(l2),
-        sameAddress_(program, constants.sameAddress),
+        sameAddress_(program),
         signals_(program.signals, kNotRaised) {
     result_.steps.resize(program.steps.size());
     std::vector<CoreState*> ofKind[2];
@@ -242,7 +242,8 @@ class Player {
       Access access = *transfer.issued.step->global;
       access.view.address = transfer.issued.argument;
       Plan(transfer, access, core.program.cube);
-      const double turn = sameAddress_.Join(access, core.physical, time);
+      const Port& port = core.program.cube ? c_.cubePort : c_.vectorPort;
+      const double turn = sameAddress_.Join(access, core.physical, time, port.sameAddress);
       if (turn > time) return turns_.push({turn, core.index, index});
     }
     l2Free_ = std::max(l2Free_, time) + transfer.l2Cycles;

@@ -68,14 +68,14 @@ def test_cores_share_the_memory(model, soc):
     assert max(all_cores.busy_us, key=all_cores.busy_us.get) == "memory"
 
 
-@SOCS
-def test_cores_queue_for_the_same_512_bytes(model, soc):
+@pytest.mark.parametrize(("soc", "turn"), [("a3", 48), ("a5", 17)])
+def test_cores_queue_for_the_same_512_bytes(model, soc, turn):
     alone = cycles(model("read_one_piece", 0, 1, soc=soc, warm_l2=True))
     same, pairs, apart = (
         cycles(model("read_one_piece", stride, 1, blocks=16, soc=soc, warm_l2=True))
         for stride in (0, 256, 512)
     )
-    assert (same - alone, pairs - alone, apart - alone) == pytest.approx((15 * 48, 48, 0), abs=2)
+    assert (same - alone, pairs - alone, apart - alone) == pytest.approx((15 * turn, turn, 0), abs=2)
 
 
 def test_a_core_does_not_queue_behind_itself(model):
@@ -182,9 +182,10 @@ def test_an_operator_pays_for_the_code_that_cann_generates(soc, monkeypatch):
     generated = ("GET_TILING_DATA", "clearWorkspace")
     first = min(piece.start_us for piece in launch.slices if piece.site.call not in generated)
     assert (first - launch.launch_us) * launch.megahertz > 200
-    (set_up,) = (x for x in launch.sites if x.busy and (x.call, x.pipe) == ("GET_TILING_DATA", "vector S"))
-    assert set_up.executions == vectors
-    assert first - launch.launch_us > set_up.busy / vectors / launch.megahertz > 1
+    set_up = (
+        sum(x.busy for x in launch.sites if (x.call, x.pipe) == ("GET_TILING_DATA", "vector S")) / vectors
+    )
+    assert (first - launch.launch_us) * launch.megahertz > set_up == {"a3": 5150, "a5": 0}[soc]
 
 
 def test_only_the_block_and_its_thread_run_dry():
