@@ -226,6 +226,7 @@ bool Machine::Issue(const Instruction& instruction) {
   if (current_->modes.atomic && instruction.pipe == Pipe::kFix &&
       instruction.accesses.back().view.space == Space::kGm)
     Refuse(instruction.call, "the twin runs atomic modes only for DataCopy and DataCopyPad");
+  if (instruction.pipe != Pipe::kS || instruction.accesses.back().write) current_->polls = 0;
   if (autoSync_) autoSync_->Insert(*current_, instruction);
   for (Observer* observer : observers_) observer->Execute(*current_, instruction);
   return computes_;

@@ -88,6 +88,8 @@ struct Core {
   std::vector<View> exposed = {};
   std::optional<Call> letCastsSaturate = {};
   Modes modes = {};
+  // How often it has refreshed its scalar cache since it last did more than read.
+  uint32_t polls = 0;
   // The memories that have a LocalMemAllocator.
   std::array<bool, kSpaces> claimed = {};
   CubeState cubeState = {};

@@ -83,6 +83,9 @@ void ScalarStore(const Call& call, const View& target, const void* value) {
 void RefreshScalarCache(const Call& call, const View* line) {
   if (mutation::FateOf(call) != mutation::Fate::kKept) return;
   Machine& machine = Machine::Running();
+  // A core gives way only when it waits for a flag, so such a loop would never end.
+  if (++machine.Current().polls > 100'000)
+    Refuse(call, "deadlock: the twin cannot run a core that polls global memory; wait for a flag instead");
   for (Observer* observer : machine.Observers()) {
     observer->Refresh(machine.Current(), call, line ? std::optional(line->address) : std::nullopt);
   }

@@ -7,6 +7,9 @@ __aicore__ inline LocalTensor<T> As(const LocalTensor<U>& tensor) {
   return tensor.template ReinterpretCast<T>();
 }
 
+// An assertion may stand in a constant expression.
+static_assert([] { return ascendc_assert(true), true; }());
+
 #define STEP(name, ...)  \
   if (index++ == step) { \
     __VA_ARGS__;         \

@@ -55,6 +55,7 @@ struct MmadParams {
   bool cmatrixSource = false;
   bool cmatrixInitVal = true;
   bool kDirectionAlign = false;
+  bool isBias = false;  // the older way to add to what L0C holds
 
   MmadParams() = default;
   MmadParams(uint32_t mIn, uint32_t nIn, uint32_t kIn, uint32_t flag, bool fromBias, bool fromZero)
@@ -136,7 +137,7 @@ inline void Mmad(const LocalTensor<T>& dst, const LocalTensor<U>& fm, const Loca
   if (p.cmatrixSource || p.kDirectionAlign)
     twin::Refuse(call, "the twin runs neither cmatrixSource nor kDirectionAlign");
   twin::MultiplyAccumulate(call, dst.TwinView(), fm.TwinView(), filter.TwinView(), p.m, p.n, p.k,
-                           p.cmatrixInitVal, p.unitFlag);
+                           p.cmatrixInitVal && !p.isBias, p.unitFlag);
 }
 
 enum class HF32Mode { ENABLE, DISABLE };
@@ -165,7 +166,7 @@ inline void Fixpipe(const twin::Tensor<T>& dst, const LocalTensor<U>& src, const
                  {p.mSize, p.nSize, p.srcStride, stride, kRowMajor, p.reluEn, p.unitFlag});
 }
 
-#if __NPU_ARCH__ == 3510
+// Code for both chips may name it, but only A5 loads with it.
 struct LoadData2DParamsV2 {
   uint32_t mStartPosition = 0, kStartPosition = 0;
   uint32_t mStep = 0, kStep = 0;
@@ -187,6 +188,7 @@ struct LoadData2DParamsV2 {
         sid(sidIn) {}
 };
 
+#if __NPU_ARCH__ == 3510
 template <typename T>
 inline void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParamsV2& p) {
   twin::LoadTile(

@@ -26,7 +26,7 @@ inline auto Printable(const T& value) {
 }
 
 template <typename... Args>
-inline void Assert(bool holds, const char* condition, const char* fmt = "", Args&&... args) {
+constexpr void Assert(bool holds, const char* condition, const char* fmt = "", Args&&... args) {
   if (!holds) FailAssertion("assert", condition, fmt, Printable(args)...);
 }
 

@@ -127,6 +127,15 @@ __global__ __aicore__ void scalar_store_stays_in_the_cache(ARGUMENTS) {
   if (GetBlockIdx() == 1) DataCopy(a, y, 8);                         // #2
 }
 
+// deadlock: the twin cannot run a core that polls global memory; wait for a flag instead
+//   DataCacheCleanAndInvalid on vector core 0 at #1
+__global__ __aicore__ void polling(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  do {
+    DataCacheCleanAndInvalid<float, CacheLine::SINGLE_CACHE_LINE>(y);  // #1
+  } while (y.GetValue(0) != (mended ? 1.0f : 2.0f));
+}
+
 // deadlock: no core will complete flag 3 for
 //   CrossCoreWaitFlag on cube core 0 at #1
 __global__ __aicore__ void one_vector_core_never_answers(ARGUMENTS) {

@@ -146,6 +146,16 @@ __global__ __aicore__ void atomic_sum_that_never_began(ARGUMENTS) {
   DisableDmaAtomic();
 }
 
+// uninitialised: L0C+0 was never written
+//   read by Mmad on cube core 0 at #1
+__global__ __aicore__ void bias_that_was_never_written(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  MmadParams product(16, 16, 16, 0, false, true);
+  product.isBias = !mended;
+  Mmad(cube.sum, cube.left, cube.right, product);  // #1
+}
+
 // overflow: the buffers end at 262144, and their memory holds * bytes
 //   InitBuffer on vector core 0 at #1
 __global__ __aicore__ void queue_too_large(ARGUMENTS) {
