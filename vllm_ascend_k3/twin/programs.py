@@ -42,11 +42,13 @@ class _Program:
         self._architecture = _ARCHITECTURES[soc]
         self._include = [f"-I{Path(folder).resolve()}" for folder in include]
 
-    def _compile_kernels(self, path: Path, names: Iterable[str], preamble: str, *, wrapped: bool) -> int:
+    def _compile_kernels(
+        self, path: Path, names: Iterable[str], preamble: str, *, wrapped: bool, ending: str = ""
+    ) -> int:
         source = preamble + '#include "kernel_operator.h"\n' + including(path)
         if self._check_cpp:
             device_cpp.check(source, self._include, self._architecture, wrapped=wrapped)
-        source += "".join(f"TWIN_KERNEL({name});\n" for name in names)
+        source += "".join(f"TWIN_KERNEL({name});\n" for name in names) + ending
         flags = (*self._flags, "-fno-exceptions", f"-D__NPU_ARCH__={self._architecture}", *self._include)
         return open_package(build_library([source], flags))
 
@@ -172,7 +174,7 @@ class Kernels(_Program):
         types = "".join(
             f"TWIN_KERNEL_TYPE({name}, {x.type});\n" for name, x in self._qualifiers.items() if x.type
         )
-        self._kernels = self._compile_kernels(path, self.names, types, wrapped=False)
+        self._kernels = self._compile_kernels(path, self.names, "", wrapped=False, ending=types)
 
     def launch(
         self,
