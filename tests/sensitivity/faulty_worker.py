@@ -14,41 +14,41 @@ _prefill, _decode, _copy = KdaCore._prefill, KdaCore._decode, StateCopy.copy
 _last_state = []
 
 
-def transposed_state(core, inputs, prefills, null_slot):
-    out = _prefill(core, inputs, prefills, null_slot)
+def transposed_state(core, inputs, prefills, null_slot, out):
+    _prefill(core, inputs, prefills, null_slot, out)
     slots = prefills.slots.long()
     core.state_pool[slots] = core.state_pool[slots].mT
     return out
 
 
-def inherited_state(core, inputs, prefills, null_slot):
+def inherited_state(core, inputs, prefills, null_slot, out):
     if _last_state:
         fresh = prefills.slots[~prefills.has_initial_state].long()
         core.state_pool[fresh], core.conv_pool[fresh] = _last_state[0], 0
         prefills = replace(prefills, has_initial_state=torch.ones_like(prefills.has_initial_state))
-    out = _prefill(core, inputs, prefills, null_slot)
+    _prefill(core, inputs, prefills, null_slot, out)
     _last_state[:] = [core.state_pool[prefills.slots[-1]].clone()]
     return out
 
 
-def chunk_ends_lost(core, inputs, prefills, null_slot):
-    out = _prefill(core, inputs, prefills, null_slot)
+def chunk_ends_lost(core, inputs, prefills, null_slot, out):
+    _prefill(core, inputs, prefills, null_slot, out)
     out[CHUNK_SIZE - 1 :: CHUNK_SIZE] = 0
     return out
 
 
-def state_not_stored(core, inputs, decodes, null_slot):
+def state_not_stored(core, inputs, decodes, null_slot, out):
     slots = decodes.slots.long()
     before = core.state_pool[slots]
-    out = _decode(core, inputs, decodes, null_slot)
+    _decode(core, inputs, decodes, null_slot, out)
     core.state_pool[slots] = before
     return out
 
 
-def neighbours_state(core, inputs, decodes, null_slot):
+def neighbours_state(core, inputs, decodes, null_slot, out):
     if len(decodes.slots) >= 8:
         core.state_pool[decodes.slots[7]] = core.state_pool[decodes.slots[6]].clone()
-    return _decode(core, inputs, decodes, null_slot)
+    return _decode(core, inputs, decodes, null_slot, out)
 
 
 _PREFILL_FAULTS = {fault.__name__: fault for fault in (transposed_state, inherited_state, chunk_ends_lost)}

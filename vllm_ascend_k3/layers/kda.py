@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vllm_ascend_k3 import ops
@@ -28,34 +27,41 @@ class KdaCore:
     state_pool: Tensor  # [slots, H, V, K]
     record_pool: Tensor | None = None  # With replay: float32 [requests, H, 3, 1 + drafts, D]
 
-    def __call__(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, step: KdaStep) -> Tensor:
-        """Advance every request of a step, and return the outputs [T, H, D].
+    def __call__(
+        self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, step: KdaStep,
+        out: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Advance every request of a step, and return the outputs [T, H, D], in `out` if that is given.
 
         `qkv` [T, 3·H·D], both gates [T, H, D] and `beta` [T, H] are raw projections. Padding gives zeros.
         """
-        inputs = (qkv, gate, beta, output_gate)
+        inputs, null_slot = (qkv, gate, beta, output_gate), step.null_slot
+        out = gate.new_empty(gate.shape) if out is None else out
         # The operators zero the rows behind their last sequence, so a step of one kind is never cut.
         if step.prefills is None:
-            if step.decodes is None:
-                return torch.zeros_like(gate)
-            return self._decode(inputs, step.decodes, step.null_slot)
+            return out.zero_() if step.decodes is None else self._decode(inputs, step.decodes, null_slot, out)
         if step.decodes is None:
-            return self._prefill(inputs, step.prefills, step.null_slot)
+            return self._prefill(inputs, step.prefills, null_slot, out)
         end, start = step.decode_end, step.prefill_start
-        decoded = self._decode([x[:end] for x in inputs], step.decodes, step.null_slot)
-        prefilled = self._prefill([x[start:] for x in inputs], step.prefills, step.null_slot)
-        if end > start:
-            prefilled[: end - start] += decoded[start:]
-        return torch.cat([decoded[:start], prefilled])
+        interleaved = end > start  # Then each kind gives zeros in the rows of the other.
+        target = None if interleaved else out[:end]
+        decoded = self._decode([x[:end] for x in inputs], step.decodes, null_slot, target)
+        self._prefill([x[start:] for x in inputs], step.prefills, null_slot, out[start:])
+        if interleaved:
+            out[:start] = decoded[:start]
+            out[start:end].add_(decoded[start:])
+        return out
 
     def commit(self, slots: Tensor, accepted: Tensor, null_slot: int) -> None:
         """With replay: fold each row's first `accepted` records into its state. `slots` is [N, 2]."""
         _, heads, _, dim = self.state_pool.shape
         gate = self.conv_pool.new_zeros(1, heads, dim)  # A call needs a row, if only of padding.
         inputs = (gate.new_zeros(1, 3 * heads * dim), gate, gate[..., 0], gate)
-        self._decode(inputs, Decodes(slots.new_zeros(len(slots) + 1), slots, accepted), null_slot)
+        self._decode(inputs, Decodes(slots.new_zeros(len(slots) + 1), slots, accepted), null_slot, None)
 
-    def _decode(self, inputs: Sequence[Tensor], decodes: Decodes, null_slot: int) -> Tensor:
+    def _decode(
+        self, inputs: Sequence[Tensor], decodes: Decodes, null_slot: int, out: Tensor | None
+    ) -> Tensor:
         qkv, gate, beta, output_gate = inputs
         return ops.npu_kda_decode(
             qkv,
@@ -75,9 +81,10 @@ class KdaCore:
             lower_bound=self.lower_bound,
             epsilon=self.epsilon,
             null_slot=null_slot,
+            out=out,
         )
 
-    def _prefill(self, inputs: Sequence[Tensor], prefills: Prefills, null_slot: int) -> Tensor:
+    def _prefill(self, inputs: Sequence[Tensor], prefills: Prefills, null_slot: int, out: Tensor) -> Tensor:
         qkv, gate, beta, output_gate = inputs
         sequences: dict[str, Any] = {
             "cu_seqlens": prefills.cu_seqlens,
@@ -89,7 +96,7 @@ class KdaCore:
         }
         qkv = ops.npu_causal_conv1d(qkv, self.conv_weight, self.conv_pool, **sequences)
         q, k, v = qkv.view(-1, 3, *gate.shape[1:]).unbind(1)
-        out, _ = ops.npu_chunk_kda_fwd(
+        o, _ = ops.npu_chunk_kda_fwd(
             q,
             k,
             v,
@@ -108,4 +115,4 @@ class KdaCore:
             state_pool=self.state_pool,
             **sequences,
         )
-        return ops.npu_rms_norm(out, self.norm_weight, self.epsilon, gate=output_gate)[0]
+        return ops.npu_rms_norm(o, self.norm_weight, self.epsilon, gate=output_gate, out=out)[0]

@@ -1,5 +1,7 @@
 """Argument checks. Each error names the argument, what came and what is accepted."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,32 @@ def tensor(
         raise invalid(name, f"a tensor on {x.device}", f"one on {device}, with the other inputs")
     if shapes and x.shape not in shapes:
         raise invalid(name, f"shape {list(x.shape)}", " or ".join(str(list(shape)) for shape in shapes))
+
+
+def output(out: Tensor | None, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    """The caller's buffer for a result, or else a new one. It has the dtype of `x` unless one is given."""
+    if out is None:
+        return x.new_empty(shape, dtype=dtype)
+    tensor("out", out, (dtype or x.dtype,), x.device, shape)
+    if not out.is_contiguous():
+        raise invalid("out", f"strides {list(out.stride())}", "a contiguous tensor")
+    return out
+
+
+def apart(name: str, x: Tensor, others: Iterable[tuple[str, object]]) -> None:
+    """One core may write `x` while another still reads the `others`, so none of them may reach into it."""
+    storage = x.untyped_storage().data_ptr()
+    for other_name, other in others:
+        if isinstance(other, Tensor) and other.untyped_storage().data_ptr() == storage and other.numel():
+            (start, end), (other_start, other_end) = addresses(x), addresses(other)
+            if start < other_end and other_start < end:
+                raise invalid(name, f"a tensor that overlaps {other_name}", "one with memory of its own")
+
+
+def addresses(x: Tensor) -> tuple[int, int]:
+    """Of the first byte of `x`, and of the one after its last."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + reach * x.itemsize
 
 
 def finite(name: str, value: float) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from vllm_ascend_k3 import npu_package
-from vllm_ascend_k3.ops import policy
+from vllm_ascend_k3.ops import checks, policy
 
 # vLLM may have imported the plugin first, which took the package off CANN's path.
 npu_package.add_to_path_unless_off()
@@ -29,6 +29,9 @@ def operator(
     The function checks its arguments, allocates its results and, if `has_values`, calls `dispatch.launch`.
     It is its own fake kernel, which therefore refuses the same arguments and gives the same shapes.
 
+    Its last parameter may be `out`, the caller's buffer for the first result. No result of torch's dispatcher
+    may be an argument, so there `out` is only updated in place, and an empty tensor stands for that result.
+
     Args:
         backends: Those that it has besides `torch`. Each is a module of the function's family, such as
             `kda/ascendc.py`. It has the launch, `<name>`, and for any limits `<name>_unsupported_reason`.
@@ -41,19 +44,28 @@ def operator(
         signature, positional = inspect.signature(function), _without_keyword_only(function)
         # No inferred schema has an optional result, so inside the dispatcher an empty tensor stands for None.
         is_optional = signature.return_annotation == tuple[Tensor, Tensor | None]
+        names = list(signature.parameters)
+        takes_out = names[-1] == "out"
+
+        def out_among(arguments: Sequence[Any]) -> Tensor | None:
+            return arguments[-1] if takes_out and len(arguments) == len(names) else None
 
         @functools.wraps(function)
         def kernel(*arguments: Any) -> Any:
+            out = out_among(arguments)
+            if out is not None and has_values(out):
+                checks.apart("out", out, zip(names, arguments[:-1], strict=False))
             result = positional(*arguments)
             if is_optional and result[1] is None:
-                return result[0], result[0].new_empty(0, dtype=torch.float32)
-            return result
+                result = result[0], result[0].new_empty(0, dtype=torch.float32)
+            return result if out is None else _with_first(result, out.new_empty(0))
 
         kernel.__signature__ = signature.replace(  # type: ignore[attr-defined]
             parameters=[_for_schema(parameter) for parameter in signature.parameters.values()],
             return_annotation=tuple[Tensor, Tensor] if is_optional else signature.return_annotation,
         )
-        schema = torch.library.infer_schema(kernel, mutates_args=mutates, op_name=function.__name__)
+        written = (*mutates, "out") if takes_out else mutates
+        schema = torch.library.infer_schema(kernel, mutates_args=written, op_name=function.__name__)
         # The integers are options and never sizes, and plain ones take less host time.
         name = _LIBRARY.define(schema.replace("SymInt", "int"))
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
@@ -66,11 +78,17 @@ def operator(
             if convert:
                 keywords.update(convert(*arguments, **keywords))
             result = overload(*arguments, **keywords)
+            if (out := keywords.get("out", out_among(arguments))) is not None:
+                result = _with_first(result, out)
             return (result[0], None) if is_optional and result[1].shape == (0,) else result
 
         return call
 
     return declare
+
+
+def _with_first(result: Any, first: Tensor) -> Any:
+    return (first, *result[1:]) if isinstance(result, tuple) else first
 
 
 def _without_keyword_only(function: Callable[..., Any]) -> Callable[..., Any]:

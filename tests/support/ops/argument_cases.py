@@ -23,7 +23,7 @@ def _kda(names):
         call |= {names[0]: q.bfloat16() / 2, names[1]: k.bfloat16() / 2, "beta": beta.float()}
         call |= dict(use_qk_l2norm_in_kernel=False, use_beta_sigmoid_in_kernel=False)
     values = dict(A_log=[cases[0].A_log], dt_bias=[cases[0].dt_bias], lower_bound=[-1.0])
-    return calls, values | dict(cu_seqlens=[offsets([1, 3])], null_slot=[0])
+    return calls, values | dict(cu_seqlens=[offsets([1, 3])], null_slot=[0], out=[bf16(4, 1, K)])
 
 
 def _prefill_values():
@@ -78,18 +78,18 @@ def npu_recurrent_kda():
 def npu_kda_gate_cumsum():
     raw = dict(use_gate_in_kernel=True, A_log=torch.randn(2), dt_bias=torch.randn(2, K))
     given = dict(g=bf16(1, 40, 2, K), chunk_size=32)
-    values = dict(chunk_size=[64], cu_seqlens=[[0, 7, 40]], layout=["BNSD"])
+    values = dict(chunk_size=[64], cu_seqlens=[[0, 7, 40]], layout=["BNSD"], out=[torch.randn(1, 40, 2, K)])
     values |= dict(A_log=[raw["A_log"]], dt_bias=[raw["dt_bias"]])
     return [given, given | raw, given | raw | dict(safe_gate=True)], values
 
 
 def npu_kda_layout_swap12():
-    return [dict(x=bf16(2, 3, 16))], dict(dependency=[bf16(3, 2, 16)])
+    return [dict(x=bf16(2, 3, 16))], dict(dependency=[bf16(3, 2, 16)], out=[bf16(3, 2, 16)])
 
 
 def npu_causal_conv1d():
     call = dict(x=bf16(4, 64), weight=torch.randn(4, 64), conv_pool=bf16(4, 3, 64))
-    return [call | _prefill()], _prefill_values()
+    return [call | _prefill()], _prefill_values() | dict(out=[bf16(4, 64)])
 
 
 def npu_kda_decode():
@@ -117,6 +117,7 @@ def npu_kda_decode():
         lower_bound=[-1.0],
         epsilon=[0.5],
         null_slot=[0],
+        out=[bf16(3, 1, K)],
     )
 
 
@@ -208,7 +209,9 @@ def npu_situ_and_mul():
 def npu_rms_norm():
     plain = dict(x=bf16(2, 32), weight=None, epsilon=0.5)
     tensors = dict(weight=bf16(32), gate=bf16(2, 32), residual=bf16(2, 32))
-    values = {name: [x] for name, x in tensors.items()} | dict(activation=["silu", "swish"])
+    values = {name: [x] for name, x in tensors.items()} | dict(
+        activation=["silu", "swish"], out=[bf16(2, 32)]
+    )
     return [plain, plain | tensors | dict(prenorm=True)], values
 
 

@@ -1,5 +1,6 @@
 """How the core splits a step and treats padding. The serving tests check its values."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.support.kda_projections import DIM, HEADS, projections
 from tests.support.ops.kda_case import int32
+from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import KdaCore
 from vllm_ascend_k3.layers.kda_step import Decodes, KdaStep, Prefills
 
@@ -98,6 +100,29 @@ def test_padding_rows_touch_no_state_and_give_zeros(core, dtype, live, padding):
     torch.testing.assert_close(out[:n], unpadded(*(x[:n] for x in inputs), step(live)))
     assert not out[n:].any()
     assert_same_pools(core, unpadded)
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_a_mixed_step_fills_the_callers_buffer(core, dtype, overlap):
+    inputs, out = projections(9, dtype), torch.full((9, HEADS, DIM), torch.nan, dtype=dtype)
+    prefills = prefills_of([(0, 1, True)] * overlap + [(3, 5, True)])
+    mixed = KdaStep(step([4, 1]).decodes, prefills, decode_end=2, prefill_start=2 - overlap)
+    want = copy_of(core)(*inputs, step([4, 1], [(3, 5, True)]))
+    assert core(*inputs, mixed, out) is out and torch.equal(out, want)
+    assert not core(*inputs, KdaStep(), out).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+def test_a_decode_step_into_the_callers_buffer_is_one_launch(core, dtype):
+    """On a device, torch launches nothing for a view or an allocation."""
+    inputs, decodes, out = projections(2, dtype), step([4, 1]), torch.empty(2, HEADS, DIM, dtype=dtype)
+    before = Counter(ops.launch_counts())
+    with torch.autograd.profiler.profile() as profile:
+        core(*inputs, decodes, out)
+    assert Counter(ops.launch_counts()) - before == {("kda_decode", "ascendc"): 1}
+    called = {event.name[6:] for event in profile.function_events if event.name.startswith("aten::")}
+    views = {"_reshape_alias", "alias", "as_strided", "flatten", "select", "slice", "unsqueeze", "view"}
+    assert called - views == {"empty", "new_empty"}
 
 
 def on_meta(holder):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vllm_ascend_k3.ops import dispatch
+from vllm_ascend_k3.ops import checks, dispatch
 from vllm_ascend_k3.ops.kda import checks as kda_checks
 from vllm_ascend_k3.ops.library import has_values, operator
 
@@ -19,6 +19,7 @@ def npu_causal_conv1d(
     null_slot: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """SiLU of a depthwise causal convolution, over packed sequences of any length.
 
@@ -34,6 +35,7 @@ def npu_causal_conv1d(
         null_slot: A slot that is never read or written.
         checkpoint_offsets: int32 or int64 [N]. The conv state after so many tokens is stored too.
         checkpoint_indices: int32 or int64 [N], the slots for those states.
+        out: A contiguous buffer for the result, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         [T, C], in the dtype of `x`.
@@ -49,7 +51,7 @@ def npu_causal_conv1d(
         checkpoint_indices,
         null_slot,
     )
-    out = x.new_empty(x.shape)
+    out = checks.output(out, x, x.shape)
     if has_values(out):
         dispatch.launch("causal_conv1d", x.device, spec, x, weight, cu_seqlens, pool, has_initial_state, out)
     return out

@@ -61,6 +61,7 @@ def npu_chunk_kda_fwd(
     null_slot: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """KDA's recurrence for prefill, a chunk of tokens at a time.
 
@@ -103,6 +104,7 @@ def npu_chunk_kda_fwd(
         checkpoint_offsets: int32 or int64 [N]. Where it is the sequence's length, or a positive multiple of
             64 below it, the state after so many tokens is stored too.
         checkpoint_indices: int32 or int64 [N], the slots for those states.
+        out: A contiguous buffer for the output, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         The output, [B, T, HV, V] or [T, HV, V] in the dtype of `v`, which is token-major in every layout.
@@ -159,7 +161,7 @@ def npu_chunk_kda_fwd(
         kda_checks.state_pool("state_pool", state_pool, device, heads, v_dim, k_dim)
         pool = kda_checks.prefill_pool(state_pool, sequences, state_indices, *per_sequence, null_slot)
 
-    out = v.new_empty(v.shape[1:] if len(layout) == 3 else v.shape)
+    out = checks.output(out, v, v.shape[1:] if len(layout) == 3 else v.shape)
     if has_values(out):
         tokens = Tokens(
             q, k, v, decay, beta, scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, 1.0, cu_seqlens

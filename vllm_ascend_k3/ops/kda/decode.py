@@ -28,6 +28,7 @@ def npu_kda_decode(
     lower_bound: float | None = -5.0,
     epsilon: float = 1e-5,
     null_slot: int = -1,
+    out: Tensor | None = None,
 ) -> Tensor:
     """One decode step of a KDA layer: convolution, SiLU, gate, recurrence and gated RMSNorm.
 
@@ -54,6 +55,7 @@ def npu_kda_decode(
         lower_bound: The bounded gate's lowest log decay, in [-5, 0). None selects the softplus gate.
         epsilon: That of the RMSNorm.
         null_slot: A slot that is never read or written.
+        out: A contiguous buffer for the result, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         [T, H, D], in the dtype of `qkv`.
@@ -81,7 +83,7 @@ def npu_kda_decode(
     if record_pool is not None and tokens == 0:
         raise checks.invalid("qkv", "no rows", "one or more with record_pool, if only of padding")
 
-    out = gate.new_empty(gate.shape)
+    out = checks.output(out, gate, gate.shape)
     if has_values(out):
         step = DecodeStep(
             qkv, decay, beta, output_gate, conv_weight, norm_weight, epsilon, cu_seqlens, num_accepted_tokens,

@@ -29,6 +29,7 @@ def npu_kda_gate_cumsum(
     safe_gate: bool | None = False,
     lower_bound: float | None = -5.0,
     layout: str = "BSND",
+    out: Tensor | None = None,
 ) -> Tensor:
     """The sum of the log decays from the start of each chunk, in base 2.
 
@@ -43,6 +44,7 @@ def npu_kda_gate_cumsum(
         safe_gate: With `use_gate_in_kernel`, True selects the bounded gate, and otherwise it is softplus.
         lower_bound: The bounded gate's lowest log decay, in [-5, 0). None means -5.
         layout: The axes of `g`: "BSND", "BNSD", "TND" or "NTD". Three axes under "BSND" are read as "TND".
+        out: A contiguous buffer for the result, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         float32, in the shape of `g`.
@@ -57,7 +59,7 @@ def npu_kda_gate_cumsum(
     kda_checks.sequence_count(cu_seqlens, x.shape[0], g.device)
     gate = kda_checks.gate(x, A_log, dt_bias, bool(use_gate_in_kernel), bool(safe_gate), lower_bound)
 
-    out = g.new_empty(g.shape, dtype=torch.float32)
+    out = checks.output(out, g, g.shape, torch.float32)
     if has_values(out):
         operands = (gate, cu_seqlens, chunk_size, kda_checks.as_bsnd(out, layout))
         dispatch.launch("kda_gate_cumsum", g.device, {"k_dim": g.shape[-1]}, *operands)

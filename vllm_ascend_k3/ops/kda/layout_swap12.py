@@ -7,13 +7,16 @@ from vllm_ascend_k3.ops.library import has_values, operator
 
 
 @operator(backends=("ascendc",))
-def npu_kda_layout_swap12(x: Tensor, *, dependency: Tensor | None = None) -> Tensor:
+def npu_kda_layout_swap12(
+    x: Tensor, *, dependency: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """Turns a token-major tensor into a head-major one, or back.
 
     Args:
         x: bfloat16, float16 or float32 [B, T, H, ...] or [T, H, D].
         dependency: A float tensor in the result's shape. It is not read, and only orders this call after its
             producer in a compiled graph.
+        out: A contiguous buffer for the result, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         A contiguous copy of `x` with axes 1 and 2 swapped, or axes 0 and 1 if it has three.
@@ -26,7 +29,7 @@ def npu_kda_layout_swap12(x: Tensor, *, dependency: Tensor | None = None) -> Ten
     if dependency is not None:
         checks.tensor("dependency", dependency, checks.FLOATS, x.device, shape)
 
-    out = x.new_empty(shape)
+    out = checks.output(out, x, shape)
     if has_values(out):
         batch, rows, columns = x.shape[:3] if axis else (1, *x.shape[:2])
         operands = (x.reshape(batch, rows, columns, -1), out.view(batch, columns, rows, -1))

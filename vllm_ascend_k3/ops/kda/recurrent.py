@@ -33,6 +33,7 @@ def npu_recurrent_kda(
     lower_bound: float = -5.0,
     null_slot: int = -1,
     state_v_first: bool = True,
+    out: Tensor | None = None,
 ) -> Tensor:
     """KDA's recurrence token by token, for decoding and for verifying drafts.
 
@@ -61,6 +62,7 @@ def npu_recurrent_kda(
         lower_bound: The bounded gate's lowest log decay, in [-5, 0).
         null_slot: A slot that is never read or written.
         state_v_first: Must be true. A state from `npu_chunk_kda_fwd` takes the same value there.
+        out: A contiguous buffer for the output, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         The output, in the shape and dtype of `value`.
@@ -87,7 +89,7 @@ def npu_recurrent_kda(
         reason = "without use_beta_sigmoid_in_kernel=True, whose sigmoid it doubles"
         checks.unused("allow_neg_eigval", allow_neg_eigval, False, reason)
 
-    out = value.new_empty(value.shape)
+    out = checks.output(out, value, value.shape)
     if has_values(out):
         beta_scale = 2.0 if allow_neg_eigval else 1.0
         tokens = Tokens(

@@ -37,6 +37,7 @@ def npu_rms_norm(
     residual: Tensor | None = None,
     prenorm: bool = False,
     residual_in_fp32: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`RMSNorm(x + residual) · activation(gate)` over the last axis. No input changes.
 
@@ -51,6 +52,7 @@ def npu_rms_norm(
         residual: [..., D], in the shape of `x`.
         prenorm: Whether to return `x + residual` too.
         residual_in_fp32: Whether that sum is float32. Otherwise it has the dtype of `residual`, or of `x`.
+        out: A contiguous buffer for the result, in its shape and dtype. It may overlap no other argument.
 
     Returns:
         The result in the shape and dtype of `x`, then the sum or None. `torch.ops` gives an empty tensor
@@ -68,7 +70,7 @@ def npu_rms_norm(
         if given is not None:
             checks.tensor(name, given, checks.FLOATS, x.device, x.shape)
     dtype = torch.float32 if residual_in_fp32 else (x if residual is None else residual).dtype
-    out, total = x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype) if prenorm else None
+    out, total = checks.output(out, x, x.shape), x.new_empty(x.shape, dtype=dtype) if prenorm else None
     if has_values(out):
         operands = (x, residual, norm, gate, activation != "sigmoid", total, out)
         dispatch.launch("rms_norm", x.device, {"width": x.shape[-1]}, *operands)

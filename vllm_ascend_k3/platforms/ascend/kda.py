@@ -22,10 +22,11 @@ class DeltaAttention(patches.WholeKdaCore):
         refill_derived(self, "conv_taps", self.conv1d.weight.squeeze(1).T.float().contiguous())
         refill_derived(self, "norm_weight", self.o_norm.weight.float().clone())
 
-    def attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, out: Tensor) -> None:
         batches = get_forward_context().attn_metadata
         if batches is None:  # A profiling run, before there is a cache.
-            return torch.zeros_like(gate)
+            out.zero_()
+            return
         conv_pool, state_pool = self.kv_cache
         core = KdaCore(
             conv_weight=self.conv_taps,
@@ -38,9 +39,8 @@ class DeltaAttention(patches.WholeKdaCore):
             state_pool=state_pool,
         )
         wait_for_kv_layer_from_connector(self.prefix)
-        out = core(qkv, gate, beta, output_gate, kda_step.translate(batches[self.prefix]))
+        core(qkv, gate, beta, output_gate, kda_step.translate(batches[self.prefix]), out)
         maybe_save_kv_layer_to_connector("", [])  # As vllm-ascend's connectors expect of a state.
-        return out
 
 
 class ChunkDeltaAttention(patches.ChunkKdaOnly):

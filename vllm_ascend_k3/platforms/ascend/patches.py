@@ -69,7 +69,7 @@ class WholeKdaCore(AscendKimiK3DeltaAttention):
     # The runner would compile kernels that copy each prefill's state out of the pool and back.
     _requires_kda_state_copy = False
 
-    def attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor) -> Tensor:
+    def attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, out: Tensor) -> None:
         raise NotImplementedError
 
     @eager_break_during_capture
@@ -83,7 +83,7 @@ class WholeKdaCore(AscendKimiK3DeltaAttention):
         *,
         beta_is_preprocessed: bool = False,
     ) -> None:
-        core_attn_out[0] = self.attend(mixed_qkv, g1[0], beta[0], g2)
+        self.attend(mixed_qkv, g1[0], beta[0], g2, core_attn_out[0])
 
     def _postprocess_bfg(self, fused_bfg: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """With int8 projections. Our kernels take the raw beta and strided gates, so these are only views."""

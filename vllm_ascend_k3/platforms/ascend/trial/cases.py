@@ -107,6 +107,7 @@ def kda_decode(
             "cu_seqlens": _ints([0, *accumulate(lengths)]),
             "state_indices": slots if most > 1 else slots[:, 0],
             "num_accepted_tokens": _ints(lengths[::-1]) if most > 1 else None,
+            "out": _random(sum(lengths) + 1, heads, dim, dtype=dtype)[:-1],
             "null_slot": _NULL_SLOT,
         }
         yield ops.npu_kda_decode, arguments | _gate(heads, dim, lower_bound)
