@@ -40,12 +40,12 @@ CASES = {
     ),
     "long drafts and an NZ cache": (
         {
-            "speculative_config": NGRAM | {"num_speculative_tokens": 8},
+            "speculative_config": NGRAM | {"num_speculative_tokens": 16},
             "additional_config": {"enable_kv_nz": True},
             "kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"},
         },
         {},
-        {"kda": "up to 8 steps", "mla_prolog": "enable_kv_nz"},
+        {"kda": "up to 16 steps", "mla_prolog": "enable_kv_nz"},
     ),
     "a prefill server with channel-first conv states": (
         {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_producer"}},

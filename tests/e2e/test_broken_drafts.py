@@ -49,10 +49,10 @@ def test_a_smaller_vocabulary_without_its_head_and_its_map(tmp_path):
 
 
 @pytest.mark.long
-def test_more_drafts_than_the_named_backend_takes(tmp_path):
-    draft = speculate("dspark", 8, model=str(speculators_draft(tmp_path)))
+def test_more_drafts_than_the_named_backend_takes():
+    draft = speculate("ngram", 16, prompt_lookup_max=2)
     with (
-        pytest.raises(CommandError, match=r"(?s)while starting.*up to 8 steps"),
+        pytest.raises(CommandError, match=r"(?s)while starting.*up to 16 steps"),
         running(MODEL, draft, VLLM_ASCEND_K3_BACKEND="ascendc"),
     ):
         pass

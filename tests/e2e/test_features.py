@@ -87,8 +87,6 @@ def served(request, with_mtp, tmp_path_factory):
         draft = speculators_draft(tmp_path_factory.mktemp("draft"), **SPECULATORS[feature])
         arguments.append(speculate("dspark", 8, model=str(draft)))
         environment["VLLM_SERVER_DEV_MODE"] = "1"  # The engine then describes each layer as it starts.
-        if backend == "ascendc":  # It is the default, and leaves the decode of eight drafts to another.
-            del environment["VLLM_ASCEND_K3_BACKEND"]
     with running(with_mtp if MTP in arguments else MODEL, *arguments, **environment) as server:
         yield server, feature, backend
 

@@ -113,6 +113,8 @@ CASES = {
         partial(decode, [3, 2], 1, accepted=[2, 3], form="softplus", dtype=torch.bfloat16),
         partial(decode, [3, 2], 1, accepted=[2, 3], replay=True),
         partial(decode, [2, 0, 1], 1, accepted=[1, 2, 2], replay=True),
+        partial(decode, [10], 1, accepted=[9]),
+        partial(decode, [10, 1], 1, accepted=[9, 10], replay=True),
         partial(decode, [1] * 9, 16),
         partial(decode, [2] * 9, 16, accepted=[1, 2, 2] * 3, replay=True),
     ],

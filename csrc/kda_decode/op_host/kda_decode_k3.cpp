@@ -107,9 +107,13 @@ bool ReadArguments(KdaDecodeTiling& tiling, const gert::TilingContext& context) 
 ge::graphStatus Tile(gert::TilingContext* context) {
   KdaDecodeTiling& tiling = *context->GetTilingData<KdaDecodeTiling>();
   if (!ReadArguments(tiling, *context)) return ge::GRAPH_FAILED;
-  const int64_t cores = platform_ascendc::PlatformAscendC(context->GetPlatformInfo()).GetCoreNumAiv();
-  context->GetWorkspaceSizes(1)[0] = 0;
-  return context->SetBlockDim(std::min(cores, tiling.kda.packing.sequences * tiling.kda.heads));
+  const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
+  const int64_t cores =
+      std::min<int64_t>(platform.GetCoreNumAiv(), tiling.kda.packing.sequences * tiling.kda.heads);
+  const bool carries = tiling.steps > int32_t{kDecodeTaskTokens};
+  context->GetWorkspaceSizes(1)[0] =
+      carries ? platform.GetLibApiWorkSpaceSize() + cores * kDecodeCarryBytes : 0;
+  return context->SetBlockDim(cores);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // KdaDecode: a KDA layer's decode step from its packed projection to its gated norm, in one launch.
 //
-// A task is one head of one sequence of up to eight tokens. The tokens do not update the state S [V, K] one
+// A task is up to eight tokens of one head of one sequence. The tokens do not update the state S [V, K] one
 // by one. With k and q decayed from the first token, all of them meet the old state at once:
 //
 //   u[j] = beta[j] (v[j] - k[j] S^T - sum over i < j of Akk[j, i] u[i])
@@ -10,7 +10,8 @@
 // not: the tokens' (k, u, decay) are stored as records, and the next step applies the accepted ones to S
 // before it uses S.
 //
-// The next task's tokens and state load while this one computes.
+// The next task's tokens and state load while this one computes. A longer sequence is several tasks in a row
+// (see tasks.h), between which S waits in the workspace, as float32.
 //
 // UB, in KiB: states in 2 x 16, out 2 x 16, half a state 32, old and new records 2 x 12, [k; q] 8,
 //             [k; q] S^T 8, output gates 4, scratch 19, tokens in 20.
@@ -25,22 +26,24 @@ class Kernel {
       : tiling_(tiling),
         pool_(at.kda.state, tiling.kda.pool),
         records_(at.records, tiling.records),
+        carry_(Global(at.workspace)),
         tasks_(at.kda, at.accepted, tiling),
         tokens_(at, tiling, outQueue_) {}
 
   __aicore__ inline void Run() {
-    Task next = tasks_.Next(outQueue_);
+    Task next = tasks_.After({}, outQueue_);
     if (!next.exists) return;
     tokens_.Prefetch(next);
     PrefetchState(next, 0);
     while (next.exists) {
       const Task task = next;
-      const uint32_t replayed = tiling_.replay ? task.accepted : 0;
-      if (replayed > 0) oldRecords_.Request(RecordRows(task, replayed));
+      const uint32_t replayed = task.replayed;
+      if (task.resumes) AwaitStores();
+      if (replayed > 0) oldRecords_.Request(RecordRows(task, task.firstRecord, replayed));
 
       // 1. q, k, v = SiLU(conv(qkv)), with q and k normalised;  decay = exp(gate);  Akk and Aqk
       tokens_.Prepare(task);
-      next = tasks_.Next(outQueue_);
+      next = tasks_.After(task, outQueue_);
       if (next.exists) tokens_.Prefetch(next);
       const RecordView accepted{replayed > 0 ? oldRecords_.Receive<float>() : OldRecords::Get(), replayed};
       const RecordView tokens{Records::Get(), task.tokens.count};
@@ -48,49 +51,68 @@ class Kernel {
 
       // The rows of S do not depend on each other, so half of them pass at a time.
       for (uint32_t row = 0; row < kKeyDim; row += kHalfRows) {
-        LoadState();
+        LoadState(task);
         if (row == 0) {
           PrefetchState(task, kHalfRows);
         } else if (next.exists) {
+          if (next.resumes) AwaitStores();
           PrefetchState(next, 0);
         }
         // 2. Replay: S = S * decay + sum of u k^T over the accepted tokens
         if (replayed > 0) {
           UpdateState(accepted, 0, replayed, row);
-          StoreState(task.source, task, row);
+          if (task.part == Part::kFirstTokens) StoreState(task.source, task, row);
         }
         // 3. u = beta (v - k S^T - Akk u);  o = q S^T + Aqk u
         DeltaRule(tokens, row);
         // 4. With a slot for each token: S = S * decay[t] + u[t] k[t]^T, stored in that token's slot
         for (uint32_t t = 0; t < tokens.count && !tiling_.replay; ++t) {
           UpdateState(tokens, t, 1, row);
-          StoreState(tasks_.Slot(task.sequence, t), task, row);
+          StoreState(tasks_.Slot(task.sequence, task.FirstToken() + t), task, row);
+          Barrier();
+        }
+        if (task.continues) {
+          outQueue_.Store(Carried(row, kHalfRows), State::Get(), sizeof(float));
           Barrier();
         }
       }
       if (replayed > 0) oldRecords_.Release();
       if (tokens.count == 0) continue;
       // 5. Replay: store (k, u, decay) for the next step
-      if (tiling_.replay) outQueue_.Store(RecordRows(task, tokens.count), tokens.data, sizeof(float));
+      if (tiling_.replay) {
+        outQueue_.Store(RecordRows(task, task.FirstToken(), tokens.count), tokens.data, sizeof(float));
+      }
       // 6. out = RMSNorm(o) * weight * sigmoid(output gate)
       tokens_.GatedRmsNorm(task);
     }
   }
 
  private:
-  __aicore__ inline GmRows RecordRows(const Task& task, uint32_t count) const {
-    return records_.Rows(task.records, task.tokens.head, 0, 3, count * kKeyDim);
+  __aicore__ inline GmRows RecordRows(const Task& task, uint32_t first, uint32_t count) const {
+    return records_.Rows(task.records, task.head, 0, 3, count * kKeyDim, first * kKeyDim);
+  }
+
+  __aicore__ inline GmRows Carried(uint32_t first, uint32_t rows) const {
+    return {carry_[GetBlockIdx() * kDecodeCarryBytes + first * kRowBytes], rows, kRowBytes, kRowBytes};
+  }
+
+  // Later loads see all that this core has stored so far.
+  __aicore__ static inline void AwaitStores() {
+    SetFlag<HardEvent::MTE3_MTE2>(0);
+    WaitFlag<HardEvent::MTE3_MTE2>(0);
   }
 
   __aicore__ inline void PrefetchState(const Task& task, uint32_t first) {
     for (uint32_t row = first; row < first + kHalfRows; row += kTileRows) {
-      statesIn_.Request(pool_.Rows(task.source, task.tokens.head, row, kTileRows));
+      statesIn_.Request(task.resumes ? Carried(row, kTileRows)
+                                     : pool_.Rows(task.source, task.head, row, kTileRows));
     }
   }
 
-  __aicore__ inline void LoadState() {
+  __aicore__ inline void LoadState(const Task& task) {
+    const uint32_t elementBytes = task.resumes ? sizeof(float) : pool_.ElementBytes();
     for (uint32_t row = 0; row < kHalfRows; row += kTileRows) {
-      statesIn_.Unpack(State::Get()[row * kKeyDim], pool_.ElementBytes(), kTileRows * kKeyDim);
+      statesIn_.Unpack(State::Get()[row * kKeyDim], elementBytes, kTileRows * kKeyDim);
     }
     Barrier();
   }
@@ -99,7 +121,7 @@ class Kernel {
   __aicore__ inline void StoreState(int64_t slot, const Task& task, uint32_t first) {
     if (!pool_.Holds(slot)) return;
     for (uint32_t row = 0; row < kHalfRows; row += kTileRows) {
-      outQueue_.Store(pool_.Rows(slot, task.tokens.head, first + row, kTileRows), State::Get()[row * kKeyDim],
+      outQueue_.Store(pool_.Rows(slot, task.head, first + row, kTileRows), State::Get()[row * kKeyDim],
                       pool_.ElementBytes());
     }
   }
@@ -151,6 +173,7 @@ class Kernel {
 
   const KdaDecodeTiling& tiling_;
   const StatePool pool_, records_;
+  const Bytes carry_;
   OutQueue<Out> outQueue_;
   InQueue<StatesIn> statesIn_;
   InQueue<OldRecords, StatesIn::kSlots + TokensIn::kSlots> oldRecords_;
@@ -176,7 +199,8 @@ extern "C" __global__ __aicore__ void kda_decode_k3(
                                  normWeight,
                                  convStateOut,
                                  recordsOut,
-                                 accepted};
+                                 accepted,
+                                 AscendC::GetUserWorkspace(workspace)};
   k3::decode::Kernel kernel(at, tiling);
   kernel.Run();
 }

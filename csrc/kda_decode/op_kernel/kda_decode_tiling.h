@@ -4,8 +4,11 @@
 
 namespace k3 {
 
-// A token and seven drafts.
-constexpr uint32_t kDecodeMaxTokens = 8;
+// The UB has room for the tokens, and for the records, of half a sequence: a token and fifteen drafts.
+constexpr uint32_t kDecodeTaskTokens = 8;
+constexpr uint32_t kDecodeMaxTokens = 2 * kDecodeTaskTokens;
+// With more steps than a task has tokens, the workspace holds a float32 state for each core.
+constexpr uint32_t kDecodeCarryBytes = kKeyDim * kKeyDim * sizeof(float);
 
 struct KdaDecodeTiling {
   // Its q, k and v are the three parts of the packed projection.

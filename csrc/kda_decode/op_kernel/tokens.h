@@ -16,6 +16,7 @@ struct Addresses {
   GM_ADDR convState;
   GM_ADDR records;
   GM_ADDR accepted;
+  GM_ADDR workspace;
 };
 
 class TokenStage {
@@ -31,6 +32,7 @@ class TokenStage {
         normWeight_(Global(at.normWeight)) {}
 
   __aicore__ inline void Prefetch(const Task& task) {
+    if (task.part == Part::kEarlyRecords) return;
     const Raw raw = inQueue_.Acquire<uint8_t>();
     const TokenRange& range = task.tokens;
     const int64_t tapStride = int64_t{kParts} * tiling_.kda.heads * kRowBytes;
@@ -39,7 +41,7 @@ class TokenStage {
       const Raw inputs = raw[kRawInputs + part * kRawPartBytes];
       CopyIn(raw[kRawTaps + part * kTaps * kRowBytes],
              {convWeight_[column * sizeof(float)], kTaps, kRowBytes, tapStride});
-      CopyIn(inputs, convState_.Rows(task.home, 0, task.ConvStateRow(), kConvStateRows, kKeyDim, column));
+      CopyIn(inputs, EarlierInputs(task, part));
       if (range.count == 0) continue;
       CopyIn(inputs[kConvStateRows * kNarrowRow],
              inputs_.q.Rows(range, kKeyDim, Column(task, part) - Column(task, 0)));
@@ -56,6 +58,7 @@ class TokenStage {
 
   // Leaves the records with v in place of u, k and q decayed from the first token, and Akk and Aqk.
   __aicore__ inline void Prepare(const Task& task) {
+    if (task.part == Part::kEarlyRecords) return;
     const Raw raw = inQueue_.Receive<uint8_t>();
     const uint32_t count = task.tokens.count, size = count * kKeyDim;
     SaveConvState(task, raw);
@@ -108,12 +111,24 @@ class TokenStage {
 
  private:
   __aicore__ inline uint32_t Column(const Task& task, uint32_t part) const {
-    return (part * tiling_.kda.heads + task.tokens.head) * kKeyDim;
+    return (part * tiling_.kda.heads + task.head) * kKeyDim;
+  }
+
+  // The three that the convolution needs before the task's first token.
+  __aicore__ inline GmRows EarlierInputs(const Task& task, uint32_t part) const {
+    if (task.part == Part::kFirstTokens) {
+      return convState_.Rows(task.home, 0, task.ConvStateRow(), kConvStateRows, kKeyDim, Column(task, part));
+    }
+    const TokenRange earlier{0, task.tokens.first - kConvStateRows, kConvStateRows, task.head};
+    return inputs_.q.Rows(earlier, kKeyDim, Column(task, part) - Column(task, 0));
   }
 
   // The first token is always accepted, so the oldest input can go. The next step picks three of the rest.
+  // The later tokens go behind those that are there.
   __aicore__ inline void SaveConvState(const Task& task, const Raw& raw) {
-    const uint32_t dropped = Lesser<uint32_t>(task.tokens.count, 1);
+    const bool later = task.part == Part::kLaterTokens;
+    const uint32_t dropped = later ? kConvStateRows : Lesser<uint32_t>(task.tokens.count, 1);
+    const uint32_t firstRow = later ? kConvStateRows - 1 + kTokens : 0;
     const uint32_t rows = kConvStateRows + task.tokens.count - dropped;
     const Raw kept = outQueue_.Acquire<uint8_t>();
     DataCopy(kept, raw[kRawInputs + dropped * kNarrowRow],
@@ -121,7 +136,7 @@ class TokenStage {
                             (kRawPartBytes - rows * kNarrowRow) / kBlockBytes, 0));
     outQueue_.HandOver();
     for (uint32_t part = 0; part < kParts; ++part) {
-      CopyOut(convState_.Rows(task.home, 0, 0, rows, kKeyDim, Column(task, part)),
+      CopyOut(convState_.Rows(task.home, 0, firstRow, rows, kKeyDim, Column(task, part)),
               kept[part * rows * kNarrowRow]);
     }
     outQueue_.Recycle();

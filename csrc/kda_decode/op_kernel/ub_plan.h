@@ -7,7 +7,7 @@
 namespace k3 {
 namespace decode {
 
-constexpr uint32_t kTokens = kDecodeMaxTokens;
+constexpr uint32_t kTokens = kDecodeTaskTokens;
 // The state passes in halves, so that a token's part of a half is one repeat, and moves in tiles.
 constexpr uint32_t kHalfRows = kRepeatFloats;
 constexpr uint32_t kTileRows = kHalfRows / 2;

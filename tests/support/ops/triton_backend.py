@@ -57,7 +57,7 @@ INTERPRETED = (
     "plain_decoding 1-1-*",
     "drafts_with_every_accepted_count 1-*",
     "the_fewest_and_the_most_steps *",
-    "a_step_without_tokens_commits_the_records",
+    "a_step_without_tokens_commits_the_records 4",
     "padding_and_rows_that_do_not_fit_touch_nothing *",
     "records_in_slots_of_their_own_*",
     "each_request_moves_its_accepted_state *",

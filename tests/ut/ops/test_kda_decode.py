@@ -68,7 +68,6 @@ def test_three_steps_in_a_pool_whose_channels_lie_apart(backend, replay):
 
 
 @pytest.mark.parametrize(("steps", "replay"), [(1, True), (16, False), (16, True)])
-@pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
 def test_the_fewest_and_the_most_steps(backend, steps, replay):
     layer = Layer(2, steps, steps, replay)
     request, slots, accepted = Request(layer, 0), [0] if replay else [list(range(steps))], None
@@ -78,15 +77,59 @@ def test_the_fewest_and_the_most_steps(backend, steps, replay):
         accepted = [keep]
 
 
-def test_a_step_without_tokens_commits_the_records(backend):
-    layer = Layer(2, 2, 4, replay=True)
-    request, projected = Request(layer, 1), layer.project(5)
-    layer.decode(projected[:4], [4], [1])
-    request.step(projected[:4], 3)
-    assert not layer.decode(projected[:1], [0], [1], [3]).any()
+@pytest.mark.parametrize("replay", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "dtype"),
+    # With nine heads, a core has several sequences.
+    [(1, torch.float32), (1, torch.bfloat16), pytest.param(9, torch.float32, marks=pytest.mark.long)],
+)
+def test_up_to_fifteen_drafts_on_both_sides_of_eight(backend, seeded, replay, heads, dtype):
+    layer = Layer(heads, 8 if replay else 128, 16, replay, dtype=dtype)
+    slots = list(range(8)) if replay else torch.randperm(128).view(8, 16).tolist()
+    requests = [Request(layer, slot if replay else slot[0]) for slot in slots]
+    accepted = None
+    for lengths, keeps in (
+        ([16, 16, 16, 16, 9, 9, 8, 12], [16, 9, 8, 1, 9, 8, 8, 11]),
+        ([16, 9, 13, 10, 8, 1, 9, 2], [15, 9, 10, 2, 8, 1, 1, 2]),
+        ([1] * 8, [1] * 8),
+    ):
+        projected = layer.project(sum(lengths))
+        out = layer.decode(projected, lengths, slots, accepted)
+        parts = zip(requests, projected.split(lengths), out.split(lengths), keeps, slots, strict=True)
+        for request, tokens, got, keep, slot in parts:
+            before = request.state.double()
+            assert_close(got, request.step(tokens, keep))
+            assert_close(
+                layer.states[slot if replay else slot[keep - 1]], before if replay else request.state
+            )
+            conv_state = layer.conv_states[slot if replay else slot[0], keep - 1 : keep + 2]
+            assert torch.equal(conv_state, request.conv_state)
+        accepted = keeps
+
+
+def test_tokens_without_a_slot_still_count_for_the_later_ones(backend, seeded):
+    layer = Layer(1, 3, 11)
+    request, projected = Request(layer, 1), layer.project(11)
+    assert_close(layer.decode(projected, [11], [[1, *[-1] * 9, 2]]), request.step(projected, 11))
+    assert_close(layer.states[2], request.state)
+
+
+def test_more_steps_than_the_kernel_takes(twin_backend):
+    layer = Layer(1, 1, 17, replay=True)
+    with pytest.raises(ValueError, match=r"steps 17, .* up to 16 steps"):
+        layer.decode(layer.project(1), [1], [0])
+
+
+@pytest.mark.parametrize("steps", [4, 13])
+def test_a_step_without_tokens_commits_the_records(backend, steps):
+    layer = Layer(2, 2, steps, replay=True)
+    request, projected = Request(layer, 1), layer.project(steps + 1)
+    layer.decode(projected[:steps], [steps], [1])
+    request.step(projected[:steps], steps - 1)
+    assert not layer.decode(projected[:1], [0], [1], [steps - 1]).any()
     assert_close(layer.states[1], request.state)
     assert torch.equal(layer.conv_states[1, :3], request.conv_state)
-    assert_close(layer.decode(projected[4:], [1], [1], [0]), request.step(projected[4:], 1))
+    assert_close(layer.decode(projected[steps:], [1], [1], [0]), request.step(projected[steps:], 1))
 
 
 def test_records_in_slots_of_their_own_can_be_folded_into_two_states(backend):

@@ -224,6 +224,8 @@ CASES = [
     *(Case("kda_decode", f"b{b}_h12_t1", partial(_kda_decode, b, 12, 1, False), False) for b in (1, 32, 128)),
     Case("kda_decode", "b32_h6_t8", partial(_kda_decode, 32, 6, 8, False)),
     Case("kda_decode", "b32_h6_t8_replay", partial(_kda_decode, 32, 6, 8, True)),
+    Case("kda_decode", "b32_h6_t16", partial(_kda_decode, 32, 6, 16, False)),
+    Case("kda_decode", "b32_h6_t16_replay", partial(_kda_decode, 32, 6, 16, True)),
     *(Case("causal_conv1d", f"h{h}_t8192", partial(_causal_conv1d, h, 8192)) for h in (6, 12)),
     *(Case("kda_gate_cumsum", f"h{h}_t8192", partial(_kda_gate_cumsum, h, 8192)) for h in (6, 12)),
     *(Case("kda_layout_swap12", f"h{h}_t8192", partial(_kda_layout_swap12, h, 8192)) for h in (6, 12)),

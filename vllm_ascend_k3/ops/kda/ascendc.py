@@ -115,8 +115,8 @@ def causal_conv1d(
 
 
 def kda_decode_unsupported_reason(head_dim: int, steps: int, **conv: Any) -> str | None:
-    if head_dim != 128 or steps > 8:
-        return f"D is {head_dim} and steps {steps}, and its kernel takes D = 128 and up to 8 steps"
+    if head_dim != 128 or steps > 16:
+        return f"D is {head_dim} and steps {steps}, and its kernel takes D = 128 and up to 16 steps"
     return causal_conv1d_unsupported_reason(**conv)
 
 
