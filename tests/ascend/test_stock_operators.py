@@ -82,8 +82,8 @@ def test_it_computes_what_ours_does(operator, monkeypatch):
 @pytest.mark.chips("a3")
 def test_it_moves_the_states_that_ours_does(monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
-    monkeypatch.setattr(triton, "KDA_LAYERS", 2)
-    work = triton._state_copy(2, 1, Tensors("cpu", filled=True))
+    monkeypatch.setattr(ascendc, "KDA_LAYERS", 2)
+    work = ascendc._state_copy(2, 1, Tensors("cpu", filled=True))
     before, theirs = (tree_map_only(torch.Tensor, torch.clone, work.arguments) for _ in range(2))
     stock.prepare("state_copy", theirs)()
     work.function(**work.arguments)

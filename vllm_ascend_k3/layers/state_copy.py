@@ -7,10 +7,11 @@ within one step; the state at that end is then saved once the step has shown whi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
-from vllm_ascend_k3 import ops
+from vllm_ascend_k3.ops.state_copy.operators import StateMoves, StatePools
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,20 @@ class StateCopy:
         accepted.masked_fill_(old != new, 1)
 
     def save_block_ends(self, requests: Tensor, columns: Tensor, accepted: Tensor, computed: Tensor) -> None:
-        """After a step that kept `accepted` tokens, for `computed` in all: save a block's last state."""
-        ends = computed // self.block_size - 1
-        drafts = accepted - 1 - computed % self.block_size  # Negative unless the step reached the end.
-        self.copy(requests, columns, ends, drafts, in_place=True)
-        # A state that was moved within its own column is now the first one there.
-        accepted[requests] = accepted.masked_fill((drafts >= 0) & (columns == ends), 1)[requests]
+        """After a step that kept `accepted` tokens, for `computed` in all: save a block's last state.
+
+        A state that moves within its own column is then the first one there, so its count becomes 1.
+        """
+        self._pools.copy(
+            StateMoves(requests, columns, computed, accepted, True, self.null_slot, self.block_size)
+        )
 
     def copy(
         self, requests: Tensor, sources: Tensor, targets: Tensor, drafts: Tensor, in_place: bool
     ) -> None:
-        pools = self.conv_pools, self.state_pools, self.block_tables
-        ops.npu_state_copy(
-            *pools, requests, sources, targets, drafts, in_place=in_place, null_slot=self.null_slot
-        )
+        """`npu_state_copy`, without its look at each layer."""
+        self._pools.copy(StateMoves(requests, sources, targets, drafts, in_place, self.null_slot))
+
+    @cached_property
+    def _pools(self) -> StatePools:
+        return StatePools(self.conv_pools, self.state_pools, self.block_tables)

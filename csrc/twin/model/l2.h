@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "constants.h"
+#include "paged.h"
 #include "program.h"
 
 namespace twin::model {
@@ -62,7 +63,7 @@ class L2 {
   }
 
   const uint64_t capacity_, firstOfWorkspace_;
-  std::vector<uint8_t> lines_;
+  Paged<uint8_t> lines_;
   std::vector<uint64_t> ring_;
   uint64_t hand_ = 0;
 };

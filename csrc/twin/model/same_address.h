@@ -1,9 +1,8 @@
 // Cores that read or write within the same 512 bytes of global memory are served one after another.
 #pragma once
 
-#include <vector>
-
 #include "constants.h"
+#include "paged.h"
 #include "program.h"
 
 namespace twin::model {
@@ -33,7 +32,7 @@ class SameAddressQueues {
     uint64_t free : 48, last : 16;
   };
 
-  std::vector<Queue> queues_;
+  Paged<Queue> queues_;
 };
 
 }  // namespace twin::model

@@ -61,6 +61,7 @@ INTERPRETED = (
     "padding_and_rows_that_do_not_fit_touch_nothing *",
     "records_in_slots_of_their_own_*",
     "each_request_moves_its_accepted_state *",
+    "a_blocks_last_state_is_saved_after_a_step 0-3-16-*",
     "a_value_out_of_range_moves_nothing *",
     "the_epsilon_counts_when_outputs_are_small",
     "three_steps_in_a_pool_whose_channels_lie_apart *",

@@ -135,8 +135,9 @@ def test_a_failed_norm_costs_the_kda_layer(first_backends):
 
 
 def test_every_layer_can_lose(first_backends):
-    operators = {"kda_decode": "ascendc", "mla_prolog_v3": "ascendc", "state_copy": "triton"}
-    rows = default_layers(**{op: timed(op, 10, **{backend: 100}) for op, backend in operators.items()})
+    operators = "kda_decode", "mla_prolog_v3", "state_copy"
+    slow = {op: timed(op, 10, **dict.fromkeys(policy.backends_of(op), 100)) for op in operators}
+    rows = default_layers(**slow)
     assert first_backends(rows, "chunk_kda_fwd", "mla_prolog_v3", "state_copy") == ["torch"] * 3
 
 

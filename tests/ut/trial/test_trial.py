@@ -96,7 +96,7 @@ def test_one_call_that_does_not_compile_is_enough(monkeypatch):
     monkeypatch.setattr(module, "state_copy", second_fails)
     monkeypatch.setattr(dispatch, "_not_launched", {})
     result = device.check_operator("state_copy", PLAN["state_copy"], "cpu")
-    assert result == TrialResult("unavailable", "triton", "it does not compile")
+    assert result == TrialResult("unavailable", "ascendc", "it does not compile")
 
 
 def test_a_wrong_value_a_crash_and_a_hang_each_cost_only_their_operator(monkeypatch):

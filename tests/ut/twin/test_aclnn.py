@@ -21,6 +21,7 @@ SIGNATURES = {
     "MlaPrologV3K3": "t" * 17 + "aiabffff" + "tttt",
     "RecurrentKdaK3": "t" * 11 + "aaaiffbbf" + "t",
     "SituMxQuantK3": "t" + "ffbi" + "tt",
+    "StateCopyK3": "t" * 9 + "aaabii",
 }
 C_TYPES = {"t": c_void_p, "a": c_void_p, "i": c_int64, "f": c_double, "b": c_bool}
 

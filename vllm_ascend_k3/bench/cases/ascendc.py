@@ -17,6 +17,7 @@ from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
 
 HEAD_DIM = 128
 CHUNK = 64
+KDA_LAYERS = 69
 SITU = {"beta": 4.0, "linear_beta": 25.0, "activate_left": True}
 # For each result: SiTU's three functions and six products, then its size, the maximum and the scaling.
 SITU_OPERATIONS = 12
@@ -139,6 +140,24 @@ def _kda_decode(sequences: int, heads: int, tokens: int, replay: bool, new: Tens
     )
 
 
+def _state_copy(requests: int, heads: int, new: Tensors, *, batch: int = 0) -> Work:
+    """So many requests move on by a column. The rest of the `batch` stays, as all do in most steps."""
+    slots, rows = 2 * max(requests, 1), new.range(batch or requests)
+    convs = new(KDA_LAYERS, slots, 3, 3 * heads * HEAD_DIM)
+    states = new(KDA_LAYERS, slots, heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
+    arguments = {
+        "conv_pools": list(convs),
+        "state_pools": list(states),
+        "block_tables": [new.range(2 * len(rows)).view(-1, 2)] * KDA_LAYERS,
+        "requests": rows,
+        "source_columns": rows * 0,
+        "target_columns": (rows < requests).int(),
+        "accepted_drafts": rows * 0,
+    }
+    moved = size_of(convs[:, : 2 * requests], states[:, : 2 * requests])
+    return Work(ops.npu_state_copy, arguments, moved + 4 * rows.nbytes, 0)
+
+
 def _kda_gate_cumsum(heads: int, tokens: int, new: Tensors) -> Work:
     g = new(1, tokens, heads, HEAD_DIM)
     arguments = {"g": g, "chunk_size": CHUNK, **_gate(new, heads)}
@@ -227,6 +246,8 @@ CASES = [
     Case("kda_decode", "b32_h6_t16", partial(_kda_decode, 32, 6, 16, False)),
     Case("kda_decode", "b32_h6_t16_replay", partial(_kda_decode, 32, 6, 16, True)),
     *(Case("causal_conv1d", f"h{h}_t8192", partial(_causal_conv1d, h, 8192)) for h in (6, 12)),
+    *(Case("state_copy", f"b{b}_h{h}", partial(_state_copy, b, h)) for h in (6, 12) for b in (1, 8)),
+    Case("state_copy", "b32_h6_idle", partial(_state_copy, 0, 6, batch=32)),
     *(Case("kda_gate_cumsum", f"h{h}_t8192", partial(_kda_gate_cumsum, h, 8192)) for h in (6, 12)),
     *(Case("kda_layout_swap12", f"h{h}_t8192", partial(_kda_layout_swap12, h, 8192)) for h in (6, 12)),
     *(

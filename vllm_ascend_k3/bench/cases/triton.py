@@ -9,7 +9,7 @@ import torch
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
 
-HIDDEN, LATENT, EXPERTS, TOP_K, KDA_LAYERS = 7168, 3584, 896, 16, 69
+HIDDEN, LATENT, EXPERTS, TOP_K = 7168, 3584, 896, 16
 EPSILON = 1e-5
 
 
@@ -60,16 +60,6 @@ def _combine(tokens: int, new: Tensors) -> Work:
     return Work(ops.npu_moe_combine, arguments, size_of(*arguments.values(), y[:tokens]), 2 * y.numel())
 
 
-def _state_copy(requests: int, heads: int, new: Tensors) -> Work:
-    """Every request moves on by a column."""
-    convs = [new(2 * requests, 3, 3 * heads * 128) for _ in range(KDA_LAYERS)]
-    states = [new(2 * requests, heads, 128, 128, dtype=torch.float32) for _ in range(KDA_LAYERS)]
-    rows, table = new.range(requests), new.range(2 * requests).view(requests, 2)
-    arguments = {"conv_pools": convs, "state_pools": states, "block_tables": [table] * KDA_LAYERS}
-    columns = {"source_columns": rows * 0, "target_columns": rows * 0 + 1, "accepted_drafts": rows * 0}
-    return Work(ops.npu_state_copy, {**arguments, "requests": rows, **columns}, size_of(*convs, *states), 0)
-
-
 def _mla_decode(lengths: list[int], heads: int, new: Tensors, *, queries: int = 1) -> Work:
     """The pages lie in no order. The plan is made once a step, so it is given."""
     page, counts = 128, [length // 128 for length in lengths]
@@ -103,7 +93,6 @@ _WORKS = {
     "moe_route": {f"t{t}": partial(_route, t) for t in (1, 32, 8192)},
     "moe_group": {f"t{t}": partial(_group, t) for t in (1, 32, 8192)},
     "moe_combine": {f"t{t}": partial(_combine, t) for t in (32, 8192)},
-    "state_copy": {f"b{b}_h12": partial(_state_copy, b, 12) for b in (1, 8)},
     "mla_decode": {
         f"b32_h{h}{f'_t{t}' * (t > 1)}_{name}": partial(_mla_decode, lengths, h, queries=t)
         for h, t in ((12, 1), (12, 4), (12, 8), (6, 8))

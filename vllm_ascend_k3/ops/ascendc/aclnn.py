@@ -21,6 +21,7 @@ _ACL_DTYPES = {
     torch.float8_e4m3fn: 36,
     torch.float8_e8m0fnu: 37,
 }
+_INT32 = torch.iinfo(torch.int32)
 _PLAIN = frozenset((type(None), bool, int, float, tuple))
 
 
@@ -31,6 +32,19 @@ class Flat:
 
     def __init__(self, view: Tensor) -> None:
         self.view = view
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    """Contiguous, and with indices as int32."""
+    if x is not None and x.dtype == torch.int64:
+        # Clamped, so that a slot far outside the pool cannot wrap into it.
+        x = x.clamp(_INT32.min, _INT32.max).int()
+    return None if x is None else x.contiguous()
+
+
+def memory(start: int, end: int, dtype: torch.dtype) -> tuple[int, int, tuple[int]]:
+    """All between two addresses as one flat operand, for a kernel that works on several tensors there."""
+    return start, _ACL_DTYPES[dtype], ((end - start) // dtype.itemsize,)
 
 
 def _describe(argument: object) -> object:

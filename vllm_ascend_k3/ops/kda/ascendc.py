@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops.ascendc import aclnn
-from vllm_ascend_k3.ops.ascendc.aclnn import Flat
+from vllm_ascend_k3.ops.ascendc.aclnn import Flat, dense
 from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, StatePool, Tokens
-
-_INT32 = torch.iinfo(torch.int32)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -19,13 +17,6 @@ def _rows(x: Tensor) -> Tensor:
     width = x.shape[3] if x.dim() == 4 else 1
     readable = (width == 1 or x.stride(3) == 1) and (x.shape[1] == 1 or width <= x.stride(1) < 2**30)
     return x if readable else x.contiguous()
-
-
-def _dense(x: Tensor | None) -> Tensor | None:
-    if x is not None and x.dtype == torch.int64:
-        # Clamped, so that a slot far outside the pool cannot wrap into it.
-        x = x.clamp(_INT32.min, _INT32.max).int()
-    return None if x is None else x.contiguous()
 
 
 def _pool(pool: Tensor, null_slot: int) -> tuple[int, ...]:
@@ -43,7 +34,7 @@ def _kda(
         operator_type,
         out.device,
         *map(Flat, (*inputs, pool.states)),
-        *map(_dense, (gate.A_log, gate.dt_bias, tokens.cu_seqlens, pool.slots, *per_sequence)),
+        *map(dense, (gate.A_log, gate.dt_bias, tokens.cu_seqlens, pool.slots, *per_sequence)),
         (*q.shape[:3], *v.shape[2:]),
         q.stride()[:3] + k.stride()[:3] + v.stride()[:3] + g.stride()[:3] + beta.stride(),
         _pool(pool.states, pool.null_slot),
@@ -105,9 +96,9 @@ def causal_conv1d(
         "CausalConv1dK3",
         out.device,
         Flat(x),
-        _dense(weight),
+        dense(weight),
         Flat(pool.states),
-        *map(_dense, (cu_seqlens, pool.slots, has_initial_state, *(pool.checkpoints or (None, None)))),
+        *map(dense, (cu_seqlens, pool.slots, has_initial_state, *(pool.checkpoints or (None, None)))),
         (*x.shape, x.stride(0)),
         _pool(pool.states, pool.null_slot),
         out,
@@ -127,14 +118,14 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
         "KdaDecodeK3",
         out.device,
         *map(Flat, inputs),
-        *map(_dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)),
+        *map(dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)),
         Flat(step.conv_pool),
         Flat(pool.states),
-        _dense(step.cu_seqlens),
-        _dense(pool.slots),
+        dense(step.cu_seqlens),
+        dense(pool.slots),
         # CANN has no documented way to leave out an operand that is updated in place.
         out.new_empty(1, dtype=torch.float32) if records is None else Flat(records),
-        _dense(step.accepted),
+        dense(step.accepted),
         (*out.shape[:2], step.steps),
         tuple(x.stride(0) for x in inputs),
         _pool(step.conv_pool, pool.null_slot),
@@ -157,7 +148,7 @@ def kda_gate_cumsum(gate: Gate, cu_seqlens: Tensor | None, chunk_size: int, out:
         "KdaGateCumsumK3",
         out.device,
         Flat(x),
-        *map(_dense, (gate.A_log, gate.dt_bias, cu_seqlens)),
+        *map(dense, (gate.A_log, gate.dt_bias, cu_seqlens)),
         x.shape[:3],
         x.stride()[:3] + out.stride()[:3],
         gate.form,

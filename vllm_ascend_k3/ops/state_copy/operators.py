@@ -1,7 +1,10 @@
 """Moves of requests' conv and recurrent states between cache blocks, for all layers at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,7 +15,12 @@ from vllm_ascend_k3.ops.library import has_values, operator
 
 @dataclass(frozen=True)
 class StateMoves:
-    """Which columns of its block tables each request's states move between. See `npu_state_copy`."""
+    """Which columns of its block tables each request's states move between. See `npu_state_copy`.
+
+    With a `block_size`, these are the moves that save a block's last state after a step. `targets` then holds
+    each request's computed tokens, and `drafts` the tokens that the step has kept, as contiguous int32. That
+    count becomes 1 where the state moves within its own column.
+    """
 
     requests: Tensor
     sources: Tensor
@@ -20,9 +28,81 @@ class StateMoves:
     drafts: Tensor
     in_place: bool
     null_slot: int
+    block_size: int = 0
 
 
-@operator(backends=("triton",), mutates=("conv_pools", "state_pools"))
+@contextmanager
+def as_columns(moves: StateMoves) -> Iterator[StateMoves]:
+    """For a backend that takes no `block_size`. The AscendC kernel spares the host these launches."""
+    if not moves.block_size:
+        yield moves
+        return
+    computed, accepted = moves.targets, moves.drafts
+    ends = computed // moves.block_size - 1
+    drafts = accepted - 1 - computed % moves.block_size  # Negative unless the step reached the end.
+    yield replace(moves, targets=ends, drafts=drafts, block_size=0)
+    took_part = (torch.arange(len(accepted), device=accepted.device)[:, None] == moves.requests).any(1)
+    accepted.masked_fill_(took_part & (drafts >= 0) & (ends >= 0) & (moves.sources == ends), 1)
+
+
+class LayerTensors(tuple[Tensor, ...]):
+    """A tensor for each layer. They differ only in their addresses."""
+
+    @cached_property
+    def addresses(self) -> tuple[int, int]:
+        """Of the first byte of any of them, and of the one after the last."""
+        lowest, highest = min(self, key=Tensor.data_ptr), max(self, key=Tensor.data_ptr)
+        return lowest.data_ptr(), checks.addresses(highest)[1]
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        """In bytes, from that first one."""
+        return tuple(x.data_ptr() - self.addresses[0] for x in self)
+
+    @cached_property
+    def layout(self) -> tuple[int, ...]:
+        """The first two sizes, the bytes of the other axes together, and the first two strides in bytes."""
+        x = self[0]
+        return *x.shape[:2], *(n * x.itemsize for n in (math.prod(x.shape[2:]), *x.stride()[:2]))
+
+
+class StatePools:
+    """The three lists of `npu_state_copy`. Looking at each layer takes most of a call's time on the host, so
+    a server keeps this object, and calls `copy` in each step."""
+
+    def __init__(
+        self, conv_pools: Sequence[Tensor], state_pools: Sequence[Tensor], block_tables: Sequence[Tensor]
+    ) -> None:
+        if not (layers := len(conv_pools)):
+            raise checks.invalid("conv_pools", "0 tensors", "one for each layer, and at least one")
+        device = conv_pools[0].device
+        _alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C"))
+        _alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K"))
+        _alike("block_tables", block_tables, layers, (torch.int32,), device, ("requests", "columns"))
+        conv, state = conv_pools[0], state_pools[0]
+        if len(conv) != len(state):
+            raise checks.invalid("conv_pools", f"{len(conv)} slots", f"the {len(state)} of state_pools")
+        checks.no_overlap("conv_pools", conv)
+        checks.no_overlap("state_pools", state)
+        if not state[0].is_contiguous():
+            raise checks.invalid("state_pools", f"strides {list(state.stride())}", "each slot dense")
+        self._lists = tuple(map(LayerTensors, (conv_pools, state_pools, block_tables)))
+        self._device, self._by_request = device, block_tables[0].shape[:1]
+        self._spec = {"rows": conv.shape[1], "channels_last": conv.stride(2) == 1}
+
+    def copy(self, moves: StateMoves) -> None:
+        device, by_request = self._device, self._by_request
+        checks.tensor("requests", moves.requests, checks.INDICES, device, (moves.requests.numel(),))
+        checks.tensor("source_columns", moves.sources, checks.INDICES, device, by_request)
+        checks.tensor("target_columns", moves.targets, checks.INDICES, device, by_request)
+        checks.tensor("accepted_drafts", moves.drafts, checks.INDICES, device, by_request)
+        if moves.block_size and (moves.drafts.dtype != torch.int32 or not moves.drafts.is_contiguous()):
+            raise checks.invalid("the accepted tokens", "another kind of tensor", "contiguous int32")
+        if has_values(moves.requests):
+            dispatch.launch("state_copy", device, self._spec, *self._lists, moves)
+
+
+@operator(backends=("ascendc", "triton"), mutates=("conv_pools", "state_pools"))
 def npu_state_copy(
     conv_pools: Sequence[Tensor],
     state_pools: Sequence[Tensor],
@@ -49,31 +129,15 @@ def npu_state_copy(
         conv_pools: For each layer, bfloat16, float16 or float32 [slots, rows, C]. Updated in place.
         state_pools: For each layer, float32 or bfloat16 [slots, H, V, K]. Updated in place.
         block_tables: For each layer, int32 [R, columns].
-        requests: int32 or int64 [N], the rows of the tables that take part.
+        requests: int32 or int64 [N], the rows of the tables that take part, each at most once.
         source_columns: int32 or int64 [R].
         target_columns: int32 or int64 [R].
         accepted_drafts: int32 or int64 [R].
         in_place: Whether a request whose two columns are equal is moved too, within its slot.
         null_slot: A request that has this among its three slots is left alone.
     """
-    device, layers = requests.device, len(conv_pools)
-    _alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C"))
-    _alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K"))
-    _alike("block_tables", block_tables, layers, (torch.int32,), device, ("requests", "columns"))
-    conv_pool, state_pool, table = conv_pools[0], state_pools[0], block_tables[0]
-    if len(conv_pool) != len(state_pool):
-        raise checks.invalid("conv_pools", f"{len(conv_pool)} slots", f"the {len(state_pool)} of state_pools")
-    checks.no_overlap("conv_pools", conv_pool)
-    checks.no_overlap("state_pools", state_pool)
-    if not state_pool[0].is_contiguous():
-        raise checks.invalid("state_pools", f"strides {list(state_pool.stride())}", "each slot dense")
-    checks.tensor("requests", requests, checks.INDICES, device, (requests.numel(),))
-    checks.tensor("source_columns", source_columns, checks.INDICES, device, (len(table),))
-    checks.tensor("target_columns", target_columns, checks.INDICES, device, (len(table),))
-    checks.tensor("accepted_drafts", accepted_drafts, checks.INDICES, device, (len(table),))
-    if has_values(requests):
-        moves = StateMoves(requests, source_columns, target_columns, accepted_drafts, in_place, null_slot)
-        dispatch.launch("state_copy", device, None, conv_pools, state_pools, block_tables, moves)
+    moves = StateMoves(requests, source_columns, target_columns, accepted_drafts, in_place, null_slot)
+    StatePools(conv_pools, state_pools, block_tables).copy(moves)
 
 
 def _alike(
@@ -84,9 +148,8 @@ def _alike(
     device: torch.device,
     axes: tuple[str, ...],
 ) -> None:
-    """One tensor for each layer, which differ only in their addresses."""
-    if not 0 < len(tensors) == layers:
-        raise checks.invalid(name, f"{len(tensors)} tensors", "one for each layer, and at least one")
+    if len(tensors) != layers:
+        raise checks.invalid(name, f"{len(tensors)} tensors", "one for each layer, as in conv_pools")
     first = tensors[0]
     checks.tensor(name, first, dtypes, device)
     if first.dim() != len(axes) or not first.numel():

@@ -1,12 +1,17 @@
 """The state copy in plain PyTorch."""
 
-from torch import Tensor
-
-from vllm_ascend_k3.ops.state_copy.operators import StateMoves
+from vllm_ascend_k3.ops.state_copy.operators import LayerTensors, StateMoves, as_columns
 
 
 def state_copy(
-    conv_pools: list[Tensor], state_pools: list[Tensor], tables: list[Tensor], moves: StateMoves
+    conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
+) -> None:
+    with as_columns(moves) as by_column:
+        _copy(conv_pools, state_pools, tables, by_column)
+
+
+def _copy(
+    conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
 ) -> None:
     slots, rows = conv_pools[0].shape[:2]
     count, columns = tables[0].shape

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from vllm_ascend_k3.ops.state_copy.operators import StateMoves
+from vllm_ascend_k3.ops.state_copy.operators import LayerTensors, StateMoves, as_columns
 from vllm_ascend_k3.ops.triton.launch import dense, run
 from vllm_ascend_k3.ops.triton.sequences import holds
 from vllm_ascend_k3.ops.triton.settings import settings_for
@@ -67,13 +67,20 @@ def _on_device(distances: tuple[tuple[int, int, int], ...], device: torch.device
     return torch.tensor([(a // unit, b // unit, c) for a, b, c in distances], device=device), unit
 
 
-def _distances(layers: list[Tensor]) -> list[int]:
-    origin, size = layers[0].data_ptr(), layers[0].itemsize
-    return [(x.data_ptr() - origin) // size for x in layers]
+def _distances(layers: LayerTensors) -> list[int]:
+    origin, size = layers.offsets[0], layers[0].itemsize
+    return [(offset - origin) // size for offset in layers.offsets]
 
 
 def state_copy(
-    conv_pools: list[Tensor], state_pools: list[Tensor], tables: list[Tensor], moves: StateMoves
+    conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
+) -> None:
+    with as_columns(moves) as by_column:
+        _copy(conv_pools, state_pools, tables, by_column)
+
+
+def _copy(
+    conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
 ) -> None:
     conv, pool, table = conv_pools[0], state_pools[0], tables[0]
     (slots, rows, channels), size, settings = conv.shape, pool[0].numel(), settings_for(pool.device)

@@ -28,7 +28,6 @@ class PlaceholderGuard(AscendKimiModelState):
         ]
 
     def pools_and_tables(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """As they are now, since waking from sleep may bind new ones."""
         caches = [layer.kv_cache for layer, _ in self.layers_and_tables]
         tables = [table.gpu for _, table in self.layers_and_tables]
         return [cache[0] for cache in caches], [cache[1] for cache in caches], tables
@@ -40,8 +39,16 @@ class PlaceholderGuard(AscendKimiModelState):
 
 
 class ModelState(PlaceholderGuard, patches.OpenModelState):
+    def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        self._mover: StateCopy | None = None
+
     def mover(self) -> StateCopy:
-        return StateCopy(*self.pools_and_tables(), self.cache_config.mamba_block_size, NULL_BLOCK_ID)
+        """Made in the first real step, so that it keeps no profiling run's cache alive."""
+        if self._mover is None:
+            block_size = self.cache_config.mamba_block_size
+            self._mover = StateCopy(*self.pools_and_tables(), block_size, NULL_BLOCK_ID)
+        return self._mover
 
     def copy_before_step(
         self, count: int, new: Tensor, old: Tensor, drafts: Tensor, requests: Tensor

@@ -16,6 +16,7 @@ from torch import Tensor
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
+from vllm_ascend_k3.layers.state_copy import StateCopy
 
 # A function, and its keywords.
 Calls = Iterator[tuple[Callable[..., object], dict[str, Any]]]
@@ -154,6 +155,11 @@ def _prolog_calls(widths: list[int], rotates: bool, int8: bool, dtype: str) -> C
         yield _prolog, step
 
 
+def _save_block_ends(pools: list[list[Tensor]], **step: Tensor) -> None:
+    conv_pools, state_pools, tables = pools
+    StateCopy(conv_pools, state_pools, tables, _PAGE, _NULL_SLOT).save_block_ends(**step)
+
+
 def state_copy(heads: int, dim: int, dtype: str, taps: int, state_dtype: str, steps: int) -> Calls:
     """Of three requests, one enters a column, one stays in its own, and one is not in the step."""
     table = (torch.arange(3 * (steps + 1), dtype=torch.int32) + 1).view(3, -1)
@@ -162,7 +168,7 @@ def state_copy(heads: int, dim: int, dtype: str, taps: int, state_dtype: str, st
         "conv_pools": [_pool(slots, taps - 2 + steps, 3 * heads * dim, dtype=dtype) for _ in range(2)],
         "state_pools": [_pool(slots, heads, dim, dim, dtype=state_dtype) for _ in range(2)],
         "block_tables": [table, table.flip(0)],
-        "requests": _ints([2, 0]),
+        "requests": torch.tensor([2, 0]),
         "source_columns": _ints([0, 0, 0]),
         "target_columns": _ints([steps, 1, 0]),
         "accepted_drafts": _ints([steps // 2, 0, steps - 1]),
@@ -170,6 +176,15 @@ def state_copy(heads: int, dim: int, dtype: str, taps: int, state_dtype: str, st
     }
     for in_place in (False, True):
         yield ops.npu_state_copy, arguments | {"in_place": in_place}
+    # After a step, all three have reached the end of column 0, and one of them has left that column.
+    step = {
+        "pools": [arguments[name] for name in ("conv_pools", "state_pools", "block_tables")],
+        "requests": arguments["requests"],
+        "columns": _ints([1, 0, 0]),
+        "accepted": _ints([steps] * 3),
+        "computed": _ints([_PAGE + steps // 2] * 3),
+    }
+    yield _save_block_ends, step
 
 
 def attn_residual(width: int, dtype: str) -> Calls:
