@@ -210,7 +210,7 @@ def test_what_each_result_of_the_trial_costs_the_kda_layer(tiny_k3):
     worker = tried_but_not_installed(tiny_k3, "kda")
     config, layer = worker.vllm_config, worker.model_runner.model.model.layers[0].self_attn
     stock = type(layer)
-    for operator in ("chunk_kda_fwd", "causal_conv1d", "kda_decode", "rms_norm"):
+    for operator in ("chunk_kda_fwd", "causal_conv1d", "kda_decode"):
         for status in ("failed", "unsupported"):
             layer.__class__ = stock
             with patch.dict(backends.trial_results, {operator: TrialResult(status, "ascendc", "the cause")}):

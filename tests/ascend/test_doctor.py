@@ -63,7 +63,7 @@ def test_it_runs_the_layers_operators_and_gives_the_compilers_message(findings, 
 
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda self, grid: too_large)
     monkeypatch.setattr(dispatch, "_not_launched", {})
-    monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", "rms_norm=triton")
+    monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", "causal_conv1d=triton")
     monkeypatch.setenv("VLLM_ASCEND_K3_LAYERS", "kda")
     message = "products.h:12:3: error: no such call\n  Load();"
     record = {"version": 1, "failures": {"a3": {"mla_prolog_v3": message}}}
@@ -71,5 +71,5 @@ def test_it_runs_the_layers_operators_and_gives_the_compilers_message(findings, 
     monkeypatch.setattr(npu_package, "FOLDER", tmp_path)
     found = findings()
     assert found["trial of kda_decode"][1:] == ("passed on ascendc", "")
-    assert "does not compile" in found["trial of rms_norm"].found and found["trial of rms_norm"].fix
+    assert "does not compile" in found["trial of causal_conv1d"].found and found["trial of causal_conv1d"].fix
     assert found["build of mla_prolog_v3"].found == message and found["build of mla_prolog_v3"].fix

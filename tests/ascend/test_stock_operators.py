@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("ascend_platform")
 
 # Each case's maker, at small sizes.
 WORKS = {
-    "chunk_kda_fwd": (ascendc._chunk_kda_fwd, 1, 70),
+    "chunk_kda_fwd": (ascendc._chunk_kda_fwd_with_norm, 1, 70),
     "recurrent_kda": (ascendc._recurrent_kda, 2, 1, 1),
     "causal_conv1d": (ascendc._causal_conv1d, 1, 9),
     "kda_decode": (ascendc._kda_decode, 2, 1, 3, False),
@@ -159,7 +159,7 @@ def test_the_defaults_are_approved_only_beside_stock(run_selftest, monkeypatch):
     ("failing", "settings", "status"),
     [
         ("kda_decode=ascendc", {}, 1),
-        ("rms_norm=triton", {}, 1),
+        ("rms_norm=triton", {}, 0),
         ("kda_decode=triton", {}, 0),
         ("kda_decode=triton", {"PRIORITY": "triton"}, 1),
         ("kda_decode=ascendc", {"DENY": "kda_decode=ascendc,kda_decode=triton"}, 0),

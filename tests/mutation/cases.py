@@ -36,6 +36,7 @@ def kda(
     state=torch.float32,
     activates=True,
     resumes=None,
+    norm=False,
     **shape,
 ):
     case = Case.random(sum(lengths), heads, form, **shape)
@@ -44,6 +45,8 @@ def kda(
         case.beta = case.beta.float()
     pool, slots = case.states(len(lengths), state), int32(slots or range(len(lengths)))
     options = {} if resumes is None else {"has_initial_state": torch.tensor(resumes)}
+    if norm:
+        options |= {"output_gate": torch.randn_like(case.v), "norm_weight": torch.randn(case.v.shape[-1])}
     return partial(case.through_pool, operator, pool, offsets(lengths), slots, **options)
 
 
@@ -104,6 +107,8 @@ CASES = {
         partial(kda, "chunk", [130, 2], 1, slots=[0, -1]),
         partial(kda, "chunk", [64, 5], 1, "softplus", state=torch.bfloat16, resumes=[False, True]),
         partial(kda, "chunk", [70], 1, "given", activates=False, v_dim=256),
+        partial(kda, "chunk", [3], 1, norm=True),
+        partial(kda, "chunk", [2, 1, 3], 49, norm=True),  # several items for each vector core
         partial(kda, "chunk", [70, 3, 64, 1], 40, resumes=[True, False, True, False]),
         partial(kda, "chunk", [70, 3, 1], 33, "given", activates=False, state=torch.bfloat16),
         partial(kda, "chunk", [130] + [1] * 8, 95),  # two windows, whose packs change cores

@@ -96,7 +96,7 @@ class KdaCore:
         }
         qkv = ops.npu_causal_conv1d(qkv, self.conv_weight, self.conv_pool, **sequences)
         q, k, v = qkv.view(-1, 3, *gate.shape[1:]).unbind(1)
-        o, _ = ops.npu_chunk_kda_fwd(
+        return ops.npu_chunk_kda_fwd(
             q,
             k,
             v,
@@ -113,6 +113,9 @@ class KdaCore:
             use_qk_l2norm_in_kernel=True,
             use_beta_sigmoid_in_kernel=True,
             state_pool=self.state_pool,
+            output_gate=output_gate,
+            norm_weight=self.norm_weight,
+            epsilon=self.epsilon,
+            out=out,
             **sequences,
-        )
-        return ops.npu_rms_norm(o, self.norm_weight, self.epsilon, gate=output_gate, out=out)[0]
+        )[0]

@@ -10,10 +10,29 @@ namespace {
 constexpr int64_t kWindowBytes = 68 << 20;
 constexpr uint32_t kBatchSchedule = 1;
 
+enum Input : size_t { kOutputGate = kda::kSlots + 4, kNormWeight };
+enum Attribute : size_t { kOutputGateStrides = kda::kBetaScale + 1, kEpsilon };
+
+bool ReadNorm(ChunkKdaFwdTiling& t, const gert::TilingContext& context) {
+  const int64_t elements = ElementsOf(context, kOutputGate);
+  t.hasNorm = elements >= 0;
+  t.normEpsilon = *context.GetAttrs()->GetFloat(kEpsilon);
+  t.outputGate = {};
+  K3_REQUIRE(ElementsOf(context, kNormWeight) == (t.hasNorm ? int64_t{kKeyDim} : -1),
+             "expected an output_gate and a norm_weight of [128], or neither");
+  if (!t.hasNorm) return true;
+  const int64_t* strides = ListOf(context.GetAttrs(), kOutputGateStrides, 3);
+  K3_REQUIRE(t.kda.valueDim == kKeyDim && strides != nullptr,
+             "output_gate: expected V = 128, and three strides");
+  const int64_t sizes[] = {t.kda.packing.hasOffsets ? 1 : t.kda.packing.sequences, t.kda.packing.tokens,
+                           t.kda.heads};
+  return ReadLayout(t.outputGate, "output_gate", elements, ge::DT_BF16, sizes, strides, kKeyDim);
+}
+
 ge::graphStatus Tile(gert::TilingContext* context) {
   ChunkKdaFwdTiling& tiling = *context->GetTilingData<ChunkKdaFwdTiling>();
   if (!kda::ReadArguments(tiling.kda, *context) ||
-      !ReadSlotInputs(tiling.given, *context, kda::kSlots, tiling.kda.packing))
+      !ReadSlotInputs(tiling.given, *context, kda::kSlots, tiling.kda.packing) || !ReadNorm(tiling, *context))
     return ge::GRAPH_FAILED;
 
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
@@ -42,7 +61,8 @@ namespace ops {
 
 // KDA chunk by chunk. Without `slots`, [N], sequence n has slot n. Where `resumes`, [N], is false, a sequence
 // starts from zeros. Its state after `checkpoints[n]` tokens, if a chunk of 64 ends there, also goes to slot
-// `checkpoint_slots[n]`. kda_operator.h describes the other operands.
+// `checkpoint_slots[n]`. With `output_gate`, which is flat storage, `out` is RMSNorm(o) * norm_weight *
+// sigmoid(output_gate). kda_operator.h describes the other operands.
 class ChunkKdaFwdK3 : public OpDef {
  public:
   explicit ChunkKdaFwdK3(const char* name) : OpDef(name) {
@@ -61,7 +81,9 @@ class ChunkKdaFwdK3 : public OpDef {
     k3::Declare(Input("resumes"), k3::kda::Always(ge::DT_BOOL), OPTIONAL);
     k3::Declare(Input("checkpoints"), int32, OPTIONAL);
     k3::Declare(Input("checkpoint_slots"), int32, OPTIONAL);
-    k3::Declare(Output("out"), bf16);  // [B, T, HV, V]
+    k3::Declare(Input("output_gate"), bf16, OPTIONAL);  // [B, T, HV, 128]
+    k3::Declare(Input("norm_weight"), fp32, OPTIONAL);  // [128]
+    k3::Declare(Output("out"), bf16);                   // [B, T, HV, V]
     k3::Declare(Output("state"), states);
     Attr("sizes").AttrType(REQUIRED).ListInt();
     Attr("strides").AttrType(REQUIRED).ListInt();
@@ -72,6 +94,8 @@ class ChunkKdaFwdK3 : public OpDef {
     Attr("l2_norm").AttrType(REQUIRED).Bool();
     Attr("beta_sigmoid").AttrType(REQUIRED).Bool();
     Attr("beta_scale").AttrType(REQUIRED).Float();
+    Attr("output_gate_strides").AttrType(OPTIONAL).ListInt({0});  // by batch, token and head
+    Attr("epsilon").AttrType(REQUIRED).Float();
     SetInferShape(k3::kda::InferShape).SetInferDataType(k3::kda::InferDataType);
     AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }

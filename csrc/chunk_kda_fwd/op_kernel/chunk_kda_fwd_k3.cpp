@@ -5,15 +5,17 @@
 //   R = K S^T - V      O = Q S^T + P R      S = S * decay + R^T Z
 //
 // where P = Aqk W and Z = W^T Kend hold the triangular solve W, and do not depend on S. The chunks pass in
-// windows that fit L2, each in two phases:
+// windows that fit L2, each in two or three phases:
 //
 //   prepare, all chunks side by side:  operands (vector) > Score (cube) > solve (vector) > Fold (cube)
 //   scan, chunk after chunk:           Scan (cube) <> state (vector)
+//   with an output gate:               norm (vector), on the O that the scan has left in L2
 //
 // UB, in KiB: in 2 x 16, out 2 x 16, three float32 tiles of 32, decay factors 4, scratch 19,
 //             and on A5 the state's updates 2 x 32.
 // L1, in KiB: loaded operands 2 x 160, states 2 x 32, kept sums 2 x 16, minus the identity 8.
 // L0A, L0B and L0C are each used in two halves.
+#include "norm_stage.h"
 #include "operands.h"
 #include "products.h"
 #include "solve.h"
@@ -30,6 +32,7 @@ class Kernel {
                            int64_t core, const ChunkKdaFwdTiling& tiling)
       : at_(at),
         kda_(tiling.kda),
+        tiling_(tiling),
         core_(core),
         workspace_(workspace, core, tiling),
         table_(slots, tiling.kda.pool, tiling.given),
@@ -47,13 +50,14 @@ class Kernel {
     }
   }
 
-  __aicore__ inline void RunVector(uint32_t side) {
+  __aicore__ inline void RunVector(uint32_t side, const NormAddresses& normAt) {
     VectorPorts ports;
     const KdaInputs inputs(at_, kda_);
     SolveStage solve(ports, inputs, workspace_, side);
     OperandStage operands(ports, inputs, workspace_, kda_);
+    NormStage norm(ports, normAt, at_.out, tiling_);
     ZeroUnusedOutput(ports);
-    for (; window_.chunks > 0; EndWindow()) {
+    while (window_.chunks > 0) {
       Cursor cursor = window_.start;
       int64_t chunk = 0;
       TokenRange ranges[2];
@@ -78,6 +82,9 @@ class Kernel {
       for (uint32_t i = 0; i < kMaxScans; ++i) state.Begin(scans[i]);
       SyncAll<false>();
       while (ChunkScan* scan = scans.Turn()) state.Step(*scan);
+      const Window scanned = window_;
+      EndWindow();
+      if (tiling_.hasNorm) norm.Run(scanned);
     }
   }
 
@@ -92,8 +99,8 @@ class Kernel {
 
   __aicore__ inline void EndWindow() {
     window_.Next();
-    // The next window overwrites the packs.
-    if (window_.chunks > 0) SyncAll<false>();
+    // The next window overwrites the packs, and the norm reads what other cores have written.
+    if (window_.chunks > 0 || tiling_.hasNorm) SyncAll<false>();
   }
 
   __aicore__ inline void ZeroUnusedOutput(VectorPorts& ports) const {
@@ -107,6 +114,7 @@ class Kernel {
 
   const KdaAddresses& at_;
   const KdaArguments& kda_;
+  const ChunkKdaFwdTiling& tiling_;
   const int64_t core_;
   const Workspace workspace_;
   const SlotTable table_;
@@ -120,7 +128,8 @@ extern "C" __global__ __aicore__ void chunk_kda_fwd_k3(GM_ADDR q, GM_ADDR k, GM_
                                                        GM_ADDR beta, GM_ADDR state, GM_ADDR aLog,
                                                        GM_ADDR dtBias, GM_ADDR offsets, GM_ADDR slots,
                                                        GM_ADDR resumes, GM_ADDR checkpoints,
-                                                       GM_ADDR checkpointSlots, GM_ADDR out, GM_ADDR stateOut,
+                                                       GM_ADDR checkpointSlots, GM_ADDR outputGate,
+                                                       GM_ADDR normWeight, GM_ADDR out, GM_ADDR stateOut,
                                                        GM_ADDR workspace, GM_ADDR tilingData) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
   REGISTER_TILING_DEFAULT(k3::ChunkKdaFwdTiling);
@@ -133,6 +142,6 @@ extern "C" __global__ __aicore__ void chunk_kda_fwd_k3(GM_ADDR q, GM_ADDR k, GM_
   if ASCEND_IS_AIC {
     k3::chunk::Kernel(at, table, user, block, tiling).RunCube();
   } else {
-    k3::chunk::Kernel(at, table, user, block / 2, tiling).RunVector(block % 2);
+    k3::chunk::Kernel(at, table, user, block / 2, tiling).RunVector(block % 2, {outputGate, normWeight});
   }
 }

@@ -56,7 +56,10 @@ struct ChunkKdaFwdTiling {
   int64_t packBytes;
   int64_t packsOffset;
   int64_t carryOffset;
+  TokenLayout outputGate;
   SlotInputs given;
+  int32_t hasNorm;
+  float normEpsilon;
 };
 
 }  // namespace k3

@@ -1,4 +1,4 @@
-// The vector core's buffers, which its three stages use in turn.
+// The vector core's buffers, which its stages use in turn.
 #pragma once
 
 #include "common/kda_inputs.h"

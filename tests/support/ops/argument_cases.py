@@ -49,11 +49,12 @@ def _prefill():
 def npu_chunk_kda_fwd():
     (bounded, softplus, given), values = _kda(("q", "k", "v", "g", "beta"))
     pool, states = torch.randn(4, 1, K, K), torch.randn(2, 1, K, K)
+    norm = dict(output_gate=bf16(4, 1, K), norm_weight=torch.randn(K))
     common = dict(scale=0.1, chunk_size=64, layout="TND", cu_seqlens=[0, 2, 4])
     calls = [
         common | bounded | _prefill() | dict(state_pool=pool),
         common | softplus | dict(initial_state=states, output_final_state=True, state_v_first=True),
-        common | given,
+        common | given | norm,
     ]
     return calls, values | _prefill_values() | dict(
         chunk_size=[128],
@@ -63,6 +64,7 @@ def npu_chunk_kda_fwd():
         chunk_indices=[[1, 0, 0, 0], int32([1, 0, 0, 0])],
         safe_gate=[True],
         state_v_first=[False],
+        epsilon=[0.5],
     )
 
 

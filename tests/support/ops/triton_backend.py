@@ -41,6 +41,7 @@ INTERPRETED = (
     "garbage_offsets_behind_the_live_rows behind2-*",
     "a_pool_with_an_offset_and_padded_strides 131-dtype1-*",
     "layouts_with_initial_and_final_states False-BNSD",
+    "the_gated_norm short",
     "an_empty_sequence_keeps_its_state",
     "starts_from_the_accepted_token_*",
     "more_tokens_were_accepted_than_this_step_has",

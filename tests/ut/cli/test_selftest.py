@@ -84,7 +84,7 @@ def default_layers(**replaced):
     """On an NPU where ours take half of vllm-ascend's time."""
     rows = {
         op: timed(op, 100, **{backend: 50 + 25 * rank for rank, backend in enumerate(policy.backends_of(op))})
-        for op in ("causal_conv1d", "chunk_kda_fwd", "rms_norm", "kda_decode", "mla_prolog_v3", "state_copy")
+        for op in ("causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3", "state_copy")
     }
     return [row for its_rows in (rows | replaced).values() for row in its_rows]
 
@@ -129,8 +129,8 @@ def test_triton_replaces_a_failed_kernel_only_if_it_beats_stock(first_backends, 
     assert "VLLM_ASCEND_K3_LAYERS" not in os.environ  # A named layer could stop a server from starting.
 
 
-def test_a_failed_norm_costs_the_kda_layer(first_backends):
-    rows = default_layers(rms_norm=timed("rms_norm", 100, triton=None, torch=900))
+def test_a_failed_convolution_costs_the_kda_layer(first_backends):
+    rows = default_layers(causal_conv1d=timed("causal_conv1d", 100, ascendc=None, triton=None, torch=900))
     assert first_backends(rows, "chunk_kda_fwd", "kda_decode") == ["torch", "torch"]
 
 

@@ -140,3 +140,58 @@ def test_only_the_long_sequences_of_a_batch_are_cut(backend, lengths):
             assert_close(out[start:end], want)
             assert_close(pool[slot], want_state)
     assert not out[-1].any()
+
+
+def gated_norm(o, gate, weight, epsilon):
+    return torch.nn.functional.rms_norm(o, o.shape[-1:], weight.double(), epsilon) * gate.double().sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "epsilon"),
+    [
+        ([70, 3, 0, 5], 2, 1e-3),  # That epsilon is about the mean square of the outputs.
+        ([1, 2, 3, 1], 33, 1e-5),  # A vector core has several items.
+        pytest.param([130, 3, 65, *[1] * 6], 95, 1e-5, marks=pytest.mark.long),  # Two windows.
+        pytest.param([1000, 3, 200], 6, 1e-5, marks=pytest.mark.long),
+    ],
+    ids=["short", "heads", "windows", "served"],
+)
+def test_the_gated_norm(backend, lengths, heads, epsilon):
+    """The second sequence is padding, and so are two tokens at the end."""
+    case, cu_seqlens = Case.random(sum(lengths) + 2, heads), offsets(lengths)
+    gate, weight = torch.randn(len(case.v), 2, heads, K).bfloat16()[:, 1], torch.randn(K)
+    pool, slots = case.states(len(lengths)), int32([0, -1, *range(2, len(lengths))])
+    want, want_states = torch.zeros(case.v.shape).double(), pool.double()
+    for slot, (start, end) in zip(slots, pairwise(cu_seqlens), strict=True):
+        if slot >= 0:
+            want[start:end], want_states[slot] = case[start:end].definition(pool[slot])
+    want = gated_norm(want, gate, weight, epsilon)
+    norm = {"output_gate": gate, "norm_weight": weight, "epsilon": epsilon}
+    out = case.through_pool("chunk", pool, cu_seqlens, slots, **norm)
+    assert_close(out, want)
+    assert_close(pool, want_states)
+    # Row by row too, since one that was left out would vanish in the whole.
+    assert ((out - want).norm(dim=-1) <= 0.03 * want.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("layout", ["BSND", "BNSD"])
+def test_the_output_gate_of_batch_rows_is_token_major(backend, layout):
+    case = Case.random(6, 2)
+    gate, weight = torch.randn(2, 3, 2, K).bfloat16(), torch.randn(K)
+    inputs = [x.unflatten(0, (2, 3)).transpose(1, 2 if layout == "BNSD" else 1) for x in case.inputs]
+    norm = {"output_gate": gate, "norm_weight": weight}
+    out, _ = ops.npu_chunk_kda_fwd(*inputs, K**-0.5, 64, layout, **norm, **case.options)
+    want = torch.stack([case[:3].definition()[0], case[3:].definition()[0]])
+    assert_close(out, gated_norm(want, gate, weight, 1e-5))
+
+
+def test_a_norm_that_is_incomplete_or_too_wide_is_refused(twin_backend):
+    case = Case.random(2, 1, v_dim=256)
+    for options, message in [
+        ({"output_gate": case.v}, r"norm_weight: got None, expected float32 \[256\]"),
+        ({"norm_weight": torch.ones(256)}, "norm_weight: got a tensor, expected None without output_gate"),
+        ({"output_gate": case.q, "norm_weight": torch.ones(256)}, "output_gate: got shape"),
+        ({"output_gate": case.v, "norm_weight": torch.ones(256)}, "its kernel's norm takes V = 128"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            case.chunked(**options)

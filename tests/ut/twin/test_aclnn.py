@@ -10,10 +10,11 @@ from vllm_ascend_k3.twin import runtime
 from vllm_ascend_k3.twin.installation import FOLDER
 
 NULL_PARAMETER, NULL_INSIDE = 161001, 561103
-# As released. A letter for each parameter: tensor, array, int64_t, double (f) and bool.
+# A change needs an upgrade step in the changelog.
+# A letter for each parameter: tensor, array, int64_t, double (f) and bool.
 SIGNATURES = {
     "CausalConv1dK3": "t" * 8 + "aa" + "t",
-    "ChunkKdaFwdK3": "t" * 13 + "aaaiffbbf" + "t",
+    "ChunkKdaFwdK3": "t" * 15 + "aaaiffbbfaf" + "t",
     "DequantSituQuantK3": "t" * 5 + "ffb" + "tt",
     "KdaDecodeK3": "t" * 14 + "aaaaaiff" + "t",
     "KdaGateCumsumK3": "t" * 4 + "aaifi" + "t",

@@ -52,6 +52,14 @@ def _chunk_kda_fwd(heads: int, tokens: int, new: Tensors) -> Work:
     return _prompts(heads, [tokens], new)
 
 
+def _chunk_kda_fwd_with_norm(heads: int, tokens: int, new: Tensors) -> Work:
+    """As a layer calls it. The output gate is a part of the packed projection."""
+    work, gate = _chunk_kda_fwd(heads, tokens, new), new(tokens, 4, heads, HEAD_DIM)[:, 3]
+    norm = {"output_gate": gate, "norm_weight": new(HEAD_DIM, dtype=torch.float32)}
+    compulsory = work.compulsory_bytes + size_of(*norm.values())
+    return Work(work.function, work.arguments | norm, compulsory, work.operations + 8 * gate.numel())
+
+
 def _prompts(heads: int, lengths: list[int], new: Tensors) -> Work:
     """Each sequence resumes from its state."""
     arguments, operations = _kda(new, "q k v g", 1, sum(lengths), heads)
@@ -232,6 +240,10 @@ def _situ_mx_quant(width: int, tokens: int, new: Tensors) -> Work:
 
 CASES = [
     *(Case("chunk_kda_fwd", f"h{h}_t8192", partial(_chunk_kda_fwd, h, 8192)) for h in (6, 12, 96)),
+    *(
+        Case("chunk_kda_fwd", f"h{h}_t8192_norm", partial(_chunk_kda_fwd_with_norm, h, 8192), has_peers=False)
+        for h in (6, 12)
+    ),
     *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths), False) for name, h, lengths in _BATCHES),
     *(
         Case("recurrent_kda", f"b{b}_h{h}_t{t}", partial(_recurrent_kda, b, h, t))

@@ -44,6 +44,8 @@ class Case:
     work: Callable[[Tensors], Work]
     # False for a case that is only measured on a device.
     modelled: bool = True
+    # False where the other libraries' versions of the operator would do less work.
+    has_peers: bool = True
 
     @property
     def socs(self) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ class Subject:
 
     def serves(self, case: Case) -> bool:
         if self.peer is not None:
-            return case.op in self.peer and (self.device is not None or case.modelled)
+            return case.has_peers and case.op in self.peer and (self.device is not None or case.modelled)
         if case.op not in operators() or (self.device is None and self.soc not in case.socs):
             return False
         return self.backend in backends_of(case.op)

@@ -13,7 +13,7 @@ MARGIN = 1.05
 # The operators of each layer that a setting can give to either side, in groups that run in one step.
 # vllm-ascend's SiTU is part of a matmul, so only a whole server can compare that layer.
 _LAYER_STEPS = {
-    "kda": (("causal_conv1d", "chunk_kda_fwd", "rms_norm"), ("kda_decode",)),
+    "kda": (("causal_conv1d", "chunk_kda_fwd"), ("kda_decode",)),
     "mla_prolog": (("mla_prolog_v3",),),
     "state_copy": (("state_copy",),),
     "attn_residual": (("attn_residual",),),

@@ -24,6 +24,7 @@ from vllm_ascend_k3.platforms.ascend import support
 # Of `bench ops`: what a rank meets most at TP16. An operator's first case decides between its backends.
 # One that is not named here gets its first case of `bench ops`.
 _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in CASES} | {
+    "chunk_kda_fwd": ["h6_t8192_norm"],
     "kda_decode": ["b32_h6_t1", "b32_h6_t8", "b32_h6_t8_replay"],
     "recurrent_kda": ["b32_h6_t1"],
     "mla_prolog_v3": ["t32_h6", "t32_h6_int8"],

@@ -41,14 +41,22 @@ def prepare(operator: str, arguments: Mapping[str, Any]) -> Run | None:
 
 def _chunk_kda_fwd(a: Any) -> Run:
     from vllm_ascend.ops.kda import KDA_CHUNK_SIZE, run_chunk_kda
+    from vllm_ascend.ops.triton.kda.kda import rms_norm_gated
 
     tokens = len(a.q)  # Of one sequence.
     chunks = [index for chunk in range(-(-tokens // KDA_CHUNK_SIZE)) for index in (0, chunk)]
     inputs = [x[None] for x in (a.q, a.k, a.v, a.g)]
-    return lambda: run_chunk_kda(
-        *inputs, a.beta[None].float().sigmoid(), a.state_pool, [0, tokens], chunks, a.A_log, a.dt_bias,
-        lower_bound=LOWER_BOUND,
-    )  # fmt: skip
+
+    def run() -> object:
+        o, state = run_chunk_kda(
+            *inputs, a.beta[None].float().sigmoid(), a.state_pool, [0, tokens], chunks, a.A_log, a.dt_bias,
+            lower_bound=LOWER_BOUND,
+        )  # fmt: skip
+        if hasattr(a, "output_gate"):
+            o = rms_norm_gated(o, a.output_gate, a.norm_weight, None, "sigmoid", eps=1e-5)
+        return o, state
+
+    return run
 
 
 def _recurrent_kda(a: Any) -> Run:

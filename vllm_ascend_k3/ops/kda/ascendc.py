@@ -26,7 +26,7 @@ def _pool(pool: Tensor, null_slot: int) -> tuple[int, ...]:
 
 
 def _kda(
-    operator_type: str, tokens: Tokens, pool: StatePool, per_sequence: tuple[Tensor | None, ...], out: Tensor
+    operator_type: str, tokens: Tokens, pool: StatePool, own_inputs: tuple, own_attributes: tuple, out: Tensor
 ) -> None:
     gate = tokens.gate
     q, k, v, g, beta = inputs = [_rows(x) for x in (tokens.q, tokens.k, tokens.v, gate.x, tokens.beta)]
@@ -34,7 +34,8 @@ def _kda(
         operator_type,
         out.device,
         *map(Flat, (*inputs, pool.states)),
-        *map(dense, (gate.A_log, gate.dt_bias, tokens.cu_seqlens, pool.slots, *per_sequence)),
+        *map(dense, (gate.A_log, gate.dt_bias, tokens.cu_seqlens, pool.slots)),
+        *own_inputs,
         (*q.shape[:3], *v.shape[2:]),
         q.stride()[:3] + k.stride()[:3] + v.stride()[:3] + g.stride()[:3] + beta.stride(),
         _pool(pool.states, pool.null_slot),
@@ -44,6 +45,7 @@ def _kda(
         tokens.l2_norm,
         tokens.beta_sigmoid,
         tokens.beta_scale,
+        *own_attributes,
         out,
     )
 
@@ -57,14 +59,23 @@ def recurrent_kda_unsupported_reason(dtype: torch.dtype, k_dim: int, v_dim: int,
 
 
 def recurrent_kda(tokens: Tokens, pool: StatePool, accepted: Tensor | None, out: Tensor) -> None:
-    _kda("RecurrentKdaK3", tokens, pool, (accepted,), out)
+    _kda("RecurrentKdaK3", tokens, pool, (dense(accepted),), (), out)
 
 
-chunk_kda_fwd_unsupported_reason = recurrent_kda_unsupported_reason
+def chunk_kda_fwd_unsupported_reason(v_dim: int, norm: bool = False, **others: Any) -> str | None:
+    if norm and v_dim != 128:
+        return f"V is {v_dim}, and its kernel's norm takes V = 128"
+    return recurrent_kda_unsupported_reason(v_dim=v_dim, **others)
 
 
 def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | None, out: Tensor) -> None:
-    _kda("ChunkKdaFwdK3", tokens, pool, (has_initial_state, *(pool.checkpoints or (None, None))), out)
+    per_sequence = map(dense, (has_initial_state, *(pool.checkpoints or (None, None))))
+    if (norm := tokens.norm) is None:
+        _kda("ChunkKdaFwdK3", tokens, pool, (*per_sequence, None, None), ((), 0.0), out)
+        return
+    gate = _rows(norm.gate)
+    inputs = *per_sequence, Flat(gate), dense(norm.weight)
+    _kda("ChunkKdaFwdK3", tokens, pool, inputs, (gate.stride()[:3], norm.epsilon), out)
 
 
 def _matrix(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from vllm_ascend_k3.ops.checks import (
     FLOAT32,
     FLOATS,
     INDICES,
+    SMALLEST,
     STATE_DTYPES,
     absent,
     invalid,
@@ -83,6 +84,12 @@ def gate(
     if not STEEPEST_BOUND <= lower_bound < 0:
         raise invalid("lower_bound", lower_bound, f"a value in [{STEEPEST_BOUND}, 0) with safe_gate=True")
     return Gate(x, GateForm.BOUNDED, A_log, dt_bias, lower_bound)
+
+
+def norm(weight: Tensor, epsilon: float, device: torch.device, width: int) -> None:
+    tensor("norm_weight", weight, FLOAT32, device, (width,))
+    if not SMALLEST <= epsilon < 1:
+        raise invalid("epsilon", epsilon, "a value between 0 and 1, in float32's range")
 
 
 def state_pool(name: str, pool: Tensor, device: torch.device, heads: int, v_dim: int, k_dim: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch, policy
 from vllm_ascend_k3.ops.kda import checks as kda_checks
-from vllm_ascend_k3.ops.kda.operands import GateForm, StatePool, Tokens
+from vllm_ascend_k3.ops.kda.operands import GatedNorm, GateForm, StatePool, Tokens
 from vllm_ascend_k3.ops.library import has_values, operator
 
 _CHUNK_SIZES = (64, 128)
@@ -61,6 +61,9 @@ def npu_chunk_kda_fwd(
     null_slot: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
+    output_gate: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    epsilon: float = 1e-5,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """KDA's recurrence for prefill, a chunk of tokens at a time.
@@ -104,6 +107,10 @@ def npu_chunk_kda_fwd(
         checkpoint_offsets: int32 or int64 [N]. Where it is the sequence's length, or a positive multiple of
             64 below it, the state after so many tokens is stored too.
         checkpoint_indices: int32 or int64 [N], the slots for those states.
+        output_gate: In the shape and dtype of the output `o`, which then becomes
+            `RMSNorm(o) * norm_weight * sigmoid(output_gate)`, as in `npu_kda_decode`.
+        norm_weight: float32 [V]. Required with `output_gate`, else None.
+        epsilon: That of the RMSNorm.
         out: A contiguous buffer for the output, in its shape and dtype. It may overlap no other argument.
 
     Returns:
@@ -162,10 +169,12 @@ def npu_chunk_kda_fwd(
         pool = kda_checks.prefill_pool(state_pool, sequences, state_indices, *per_sequence, null_slot)
 
     out = checks.output(out, v, v.shape[1:] if len(layout) == 3 else v.shape)
+    norm = _gated_norm(output_gate, norm_weight, epsilon, out)
     if has_values(out):
         tokens = Tokens(
-            q, k, v, decay, beta, scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, 1.0, cu_seqlens
-        )
+            q, k, v, decay, beta, scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, 1.0, cu_seqlens,
+            norm,
+        )  # fmt: skip
         # The three fused activations together keep the state from growing.
         is_safe = use_gate_in_kernel and use_qk_l2norm_in_kernel and use_beta_sigmoid_in_kernel
         may_go_wrong = not is_safe and q.dtype == torch.bfloat16
@@ -173,10 +182,23 @@ def npu_chunk_kda_fwd(
             _mark_growth_with_nan(tokens)
         # With checkpoints Triton compiles another kernel, which may fail where the plain one does not.
         spec = {"dtype": q.dtype, "k_dim": k_dim, "v_dim": v_dim, "checkpoints": pool.checkpoints is not None}
+        spec["norm"] = norm is not None
         dispatch.launch("chunk_kda_fwd", device, spec, tokens, pool, has_initial_state, out.view(v.shape))
     if not output_final_state:
         return out, None
     return out, pool.states if state_v_first else pool.states.mT.contiguous()
+
+
+def _gated_norm(gate: Tensor | None, weight: Tensor | None, epsilon: float, out: Tensor) -> GatedNorm | None:
+    if gate is None:
+        checks.absent("without output_gate", norm_weight=weight)
+        checks.unused("epsilon", epsilon, 1e-5, "without output_gate, which turns the norm on")
+        return None
+    checks.tensor("output_gate", gate, (out.dtype,), out.device, out.shape)
+    if weight is None:
+        raise checks.invalid("norm_weight", None, f"float32 [{out.shape[-1]}] with output_gate")
+    kda_checks.norm(weight, epsilon, out.device, out.shape[-1])
+    return GatedNorm(gate if gate.dim() == 4 else gate[None], weight, epsilon)
 
 
 def _mark_growth_with_nan(tokens: Tokens) -> None:

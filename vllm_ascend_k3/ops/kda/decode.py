@@ -67,9 +67,7 @@ def npu_kda_decode(
     checks.tensor("qkv", qkv, dtype, device, (tokens, 3 * heads * dim))
     checks.tensor("beta", beta, dtype, device, (tokens, heads))
     checks.tensor("output_gate", output_gate, dtype, device, gate.shape)
-    checks.tensor("norm_weight", norm_weight, checks.FLOAT32, device, (dim,))
-    if not checks.SMALLEST <= epsilon < 1:
-        raise checks.invalid("epsilon", epsilon, "a value between 0 and 1, in float32's range")
+    kda_checks.norm(norm_weight, epsilon, device, dim)
     decay = kda_checks.gate(gate[None], A_log, dt_bias, True, lower_bound is not None, lower_bound)
 
     sequences = kda_checks.sequence_count(cu_seqlens, 1, device)

@@ -28,6 +28,15 @@ class Gate:
 
 
 @dataclass(slots=True)
+class GatedNorm:
+    """RMSNorm(o) * weight * sigmoid(gate)"""
+
+    gate: Tensor  # [B, T, HV, V]
+    weight: Tensor  # [V]
+    epsilon: float
+
+
+@dataclass(slots=True)
 class Tokens:
     """The per-token inputs of KDA, as views with any strides."""
 
@@ -41,6 +50,7 @@ class Tokens:
     beta_sigmoid: bool
     beta_scale: float
     cu_seqlens: Tensor | None  # [N + 1] with B = 1; None makes each batch row a sequence
+    norm: GatedNorm | None = None  # of the chunk operator's output
 
 
 @dataclass(slots=True)

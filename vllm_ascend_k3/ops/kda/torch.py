@@ -131,7 +131,10 @@ def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | N
         for first in range(start, end, size):
             chunk = slice(first, min(first + size, end))
             o, state = _chunk(state, *(x[row, :, chunk] for x in inputs))
-            out[row, chunk] = o.transpose(0, 1)
+            o = o.transpose(0, 1)
+            if norm := tokens.norm:
+                o = normalised(o, Norm(norm.weight, norm.epsilon)) * norm.gate[row, chunk].float().sigmoid()
+            out[row, chunk] = o
             if chunk.stop - start == offset and (offset % 64 == 0 or chunk.stop == end) and pool.holds(copy):
                 pool.states[copy] = state.mT
         pool.states[slot] = state.mT

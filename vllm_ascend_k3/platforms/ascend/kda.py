@@ -65,7 +65,7 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.O
         return backends.stock("prefill context parallelism is on")
     chunk = {"dtype": dtype, "k_dim": layer.head_dim, "v_dim": layer.head_dim}
     # A kernel that goes wrong on this device casts doubt on those that share its code.
-    related = "causal_conv1d", "kda_decode", "rms_norm"
+    related = "causal_conv1d", "kda_decode"
     reason = backends.fallback_reason(config, device, {"chunk_kda_fwd": chunk})
     if reason := reason or backends.failed_trial(related):
         return backends.stock(reason)
@@ -73,11 +73,9 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.O
     dtypes, channels = (dtype, layer.get_state_dtype()[0]), 3 * layer.local_projection_size
     conv = {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
     decode = {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **conv}
-    norm = {"width": layer.head_dim}
     if reason := (
         _decode_unsupported_reason(layer)
         or backends.fallback_reason(config, device, {"causal_conv1d": conv, "kda_decode": decode})
-        or backends.fallback_reason(config, device, {"rms_norm": norm}, breaks_graphs=False)
     ):
         patches.swap_class(layer, ChunkDeltaAttention)
         return backends.Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_ascend_k3.ops import dispatch
 from vllm_ascend_k3.ops.kda.operands import StatePool, Tokens
 from vllm_ascend_k3.ops.kda.triton.prepare import prepare
 from vllm_ascend_k3.ops.kda.triton.recur import recur
 from vllm_ascend_k3.ops.kda.triton.scan import FEWEST_SEGMENTS, scan, summarise
+from vllm_ascend_k3.ops.norm.operators import Norm
 from vllm_ascend_k3.ops.triton.launch import dense, padded, run, strided
 from vllm_ascend_k3.ops.triton.settings import Settings, settings_for
 
@@ -117,4 +119,9 @@ def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | N
     if spans:
         run(summarise, ((v_dim + k_dim) // rows, heads, spans - 1), out.device, *carried, **tiles)
     checkpoints = map(dense, pool.checkpoints or (None, None))
-    run(scan, ((spans + sequences) * each,), out.device, *carried, order, *checkpoints, out, **tiles)
+    o = out if tokens.norm is None else torch.empty_like(out)
+    run(scan, ((spans + sequences) * each,), out.device, *carried, order, *checkpoints, o, **tiles)
+    if norm := tokens.norm:
+        # The state has changed by now. As an operator of its own, only the norm can fall back and run again.
+        operands = o, None, Norm(norm.weight, norm.epsilon), norm.gate, False, None, out
+        dispatch.launch("rms_norm", out.device, {"width": v_dim}, *operands)

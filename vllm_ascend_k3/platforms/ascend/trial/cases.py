@@ -62,13 +62,17 @@ def _gate(heads: int, dim: int, lower_bound: float | None) -> dict[str, Any]:
 
 
 def chunk_kda_fwd(heads: int, dim: int, dtype: str, state_dtype: str, lower_bound: float | None) -> Calls:
-    q, k, v, g = _random(_TOKENS, 4, heads, dim, dtype=dtype).unbind(1)
+    q, k, v, g, output_gate = _random(_TOKENS, 5, heads, dim, dtype=dtype).unbind(1)
     tokens = {"q": q, "k": k, "v": v, "g": g, "beta": _random(_TOKENS, heads, dtype=dtype)}
     others = _prompts() | _gate(heads, dim, lower_bound)
     others |= {"scale": dim**-0.5, "chunk_size": CHUNK_SIZE, "safe_gate": lower_bound is not None}
     others |= {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True}
     others["state_pool"] = _pool(6, heads, dim, dim, dtype=state_dtype, scale=0.1)
-    yield ops.npu_chunk_kda_fwd, tokens | others | {"layout": "TND", "use_beta_sigmoid_in_kernel": True}
+    norm = {"output_gate": output_gate, "norm_weight": _random(dim)}
+    yield (
+        ops.npu_chunk_kda_fwd,
+        tokens | others | norm | {"layout": "TND", "use_beta_sigmoid_in_kernel": True},
+    )
     # Beside vllm-ascend's decode, its layer has taken the sigmoid, and has the lengths on the host.
     tokens = {name: x[None] for name, x in tokens.items()} | {"beta": torch.rand(1, _TOKENS, heads)}
     yield (
@@ -112,11 +116,6 @@ def kda_decode(
             "null_slot": _NULL_SLOT,
         }
         yield ops.npu_kda_decode, arguments | _gate(heads, dim, lower_bound)
-
-
-def rms_norm(heads: int, dim: int, dtype: str) -> Calls:
-    x, gate = _random(_TOKENS, heads, dim, dtype=dtype), _random(_TOKENS, 2, heads, dim, dtype=dtype)[:, 1]
-    yield ops.npu_rms_norm, {"x": x, "weight": _random(dim), "epsilon": _EPSILON, "gate": gate}
 
 
 def _prolog(weights: dict[str, Any], **step: Any) -> object:

@@ -53,7 +53,6 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
             "chunk_kda_fwd": heads | state | gate,
             "causal_conv1d": heads | taps,
             "kda_decode": heads | taps | state | gate | {"steps": steps},
-            "rms_norm": heads,
         },
         "mla_prolog": {"mla_prolog_v3": {"layers": _prologs(deployment), "dtype": deployment.dtype}},
         "state_copy": {"state_copy": heads | taps | state | {"steps": steps}},
