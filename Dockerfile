@@ -9,7 +9,7 @@ FROM ${BASE_IMAGE}
 
 SHELL ["/bin/bash", "-c"]
 
-# The base image has vLLM and the stores, but not the router and nginx. Its entry point, which sets up CANN, stays.
+# The base image has no router and no nginx. Its entry point sets up CANN, so it must stay.
 RUN if type apt-get; then \
         apt-get update && apt-get install -y --no-install-recommends curl hostname nginx \
         && rm -rf /var/lib/apt/lists/*; \
