@@ -80,7 +80,7 @@ def operator(operator_type: str, *, checks: bool = True) -> Operator:
         split_cores=mixed,
         flags=(*_INLINE_ONLY_CALLS, *chain(*EXEMPTIONS.values())) if mixed else (),
         checks=checks,
-        check_cpp=not mixed,
+        check_cpp=checks and not mixed,
         auto_sync=build.auto_sync,
     )
 
