@@ -72,6 +72,9 @@ def replayed(tutorial: str) -> str:
             prompt = step[2].partition("\n")[0]
             command = [sys.executable, "-m", "vllm_ascend_k3", *shlex.split(prompt)[2:]]
             run = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            # The status cannot tell, since the first command is meant to find a fault.
+            if b"Traceback" in run.stdout or not re.search(rb" (passed|FAILED)$", run.stdout, re.MULTILINE):
+                raise RuntimeError(f"`{prompt}` failed:\n{run.stdout.decode()}")
             page += f"{tutorial[end : step.start(2)]}{prompt}\n{run.stdout.decode().rstrip()}\n"
             end = step.end(2)
     return page + tutorial[end:]

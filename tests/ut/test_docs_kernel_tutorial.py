@@ -36,6 +36,12 @@ def test_the_kernel_has_a_race_then_waits_and_then_overlaps(tmp_path, monkeypatc
     assert max(on_all_cores.busy_us, key=on_all_cores.busy_us.get) == "memory"
 
 
+def test_a_command_that_breaks_does_not_get_into_the_page():
+    page = "```python\n# run.py\n1 / 0\n```\n```text\n$ vllm-ascend-k3 twin run run.py\n```\n"
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        generate.replayed(page)
+
+
 @pytest.mark.long
 def test_the_outputs_are_those_of_the_commands():
     assert generate.replayed(PAGE) == PAGE, "run `make docs`"

@@ -71,9 +71,9 @@ class Recorder(Observer):
     def launching(self, call: Call, kernels: int, name: str, checks: bool) -> Iterator[None]:
         case = self._case(call, kernels, name, checks)
         is_first = case not in self._timed
-        self._write(case, None)
         try:
             with self._modelled(trace=is_first and self._slices_left > 0) as timing:
+                self._write(case, None)
                 yield
         except TwinError as fault:
             self.last_fault = fault
