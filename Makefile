@@ -57,10 +57,10 @@ compose: install
 formats: install
 	$(BIN)/pytest -m '' tests/e2e/test_formats.py tests/e2e/test_quarot.py $(ARGS)
 
-# Only msopmodeling's profiles are read, so it stays out of .venv.
+# Rewrites the tables of cost-model.md and calibration.md. Of msopmodeling only the profiles are read.
 calibrate: install
 	$(UV) install --python $(BIN)/python --quiet --no-deps --target build/msopmodeling msopmodeling==1.0.9
-	$(BIN)/python benchmarks/calibration/compare.py build/msopmodeling
+	$(BIN)/python -m benchmarks.calibration.compare build/msopmodeling
 
 # Takes each synchronisation call out of the kernels in turn. ARGS may name operators.
 mutation: install

@@ -1,96 +1,102 @@
-"""Compares the cost model with times that were measured on a 910B4. `make calibrate` runs this.
+"""Compares the cost model with published timings, and rewrites the manual's tables. See `make calibrate`.
 
-The profiles time the vendor's kernels, whose sources the twin cannot run. The model times plain kernels for
-the same shapes on the same number of cores, so each error holds both the model's and the kernels' difference.
+timings.csv lists the timings. A row with `recorded_us` is one of asc-devkit's examples, which pip cannot
+download. Its modelled time is read from there, and docs/source/calibration.md says how it was made.
 """
 
 import argparse
 import csv
-import functools
-import json
+import re
 import statistics
-import struct
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from benchmarks.calibration import operators, stand_ins
+from vllm_ascend_k3.bench import model
 
-from vllm_ascend_k3 import twin
-from vllm_ascend_k3.bench.model import modelled
+DOCS = Path(__file__).parents[2] / "docs" / "source"
+TABLE = re.compile(r"(<!-- generated: (.+) -->\n)(?s:.*?)(?=<!-- end -->)")
 
-HERE = Path(__file__).parent
-PROFILES = "tilesim/tests/st/ops_accuracy/eng_ops_classic/{}_zhanlu_profiling_910B4_1.csv"
-EPSILON = 1e-6
+Table = Iterable[list[str]]
 
 
-@functools.cache
-def _kernels(name: str) -> twin.Kernels:
-    return twin.Kernels(HERE / f"{name}.cpp", include=[HERE.parents[1] / "csrc"])
+class Timing(NamedTuple):
+    kernel: str
+    case: str
+    part: str
+    # "vector", "cube" or "mixed".
+    cores: str
+    # "held out" or "fit".
+    use: str
+    measured_us: float
+    modelled_us: float
+
+    @property
+    def error(self) -> float:
+        return self.modelled_us / self.measured_us - 1
 
 
-def add(x: Tensor, y: Tensor, blocks: int) -> Tensor:
-    z = torch.empty_like(x)
-    _kernels("add").launch(
-        "add", {"x": x, "y": y}, {"z": z}, blocks=blocks, tiling=struct.pack("I", x.numel())
-    )
-    return z
+def timings() -> Iterator[Timing]:
+    with Path(__file__).with_name("timings.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            measured_us, recorded_us = float(row.pop("measured_us")), row.pop("recorded_us")
+            if row["kernel"] in operators.OPERATORS:
+                sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", row["case"])}
+                modelled_us = operators.modelled_us(row["kernel"], row["part"], **sizes)
+            else:
+                modelled_us = float(recorded_us)
+            yield Timing(**row, measured_us=measured_us, modelled_us=modelled_us)
 
 
-def rms_norm(x: Tensor, gamma: Tensor, blocks: int) -> Tensor:
-    y, tiling = torch.empty_like(x), struct.pack("IIf", *x.shape, EPSILON)
-    _kernels("rms_norm").launch("rms_norm", {"x": x, "gamma": gamma}, {"y": y}, blocks=blocks, tiling=tiling)
-    return y
+def summary(rows: list[Timing]) -> Table:
+    def cells(group: list[Timing]) -> list[str]:
+        errors = [row.error for row in group]
+        sizes = len({row.kernel for row in group}), len(group), f"{statistics.median(map(abs, errors)):.0%}"
+        return [*map(str, sizes), f"{min(errors):+.0%} to {max(errors):+.0%}"]
+
+    yield ["Use", "Chip", "Cores", "Kernels", "Timings", "Median size of the error", "Range of the error"]
+    yield ["---"] * 3 + ["--:"] * 4
+    for use in ("held out", "fit"):
+        used = [row for row in rows if row.use == use]
+        for soc, chip in (("a3", "A3 or A2"), ("a5", "A5")):
+            for cores in ("vector", "cube", "mixed"):
+                if group := [row for row in used if (model.parts()[row.part].soc, row.cores) == (soc, cores)]:
+                    yield [use.capitalize(), chip, cores.capitalize(), *cells(group)]
+        yield [f"**{cell}**" for cell in (use.capitalize(), "All", "All", *cells(used))]
 
 
-def mat_mul(a: Tensor, b: Tensor, blocks: int) -> Tensor:
-    c, tiling = a.new_empty(len(a), len(b)), struct.pack("III", len(a), *b.shape)
-    _kernels("mat_mul").launch("mat_mul", {"a": a, "b": b}, {"c": c}, blocks=blocks, tiling=tiling)
-    return c
+def listing(rows: Iterable[Timing]) -> Table:
+    yield ["Kernel", "Case", "Part", "Measured µs", "Modelled µs", "Error"]
+    yield ["---"] * 3 + ["--:"] * 3
+    for row in rows:
+        times = f"{row.measured_us:,.1f}", f"{row.modelled_us:,.1f}", f"{row.error:+.0%}"
+        yield [f"`{row.kernel}`", row.case, row.part.removeprefix("Ascend"), *times]
 
 
-OPERATORS = {"Add": add, "RmsNorm": rms_norm, "MatMul": mat_mul}
-
-
-def measured(folder: Path, row: dict[str, Any]) -> tuple[list[float], int]:
-    """The microseconds of each profiled bfloat16 call with the row's shapes, and their usual cores."""
-    with (folder / PROFILES.format(row["table"])).open(newline="") as table:
-        calls = [
-            call
-            for call in csv.DictReader(table)
-            if call["inputs_shape"] == str(row["shapes"])
-            and call["inputs_dtype"] == str(["torch.bfloat16"] * 2)
-        ]
-    return [float(call["profiling_time"]) for call in calls], statistics.mode(
-        int(c["block_dim"]) for c in calls
-    )
+def parts() -> Table:
+    yield ["Names", "Cube cores", "MHz", "L2, MiB", "Sustained memory bandwidth, TB/s"]
+    yield ["---"] + ["--:"] * 4
+    for part in dict.fromkeys(model.parts().values()):
+        names = ", ".join(f"`{name}`" for name, other in model.parts().items() if other == part)
+        sizes = part.cube_cores, part.megahertz, part.l2_mib, f"{part.peaks[1] / 1e6:.2f}"
+        yield [names + " (default)" * part.is_default, *map(str, sizes)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("msopmodeling", type=Path, help="the folder that msopmodeling 1.0.9 is installed in")
     folder = parser.parse_args().msopmodeling
-    rows = json.loads((HERE / "rows.json").read_text())
-    if not (folder / PROFILES.format(rows[0]["table"])).exists():
+    if not (folder / stand_ins.PROFILES).parent.is_dir():
         parser.error(f"{folder} does not hold msopmodeling's profiles")
 
-    print("| Operator | Inputs | Cores | Measured µs: median (range) | Modelled µs | Error | Busiest |")
-    print("|---|---|--:|--:|--:|--:|---|")
-    errors = []
-    for row in rows:
-        times, blocks = measured(folder, row)
-        inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in row["shapes"]]
-        with modelled(part="Ascend910B4") as timing:
-            OPERATORS[row["op"]](*inputs, blocks)
-        median = statistics.median(times)
-        errors.append(timing.time_us / median - 1)
-        shapes = ", ".join(" x ".join(map(str, shape)) for shape in row["shapes"])
-        print(
-            f"| {row['op']} | {shapes} | {blocks} | {median:.1f} ({min(times):.1f} to {max(times):.1f})"
-            f" | {timing.time_us:.1f} | {errors[-1]:+.0%} | {next(iter(timing.busy_us))} |",
-            flush=True,
-        )
-    print(f"\nThe median error is {statistics.median(map(abs, errors)):.0%}.")
+    rows = list(timings())
+    tables = {use: listing([row for row in rows if row.use == use]) for use in ("held out", "fit")}
+    tables |= {"summary": summary(rows), "stand-ins": stand_ins.table(folder), "parts": parts()}
+    texts = {name: "".join(f"| {' | '.join(row)} |\n" for row in table) for name, table in tables.items()}
+    for page in (DOCS / "cost-model.md", DOCS / "calibration.md"):
+        page.write_text(TABLE.sub(lambda marker: marker[1] + texts[marker[2]], page.read_text()))
+    print(texts["held out"], texts["summary"], f"{DOCS / 'calibration.md'} has every row.", sep="\n")
 
 
 if __name__ == "__main__":

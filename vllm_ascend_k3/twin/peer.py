@@ -19,6 +19,7 @@ KDA_VERSION, VERSION = "0.27.1rc1", "0.35.0rc1"
 SHA256 = {
     KDA_VERSION: "6fa8b357b624df4c8810c445da24082a9147009d8fe1db33eff815c8ab9805f0",
     VERSION: "d83ef6f6948033cbe43ea1ef6db078c6ef0a507b3cf662b541634b66416ac48e",
+    "0.21.0rc1": "9c0a2e432a2135f46c753c9f5f3718a95ef86872f041ad331028dadfced3e06c",
 }
 _CATLASS = "third_party/catlass/include"
 # The chunk kernel breaks three rules that would stop a launch. See docs/source/against-vllm-ascend.md.
@@ -61,6 +62,8 @@ BUILDS = {
     "DequantSituQuant": Build(VERSION, "moe/dequant_situ_quant", auto_sync=True),
     "FusedTransposeGatedRmsnorm": Build(VERSION, "attention/fused_transpose_gated_rmsnorm"),
     "RmsNormDynamicQuant": Build(VERSION, "attention/rms_norm_dynamic_quant"),
+    # K3 does not use it. Its published times calibrate the cost model.
+    "FusedGdnGating": Build("0.21.0rc1", "attention/fused_gdn_gating", auto_sync=True),
 }
 
 logger = logging.getLogger(__name__)
