@@ -11,17 +11,36 @@ import pytest
 
 from tests.support.ascend import environment
 from tests.support.ascend.engine import OPTIONS, TEXT, Engine, forked, logprobs
+from tests.support.ascend.startup import config_of, serve_parser
 from tests.support.disaggregation import wait_for
+from tests.support.full_size import on_this_machine
 from tests.support.published import assert_published_outputs
 from tests.support.serving import complete
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from vllm_ascend_k3.kv_transfer import prepare_ascend_model
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
 from vllm_ascend_k3.recipes.launching import running
 
-pytestmark = [pytest.mark.long, pytest.mark.chips("a3")]
+pytestmark = pytest.mark.long
 
 
+@pytest.mark.chips("a5")
+@pytest.mark.parametrize("store", [None, {"gib_per_npu": 1, "backend": "memcache"}], ids=["alone", "store"])
+@pytest.mark.usefixtures("worker_imports")
+@forked
+def test_both_sides_of_the_stock_connector_may_use_flash_mla_or_neither(store, tmp_path):
+    from vllm_ascend.attention.utils import use_component_major_mla_pd_layout as allows_flash_mla
+
+    changes = {"connector": {"name": "MooncakeConnectorV2"}, "store": store}
+    recipe, parser = on_this_machine("a5-8node-pd", "1m", tmp_path, changes), serve_parser()
+    for kind in ("prefill", "decode"):
+        config = config_of(next(x for x in processes(recipe) if x.role == kind), parser)
+        prepare_ascend_model(config)
+        assert allows_flash_mla(config) == (store is None)
+
+
+@pytest.mark.chips("a3")
 def test_the_stock_connector_hands_over_and_contacts_only_its_peers(chip, tiny_k3, tmp_path):
     options = {
         name: x for name, x in OPTIONS.items() if name not in ("skip_tokenizer_init", "disable_log_stats")
@@ -86,6 +105,7 @@ class ObjectStore:
         return [0] * len(keys)
 
 
+@pytest.mark.chips("a3")
 @pytest.mark.usefixtures("worker_imports")
 @forked
 def test_memcache_holds_entries_under_the_models_id(tiny_k3):
