@@ -10,6 +10,7 @@ from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR
 LOADING_TIMEOUT_S = 4 * 3600
 ROUTER, ROUTER_WITH_KEY = "vllm_router.launch_router", "vllm_ascend_k3.deploy.router_with_key"
 KEY_MIDDLEWARE = "vllm_ascend_k3.deploy.authentication.RequireKey"
+PREFIX_MIDDLEWARE = "vllm_ascend_k3.deploy.tokenizing.WithoutRender"
 
 Kind = Literal["prefill", "decode", "both"]
 Policy = Literal["cache_aware", "round_robin", "random", "power_of_two", "consistent_hash"]

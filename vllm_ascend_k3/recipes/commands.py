@@ -146,6 +146,8 @@ class _Renderer:
             if self.key_environment and port:
                 command += ["--middleware", arguments.KEY_MIDDLEWARE]
                 environment |= self.key_environment
+            if port and self._is_asked_for_tokens(server.kind):
+                command += ["--middleware", arguments.PREFIX_MIDDLEWARE]
             variables, files = _configured(
                 self.store.client(share) if self.store and server.kind != "decode" else None
             )
@@ -153,6 +155,13 @@ class _Renderer:
             yield Process(
                 server.kind, name + part, share.node, address, port, command, environment, files, name
             )
+
+    def _is_asked_for_tokens(self, kind: arguments.Kind) -> bool:
+        """Without the plugin there is no middleware, and the router compares only prompts of token ids."""
+        recipe, role = self.recipe, self.recipe.roles[kind]
+        policy = recipe.router.decode_policy if kind == "decode" else recipe.router.policy
+        is_open = role.options.given().get("enable_scale_out")
+        return policy == "cache_aware" and role.apis > 1 and not is_open and not recipe.is_off(kind)
 
     def _parallelism(self, server: Placed) -> dict[str, Any]:
         role, head = self.recipe.roles[server.kind], self.addresses[server.shares[0].node]

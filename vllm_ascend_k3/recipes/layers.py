@@ -12,8 +12,7 @@ from vllm_ascend_k3.recipes import flash_mla
 from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes
 
-# The limits of our AscendC kernels that a preset can exceed. Their own checks need torch.
-MAX_KDA_DRAFT_TOKENS = 7
+# The one limit of our AscendC kernels that a preset can exceed. Their own checks need torch.
 _BFLOAT16_ONLY = ("kda", "mla_prolog")
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
@@ -35,13 +34,6 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
             return ruled
         if layer in _BFLOAT16_ONLY and role.options.dtype not in ("auto", "bfloat16"):
             return rules.stock(f"the dtype is {role.options.dtype}, and its kernels take bfloat16")
-        if (
-            layer == "kda"
-            and ruled == rules.OURS
-            and recipe.draft
-            and recipe.draft.tokens > MAX_KDA_DRAFT_TOKENS
-        ):
-            return rules.prefill_only(f"its decode takes up to {MAX_KDA_DRAFT_TOKENS} draft tokens")
         return ruled
 
     return {layer: outcome(layer) for layer in support.LAYERS if layer in (*wanted, *support.DEFAULT_LAYERS)}

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from vllm_ascend_k3.cli import main
-from vllm_ascend_k3.recipes import layers
+from vllm_ascend_k3.recipes.schema import MAX_DRAFT_TOKENS
 
 # Section 5.1 of vllm-ascend's guide has run this on eight nodes.
 MILLION = ["a3-4node-mla", "--set=roles.both.dp=8", "--set=options.max_model_len=1M"]
@@ -71,8 +71,8 @@ def test_two_roles_that_are_too_small_are_mended_together(fit):
 @pytest.mark.parametrize(
     ("setting", "layer", "label", "reason"),
     [
-        ("draft.tokens=7", "kda", "ours", ""),
-        ("draft.tokens=8", "kda", "partly", "up to 7 draft tokens"),
+        ("draft.tokens=15", "kda", "ours", ""),
+        ("environment.VLLM_SSM_CONV_STATE_LAYOUT=DS", "kda", "partly", "Only the prefill"),
         ("options.dtype=float16", "mla_prolog", "stock", "float16"),
         ("options.enable_prefix_caching=false", "state_copy", "unused", "prefix caching is off"),
         ("options.additional_config.enable_kv_nz=true", "mla_prolog", "stock", "enable_kv_nz"),
@@ -86,13 +86,10 @@ def test_a_setting_that_rules_a_layer_out_is_named(fit, setting, layer, label, r
     assert found["served_by"] == label and reason in found["reason"]
 
 
-def test_the_limit_of_draft_tokens_is_the_kernels():
+def test_the_kernel_takes_the_longest_draft_of_a_preset():
     import torch
 
     from vllm_ascend_k3.ops.kda.ascendc import kda_decode_unsupported_reason
 
     conv = {"dtypes": (torch.bfloat16,) * 2, "taps": 4, "channels": 3 * 768, "channels_last": True}
-    at, above = (
-        kda_decode_unsupported_reason(128, 1 + layers.MAX_KDA_DRAFT_TOKENS + x, **conv) for x in (0, 1)
-    )
-    assert not at and above
+    assert not kda_decode_unsupported_reason(128, 1 + MAX_DRAFT_TOKENS, **conv)
