@@ -1,6 +1,6 @@
 """Definitions in torch of the device's attention and cache operators, as MLA and a GQA draft call them."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -99,24 +99,40 @@ def packed_attention(
 
 
 @define("torch_npu.npu_fused_infer_attention_score_v2")
-def paged_attention(
-    query, key, value, *, query_rope, key_rope, input_layout, block_table, actual_seq_kvlen, **more
-):
-    assert input_layout in ("TND_NTD", "BNSD_NBSD") and value is key
-    q = _joined(query, query_rope).flatten(2)
-    out = query.new_zeros(*q.shape[:2], key.shape[3])
-    spans = _spans(more["actual_seq_qlen"] or range(1, len(q) + 1))
-    for rows, pages, length in zip(spans, block_table, actual_seq_kvlen, strict=False):
-        if length:
-            latent, rope = (_rows(x.transpose(1, 2), pages, 0, length) for x in (key, key_rope))
-            mode = more["sparse_mode"]
-            out[rows], _ = _attend(q[rows], _joined(latent, rope), latent, more["softmax_scale"], mode)
-    return out.transpose(0, 1).contiguous(), None
+def latent_attention(query, key, value, *, query_rope, key_rope, input_layout, actual_seq_kvlen, **more):
+    """MLA's decode. A query without keys gets zeros, and a sum whose log is not finite."""
+    assert value is key
+    q, ends, table = _joined(query, query_rope), more["actual_seq_qlen"], more.get("block_table")
+    if input_layout == "BSND":
+        assert list(ends) == [q.shape[1]] * len(q)
+        q, ends = q.flatten(0, 1), accumulate(ends)
+    elif input_layout in ("BNSD", "BNSD_NBSD"):
+        q, ends = q.squeeze(2), range(1, len(q) + 1)
+    if table is None:
+        assert input_layout == "TND"
+        sequences = [(key[rows], key_rope[rows]) for rows in _spans(actual_seq_kvlen)]
+    else:
+        sequences = [
+            [_rows(x.transpose(1, 2), pages, 0, int(length)) for x in (key, key_rope)]
+            for pages, length in zip(table, actual_seq_kvlen, strict=False)
+        ]
+    out, sums = query.new_zeros(*q.shape[:2], key.shape[-1]), torch.full((*q.shape[:2], 1), torch.inf)
+    for rows, (latent, rope) in zip(_spans(ends), sequences, strict=False):
+        if len(latent):
+            keys = _joined(latent, rope)
+            out[rows], sums[rows] = _attend(q[rows], keys, latent, more["softmax_scale"], more["sparse_mode"])
+    if input_layout in ("TND_NTD", "BNSD_NBSD"):
+        return out.transpose(0, 1).contiguous(), None
+    if input_layout != "TND":  # [B, N, S, 1]
+        sums = sums.unflatten(0, (len(query), -1)).transpose(1, 2).contiguous()
+    return out.view_as(query), sums
 
 
 @define("torch_npu.npu_fused_infer_attention_score_v2.out")
-def paged_attention_into(*, workspace, out, **arguments):
-    out[0].copy_(paged_attention(**arguments)[0].view_as(out[0]))
+def latent_attention_into(*, workspace, out, **arguments):
+    for target, result in zip(out, latent_attention(**arguments), strict=True):
+        if result is not None:
+            target.copy_(result.view_as(target))
 
 
 @define(

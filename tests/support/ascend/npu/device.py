@@ -102,6 +102,17 @@ def _hccl_as_gloo(function):
     return create
 
 
+def _with_hccl_names(get_backend):
+    """An operator that communicates takes its group by name. Here that is torch's own name for it."""
+
+    def get(group, device):
+        if device.type != "npu":
+            return get_backend(group, device)
+        return SimpleNamespace(get_hccl_comm_name=lambda rank: group.group_name)
+
+    return get
+
+
 def install():
     torch.utils.rename_privateuse1_backend("npu")
     npu = sys.modules["torch_npu"].npu = sys.modules["torch_npu.npu"] = _module()
@@ -111,18 +122,22 @@ def install():
     torch.accelerator.get_memory_info = npu.mem_get_info
     torch._C._get_accelerator = lambda: torch.device("cpu")
     torch.Stream, torch.Event = Stream, Event
+    torch.cuda._is_in_bad_fork = lambda: False  # Or vLLM would spawn each rank, which imports all again.
 
     torch.distributed.is_hccl_available = lambda: True
     torch.distributed.is_backend_available = lambda backend: backend in ("gloo", "hccl")
     for name in ("init_process_group", "new_group"):
         setattr(torch.distributed, name, _hccl_as_gloo(getattr(torch.distributed, name)))
+    groups = torch.distributed.ProcessGroup
+    groups._get_backend = _with_hccl_names(groups._get_backend)
 
     # `with torch.device(...)` must know the real factories.
     _device._device_constructors()
     _device.DeviceContext.__init__ = _placing_on_cpu(_device.DeviceContext.__init__)
     for name in _FACTORIES.split():
         setattr(torch, name, _placing_on_cpu(getattr(torch, name)))
-    torch.Tensor.to = _placing_on_cpu(torch.Tensor.to)
+    for name in ("to", "new_empty"):
+        setattr(torch.Tensor, name, _placing_on_cpu(getattr(torch.Tensor, name)))
     torch.Tensor.npu = torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     torch.Tensor.record_stream = _nothing
     torch.nn.Module.npu = lambda self, *args: self
@@ -135,5 +150,8 @@ def install():
 
     torch.library.Library.impl = register_for_cpu
 
+    # torch_npu counts integers too.
+    histc = torch.histc
+    torch.histc = lambda x, **bins: histc(x.double(), **bins).to(x.dtype)
     # torch_npu has this overload, and the CPU does not.
     _ATEN.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CPU")

@@ -3,7 +3,12 @@
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
-MODULES = ("vllm_ascend.ops.kda_state_copy_plan", "vllm_ascend.ops.triton.kda_state_copy_kernel")
+MODULES = (
+    "vllm_ascend.ops.kda_state_copy_plan",
+    "vllm_ascend.ops.triton.dcp.dcp_a2a",
+    "vllm_ascend.ops.triton.kda_state_copy_kernel",
+    "vllm_ascend.patch.worker.patch_mamba_utils",
+)
 
 
 class _Loader(SourceFileLoader):

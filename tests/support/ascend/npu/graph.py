@@ -60,7 +60,23 @@ class _Recorder(TorchDispatchMode):
         if function.namespace == "vllm":  # Python functions, which launch operators of their own.
             with self:
                 return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs or {})
+        if function.namespace == "c10d":
+            function = _waiting(function)
         return as_one_call(function)(*args, **kwargs or {})
+
+
+def _waiting(collective):
+    """Its caller waits in Python, which a replay does not run. Gloo may copy the result only then."""
+
+    def call(*args, **kwargs):
+        result = collective(*args, **kwargs)
+        *outputs, work = result if isinstance(result, tuple) else (result,)
+        torch.distributed.Work.unbox(work).wait()
+        (done := torch.futures.Future()).set_result(None)
+        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+        return (*outputs, work) if outputs else work
+
+    return call
 
 
 class Graph:

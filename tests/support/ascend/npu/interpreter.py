@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from tests.support.ascend.npu.graph import as_one_call
+from tests.support.ascend.npu.libraries import define
 
 _binary_op, _cast = InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl
 _patch_lang, _patched = interpreter._patch_lang, set()
@@ -41,6 +42,12 @@ def cast(self, x, dtype):
 def get_bf16(self, value):
     """The interpreter has constants of every type but this one."""
     return _rounded(self.get_fp32(value))
+
+
+@define("triton.language.extra.cann.extension.get_element")
+def get_element(x, index):
+    index = tuple(int(i.handle.data.item()) if isinstance(i, tl.tensor) else int(i) for i in index)
+    return tl.tensor(TensorHandle(x.handle.data[index].reshape(1), x.dtype), x.dtype)
 
 
 class CompiledKernel:

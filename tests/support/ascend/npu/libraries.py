@@ -37,7 +37,7 @@ def define(*names):
 
 def _load_definitions():
     """Only at the first call, when torch has been imported."""
-    from tests.support.ascend.npu import attention, kda, operators  # noqa: F401
+    from tests.support.ascend.npu import attention, collectives, kda, operators, sparse_attention  # noqa: F401
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from tests.support.ascend.npu.libraries import define
+from tests.support.reference_formats import powers
 
 FRACTAL_ND = 2
 
@@ -26,7 +27,7 @@ def group_options():
     return SimpleNamespace()
 
 
-@define("torch_npu.npu_format_cast")
+@define("torch_npu.npu_format_cast", "torch_npu._npu_format_cast")
 def format_cast(x, acl_format, **dtypes):
     """A format is hidden in a tensor's metadata, and changes no value."""
     return x
@@ -96,14 +97,39 @@ def quantize_tokens(x, dst_type=torch.int8):
     return (x / scales[..., None]).round().to(torch.int8), scales
 
 
+@define("torch_npu.npu_dynamic_mx_quant")
+def quantize_blocks(x, *, dst_type, scale_alg=0):
+    """As the OCP's specification has it. The scales are [tokens, blocks / 2, 2]."""
+    assert (dst_type, scale_alg) == (torch.float8_e4m3fn, 0)
+    blocks = x.float().unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1).log2().floor() - 8).clamp(min=-127)
+    elements = (blocks / 2 ** exponents[..., None].double()).clamp(-448, 448).flatten(-2)
+    return elements.to(dst_type), (exponents + 127).byte().unflatten(-1, (-1, 2))
+
+
+def _mx_matmul(x, x_scales, weight, weight_scales):
+    """The weight is [K, N], and its scales are [K / 64, N, 2]."""
+    x, weight = (
+        elements.double() * powers(scales.flatten(1))
+        for elements, scales in ((x, x_scales), (weight.T, weight_scales.transpose(0, 1)))
+    )
+    return x @ weight.T
+
+
 @define("torch_npu.npu_quant_matmul")
-def int8_matmul(x, weight, scale, *, pertoken_scale, output_dtype, bias=None):
+def quantized_matmul(x, weight, scale, *, pertoken_scale, output_dtype, bias=None, **mx):
+    if mx:
+        assert mx["group_sizes"] == [1, 1, 32] and bias is None
+        if weight.ndim == 3:  # Laid out for the grouped product, with one group.
+            return _mx_matmul(x, pertoken_scale, weight[0], scale[0]).to(output_dtype)[None]
+        return _mx_matmul(x, pertoken_scale, weight, scale).to(output_dtype)
     out = (x.float() @ weight.float()) * scale.float() * pertoken_scale[..., None]
     return (out if bias is None else out + bias).to(output_dtype)
 
 
 @define("torch_npu.npu_transpose_batchmatmul")
-def batch_matmul(x, weight, *, perm_x1=(0, 1, 2), perm_y):
+def batch_matmul(x, weight, *, perm_x1=(0, 1, 2), perm_x2=(0, 1, 2), perm_y):
+    weight = weight.permute(perm_x2)
     return (x.permute(perm_x1).float() @ weight.float()).permute(perm_y).to(x.dtype).contiguous()
 
 
@@ -130,8 +156,15 @@ def sort_by_expert(x, experts, *, active_expert_range, expert_tokens_num_type, q
 
 
 @define("torch_npu.npu_grouped_matmul")
-def grouped_matmul(*, x, weight, group_list, group_list_type, split_item, group_type, bias=None):
-    assert (group_list_type, split_item, group_type, bias) == (1, 2, 0, None)
+def grouped_matmul(*, x, weight, group_list, split_item, group_type, group_list_type=0, bias=None, **mx):
+    assert (split_item, group_type, bias) == (2, 0, None)
+    if mx:
+        assert group_list.tolist() == [len(x[0])]
+        return [
+            _mx_matmul(x[0], mx["per_token_scale"][0], weight[0][0], mx["scale"][0][0]).to(mx["output_dtype"])
+        ]
+    if group_list_type == 0:  # Running sums.
+        group_list = group_list.diff(prepend=group_list.new_zeros(1))
     (x,), (weights,), counts = x, weight, group_list.tolist()
     out = x.new_zeros(len(x), weights.shape[2])
     groups = x[: sum(counts)].float().split(counts)
@@ -139,8 +172,17 @@ def grouped_matmul(*, x, weight, group_list, group_list_type, split_item, group_
     return [out]
 
 
+@define("torch_npu.npu_moe_token_permute")
+def sort_choices(tokens, indices, num_out_tokens=None):
+    assert num_out_tokens in (None, indices.numel())
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order // (indices.shape[1] if indices.ndim == 2 else 1)], order.argsort().int()
+
+
 @define("torch_npu.npu_moe_token_unpermute")
-def combine_experts(*, permuted_tokens, sorted_indices, probs):
+def combine_experts(permuted_tokens, sorted_indices, probs=None, restore_shape=None):
+    """`restore_shape` counts only in a mode that is not used."""
+    probs = torch.ones(len(sorted_indices), 1) if probs is None else probs
     rows = permuted_tokens[sorted_indices.long()].unflatten(0, probs.shape).float()
     return (rows * probs[..., None]).sum(1).to(permuted_tokens.dtype)
 
