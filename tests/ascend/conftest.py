@@ -72,7 +72,11 @@ def worker_imports(ascend_platform):
 
     import vllm_ascend_k3.platforms.ascend.models  # noqa: F401
     from tests.support.ascend.npu import libraries
+    from vllm_ascend_k3.platforms import vllm_patches
 
+    # The ranks share this machine's cores, and are killed when a test ends.
+    vllm_patches.sleep_between_polls()
+    vllm_patches.unlink_queues_once_connected()
     libraries.schemas()
     ascend_platform.register_triton_kernel_overrides()
     registry._run_in_subprocess = lambda function: function()

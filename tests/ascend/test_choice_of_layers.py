@@ -1,6 +1,5 @@
 """What each deployment gets of our layers. All must load, and the log must say why a layer is not ours."""
 
-import json
 import logging
 import os
 from unittest.mock import patch
@@ -8,8 +7,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.support.ascend.engine import AS_RELEASED, forked, loaded_worker, our_log
-from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from tests.support.ascend.engine import forked, loaded_worker, our_log
+from tests.support.ascend.speculation import speculation
 from vllm_ascend_k3.ops.ascendc import twin
 
 pytestmark = [pytest.mark.usefixtures("worker_imports"), pytest.mark.chips("a3")]
@@ -21,12 +20,12 @@ CASES = {
     "pipeline parallel": (
         {"pipeline_parallel_size": 2},
         {"VLLM_PP_LAYER_PARTITION": "3,1"},
-        {"state_copy": "pipeline"},
+        {},
     ),
     "decode context parallel": (
         {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
         {},
-        {"mla_prolog": "context parallelism"},
+        {},
     ),
     "prefill context parallel": (
         {"prefill_context_parallel_size": 2},
@@ -101,22 +100,11 @@ def test_kimi_linear_is_left_alone(kimi_linear):
 
 
 @forked
-def test_k31_is_left_alone(tiny_k3, tmp_path):
-    folder = write_multimodal_checkpoint(tmp_path, tiny_k3)
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"architectures": ["KimiK31ForConditionalGeneration"], "model_type": "kimi_k31"}
-    config["text_config"]["dsa_config"] = {
-        "dsa_layers": [3],
-        "index_topk": 2048,
-        "index_num_heads": 32,
-        "index_head_dim": 128,
-        "index_k_norm_type": "layernorm",
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    log = our_log()
-    text = loaded_worker(folder, load_format="dummy", **AS_RELEASED).model_runner.model.language_model
-    assert is_ours(type(text)) and not any(is_ours(type(module)) for module in text.model.modules())
-    assert log == ["vllm-ascend-k3 leaves all layers to vllm-ascend, because this is K3.1"]
+def test_replay_in_a_pipeline_is_refused_whoever_serves_the_layers(tiny_k3, tmp_path):
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "stock"
+    model, options, _ = speculation("dspark", tiny_k3, tmp_path)
+    with pytest.raises(ValueError, match=r"Leave out --use-replayssm, .* pipeline parallelism"):
+        loaded_worker(model, pipeline_parallel_size=2, use_replayssm=True, **options)
 
 
 def tried_but_not_installed(model, layers):
@@ -130,7 +118,7 @@ def tried_but_not_installed(model, layers):
 @forked
 def test_the_other_reasons_and_then_new_weights(tiny_k3):
     """On one loaded model, whose layers are told what those deployments would tell them."""
-    from vllm_ascend_k3.platforms.ascend import kda, mla
+    from vllm_ascend_k3.platforms.ascend import features, kda, mla
 
     worker = tried_but_not_installed(tiny_k3, "kda,mla_prolog")
     config, layers = worker.vllm_config, worker.model_runner.model.model.layers
@@ -138,11 +126,10 @@ def test_the_other_reasons_and_then_new_weights(tiny_k3):
     for change, reason in (
         (patch.object(twin, "is_built", lambda soc: False), "is not built"),
         (patch.object(latent.impl, "fa_quant_layer", True), "the cache is quantised"),
-        (patch.object(latent.impl, "use_flashmla", True), "FlashMLA"),
         (patch.object(latent.impl.q_proj, "quant_method", object()), "neither plain"),
         (patch.object(config, "lora_config", object()), "LoRA"),
-        (patch.object(mla, "get_offloader", object), "offloaded"),
-        (patch.object(mla.envs, "VLLM_BATCH_INVARIANT", True), "VLLM_BATCH_INVARIANT"),
+        (patch.object(features, "get_offloader", object), "offloaded"),
+        (patch.object(features.envs, "VLLM_BATCH_INVARIANT", True), "VLLM_BATCH_INVARIANT"),
     ):
         with change:
             assert reason in mla.install(latent, config).reason and not is_ours(type(latent.impl))

@@ -32,6 +32,27 @@ def test_a_router_keeps_its_class_and_its_methods_arguments():
     assert type(router) is patches.AscendFusedTopKRouter
 
 
+def test_our_commit_takes_the_arguments_of_the_one_that_it_replaces():
+    from vllm_ascend.ops.triton.kda.recoverssm import KDARecoverSSMCommitContext
+
+    from vllm_ascend_k3.platforms.ascend import patches, replay
+
+    assert patches.recoverssm_metadata.KDARecoverSSMCommitContext is KDARecoverSSMCommitContext
+    for name in ("commit", "is_bound_to"):
+        ours, theirs = (
+            inspect.signature(getattr(x, name)) for x in (replay.Commit, KDARecoverSSMCommitContext)
+        )
+        assert list(ours.parameters) == list(theirs.parameters)
+
+
+def test_our_rules_know_which_heads_get_flash_mla():
+    from vllm_ascend.attention.utils import MLA_FLASH_SUPPORTED_Q_HEADS
+
+    from vllm_ascend_k3.platforms.ascend import rules
+
+    assert rules.FLASH_MLA_HEADS == MLA_FLASH_SUPPORTED_Q_HEADS
+
+
 def test_only_a_layers_own_subclass_takes_its_place():
     import torch
 

@@ -18,7 +18,7 @@ from tests.support.ascend.engine import (
 )
 from tests.support.ascend.npu.graph import Graph
 from tests.support.ascend.npu.libraries import DEFINITIONS
-from tests.support.ascend.speculation import speculation
+from tests.support.ascend.speculation import generate_across_a_block, speculation
 from tests.support.k3_reference import ReferenceK3
 from tests.support.published import MEAN_ERROR, PUBLISHED, compare_with_published
 from vllm_ascend_k3 import ops
@@ -88,19 +88,6 @@ def test_the_router_and_the_decode_attention_in_triton(tiny_k3, layers):
     assert (("mla_prolog_v3", "ascendc") in ops.launch_counts()) == ("mla_prolog" in layers)
 
 
-def generate_across_a_block(engine, reference):
-    """The third request's drafts cross a block's end, and the fifth resumes from the state left there."""
-    block = engine.runner.cache_config.mamba_block_size
-    long = (TEXT * 5)[-block - 68 :][: block - 4]
-    # The last prompt waits for a row, and is then padded with placeholder drafts.
-    results = engine.generate([TEXT[:30], TEXT[:5], long, TEXT[:1]], [12, 4, 8, 4])
-    # It resumes in the middle of a word, where the model is sure with the right state and lost without it.
-    results += engine.generate([[*long, *results[2].outputs[0].token_ids][: block + 2]], 2)
-    assert max(errors(result, reference).mean() for result in results) < MEAN_ERROR
-    assert engine.accepted_drafts() >= 4
-    assert results[-1].num_cached_tokens == block
-
-
 @pytest.mark.parametrize(
     "kind",
     [
@@ -163,15 +150,26 @@ def test_the_other_draft_loads(tiny_k3, tmp_path, kind):
 
 @pytest.mark.chips("a3")
 @forked
-def test_with_replay_only_the_prefill_is_ours(tiny_k3, tmp_path):
+def test_replay_across_a_block(tiny_k3, tmp_path):
+    model, options, _ = speculation("dspark", tiny_k3, tmp_path)
+    graphs = {"cudagraph_capture_sizes": [18]}
+    engine = Engine(model, compilation_config=graphs, max_num_seqs=3, use_replayssm=True, **options)
+    generate_across_a_block(engine, ReferenceK3(tiny_k3))
+    assert engine.kinds >= {"prefill+drafts", "drafts+padding"} and Graph.replays
+    assert_ours_ran(engine)
+
+
+@pytest.mark.long
+@pytest.mark.chips("a5")
+@forked
+def test_replay_without_prefix_caching(tiny_k3, tmp_path):
     model, options, _ = speculation("dspark", tiny_k3, tmp_path)
     options |= {"use_replayssm": True, "enable_prefix_caching": False, "enforce_eager": True}
     engine = Engine(model, max_num_seqs=2, **options)
-    # The last prompt waits for a row, and is then padded with placeholder drafts.
-    results = engine.generate([TEXT[:5], (TEXT * 2)[:130], TEXT[:1]], [16, 2, 4])
+    # The third prompt is shorter than a step with drafts. The last is padded with placeholders.
+    results = engine.generate([TEXT[:5], (TEXT * 2)[:130], TEXT[:3], TEXT[:1]], [40, 2, 2, 4])
     assert max(errors(result, ReferenceK3(tiny_k3)).mean() for result in results) < MEAN_ERROR
-    assert "prefill+drafts" in engine.kinds and "replay records" in engine.log[0]
-    assert {operator for operator, _ in ops.launch_counts()} == {"chunk_kda_fwd", "mla_prolog_v3"}
+    assert "prefill+drafts" in engine.kinds and engine.log[0] == "kda of K3ForCausalLM: ours"
 
 
 START = """

@@ -18,7 +18,8 @@ from vllm_ascend_k3.ops.state_copy.operators import StateMoves, StatePools
 class StateCopy:
     """The lists have an entry for each KDA layer.
 
-    `requests` are the step's rows of the block tables. All other tensors have an entry for each row.
+    `requests` are the step's rows of the block tables, with -1 for one that a pipeline stage leaves out. All
+    other tensors have an entry for each row.
     """
 
     conv_pools: Sequence[Tensor]

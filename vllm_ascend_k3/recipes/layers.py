@@ -16,6 +16,7 @@ from vllm_ascend_k3.recipes.sizes import Sizes
 _BFLOAT16_ONLY = ("kda", "mla_prolog")
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
+_PROJECTIONS: dict[str, Literal["int8", "mxfp8"]] = {"W8A8_DYNAMIC": "int8", "W8A8_MXFP8": "mxfp8"}
 
 
 def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outcome]:
@@ -47,10 +48,7 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     return rules.Features(
         prefix_caching=role.options.enable_prefix_caching,
         only_prefills=kind == "prefill",
-        replay=recipe.replays(kind),
-        pipeline_parallel=role.pp > 1,
         decode_context_parallel=role.dcp > 1,
-        dcp_q_replicate=role.dcp > 1 and _is_on(flags.get("dcp_q_replicate")),
         fine_grained_tp=isinstance(fine, dict) and any(fine.get(x, 1) not in (0, 1) for x in kda_projections),
         conv_state_dim_first=role.environment.get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS",
         flash_mla=flash_mla.is_on(recipe, kind, sizes),
@@ -65,14 +63,16 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     )
 
 
-def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "other"]:
+def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:
     *projections, gate = (
         _scheme(sizes, lambda text, index: not is_kda_layer(text, index), f"self_attn.{name}")
         for name in ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "g_proj")
     )
     if set(projections) == {PLAIN.name}:
         return "plain"
-    return "int8" if set(projections) == {"W8A8_DYNAMIC"} and gate == PLAIN.name else "other"
+    if len(set(projections)) > 1 or gate != PLAIN.name:
+        return "other"
+    return _PROJECTIONS.get(projections[0], "other")
 
 
 def _scheme(sizes: Sizes, has_it: Callable[[Config, int], bool], matrix: str) -> str:

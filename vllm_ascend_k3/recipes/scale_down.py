@@ -79,9 +79,6 @@ def left_out(recipe: Recipe) -> list[str]:
     given = {name for role in recipe.roles.values() for name in role.options.given()}
     fields = {
         "dcp": any(role.dcp > 1 for role in recipe.roles.values()),
-        "replay on pipeline stages": any(
-            recipe.replays(x) and role.pp > 1 for x, role in recipe.roles.items()
-        ),
         "connector.name": recipe.connector.name != CONNECTOR,
         "store.backend": recipe.store and recipe.store.backend != "mooncake",
     }

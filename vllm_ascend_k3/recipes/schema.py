@@ -260,8 +260,8 @@ class Recipe(Section):
         return self.chip != "host" and setting.strip() == "none"
 
     def replays(self, kind: Kind) -> bool:
-        """Only vllm-ascend replays under pipeline parallelism."""
-        return bool(self.draft and self.draft.replay) and (self.chip != "host" or self.roles[kind].pp == 1)
+        """Neither platform replays under pipeline parallelism."""
+        return bool(self.draft and self.draft.replay) and self.roles[kind].pp == 1
 
     def field_of(self, kind: Kind, option: str) -> str:
         """Where a role's option is set, for messages."""

@@ -35,7 +35,11 @@ def commit_across_blocks(
     counts = torch.stack([accepted - beyond, accepted * (beyond > 0)], dim=1)[requests].flatten()
     both = torch.stack([first, columns], dim=1)[requests]
     records = record_slots.repeat_interleave(2)
+    tables = {id(table): table for table in mover.block_tables}  # The layers of a cache group share one.
+    slots = {
+        key: torch.stack([table[requests[:, None], both].flatten(), records], dim=1)
+        for key, table in tables.items()
+    }
     for core, table in zip(cores, mover.block_tables, strict=True):
-        slots = table[requests[:, None], both].flatten()
-        core.commit(torch.stack([slots, records], dim=1), counts, mover.null_slot)
+        core.commit(slots[id(table)], counts, mover.null_slot)
     columns[requests] = ((computed - 1) // mover.block_size)[requests]

@@ -33,6 +33,8 @@ def forked(test):
 
     @functools.wraps(test)
     def run(*args, **kwargs):
+        from vllm.utils.system_utils import kill_process_tree
+
         reader, writer = multiprocessing.Pipe(duplex=False)
 
         def child():
@@ -52,7 +54,7 @@ def forked(test):
             try:
                 failure = reader.recv()
             finally:
-                process.kill()
+                kill_process_tree(process.pid)  # With its ranks.
                 process.join()
         if failure:
             pytest.fail(failure, pytrace=False)
@@ -91,8 +93,6 @@ def worker_of(config, rank=0):
     torch.distributed.init_process_group(backend="fake", store=FakeStore(), rank=rank, world_size=ranks)
     new_group = torch.distributed.new_group
     torch.distributed.new_group = lambda ranks, **unused: new_group(ranks, backend="fake")
-    hccl = SimpleNamespace(get_hccl_comm_name=str)
-    torch.distributed.ProcessGroup._get_backend = lambda group, device: hccl
     MessageQueue.create_from_process_group = lambda *args, **kwargs: None
     with set_current_vllm_config(config):
         worker = resolve_obj_by_qualname(config.parallel_config.worker_cls)(config, 0, rank, "unused://")
@@ -101,48 +101,89 @@ def worker_of(config, rank=0):
     return worker
 
 
+def _watch_steps(worker):
+    """Notes the kinds of step that KDA's metadata builder describes."""
+    worker.kinds, state = set(), worker.model_runner.model_state
+    prepare = state.prepare_attn
+
+    def watched(batch, *args, **kwargs):
+        metadata = prepare(batch, *args, **kwargs)
+        kda = next(x for x in metadata.values() if hasattr(x, "num_spec_decodes"))
+        counts = {"prefill": kda.num_prefills, "decode": kda.num_decodes, "drafts": kda.num_spec_decodes}
+        counts["padding"] = batch.num_tokens_after_padding - batch.num_tokens
+        worker.kinds.add("+".join(kind for kind, count in counts.items() if count))
+        as_decode = batch.prefill_runs_as_decode_np
+        if as_decode is not None and (as_decode & (batch.prefill_len_np == 1)).any():
+            worker.kinds.add("placeholders")
+        return metadata
+
+    state.prepare_attn = watched
+
+
+def report(worker):
+    """What a rank has done. `layers` says who serves each wanted layer of each model."""
+    from tests.support.ascend.npu.graph import Graph
+
+    layers = worker.k3_status()["layers"]
+    modules = worker.vllm_config.compilation_config.static_forward_context.values()
+    return SimpleNamespace(
+        layers={(model, layer): served_by for model, layer, served_by, wanted in layers if wanted},
+        operators={launch["operator"] for launch in worker.launch_counts()},
+        kinds=getattr(worker, "kinds", None),
+        replays=Graph.replays,
+        flash_mla={x.impl.use_flashmla for x in modules if hasattr(getattr(x, "impl", None), "use_flashmla")},
+    )
+
+
 class Engine:
+    """With several ranks, each is a fork of this process, and only `ranks` tells what they did."""
+
     def __init__(self, model, **options):
         from vllm import LLM
 
         self.log = our_log()
         self.llm = LLM(str(model), **OPTIONS | options)
-        worker = self.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
-        self.runner = worker.model_runner
-        self.kinds = self._watch_steps()
+        self.llm.collective_rpc(_watch_steps)
+        self.core = self.llm.llm_engine.engine_core.engine_core
+        if driver := getattr(self.core.model_executor, "driver_worker", None):
+            self.runner, self.kinds = driver.worker.model_runner, driver.kinds
 
-    def _watch_steps(self):
-        """The kinds of step that KDA's metadata builder has described."""
-        kinds, state = set(), self.runner.model_state
-        prepare = state.prepare_attn
-
-        def watched(batch, *args, **kwargs):
-            metadata = prepare(batch, *args, **kwargs)
-            kda = next(x for x in metadata.values() if hasattr(x, "num_spec_decodes"))
-            counts = {"prefill": kda.num_prefills, "decode": kda.num_decodes, "drafts": kda.num_spec_decodes}
-            counts["padding"] = batch.num_tokens_after_padding - batch.num_tokens
-            kinds.add("+".join(kind for kind, count in counts.items() if count))
-            return metadata
-
-        state.prepare_attn = watched
-        return kinds
+    def ranks(self):
+        return self.llm.collective_rpc(report)
 
     def generate(self, prompts, tokens, **options):
         """Greedy, and all at once."""
-        from vllm import SamplingParams
-
         counts = [tokens] * len(prompts) if isinstance(tokens, int) else tokens
-        options |= {"temperature": 0, "logprobs": 0, "ignore_eos": True, "detokenize": False}
         return self.llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
-            [SamplingParams(max_tokens=count, **options) for count in counts],
+            [greedy(count, **options) for count in counts],
             use_tqdm=False,
         )
 
+    def generate_in_turn(self, prompts, tokens):
+        """Each prompt arrives one step after the one before it."""
+        engine, results = self.llm.llm_engine, []
+        for index, (prompt, count) in enumerate(zip(prompts, tokens, strict=True)):
+            engine.add_request(f"in turn {index}", {"prompt_token_ids": list(prompt)}, greedy(count))
+            results += engine.step()
+        while engine.has_unfinished_requests():
+            results += engine.step()
+        return [result for result in results if result.finished]
+
     def accepted_drafts(self):
-        return sum(
-            x.value for x in self.llm.get_metrics() if x.name == "vllm:spec_decode_num_accepted_tokens"
-        )
+        return accepted_drafts(self.llm)
+
+
+def greedy(tokens, **options):
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        max_tokens=tokens, temperature=0, logprobs=0, ignore_eos=True, detokenize=False, **options
+    )
+
+
+def accepted_drafts(llm):
+    return sum(x.value for x in llm.get_metrics() if x.name == "vllm:spec_decode_num_accepted_tokens")
 
 
 def logprobs(result):

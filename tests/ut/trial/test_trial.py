@@ -63,6 +63,20 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
     assert "is off by" in device.check_operator(operator, PLAN[operator], "cpu").reason
 
 
+def test_replay_tries_the_commit_too(monkeypatch):
+    backend = kernel_of("kda_decode", monkeypatch)
+    plan = plan_for(["kda"], Deployment(CONFIG, 4, DRAFT, 3, replay=True))
+    assert "state_copy" in plan
+    assert device.check_operator("kda_decode", plan["kda_decode"], "cpu") == TrialResult("passed", backend)
+
+    module = policy.backend_module("kda_decode", backend)
+    launch = module.kda_decode
+    monkeypatch.setattr(
+        module, "kda_decode", lambda step, *more: step.cu_seqlens.any() and launch(step, *more)
+    )
+    assert "is off by" in device.check_operator("kda_decode", plan["kda_decode"], "cpu").reason
+
+
 def test_a_write_between_two_slots_is_seen(monkeypatch):
     module = policy.backend_module("causal_conv1d", kernel_of("causal_conv1d", monkeypatch))
     launch = module.causal_conv1d

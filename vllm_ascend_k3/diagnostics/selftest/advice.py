@@ -48,7 +48,7 @@ class Layer:
 
 
 def runs_on_ascend(case: str) -> bool:
-    """With replay, the decode is vllm-ascend's."""
+    """By default. A server with replay tries that form of the decode when it starts."""
     return not case.endswith("_replay")
 
 

@@ -88,6 +88,12 @@ def _choose_worker(vllm_config: Any) -> None:
         return
     envs.trial_timeout()  # Refuses a bad setting before any worker starts.
     parallel = vllm_config.parallel_config
+    if vllm_config.cache_config.use_replayssm and parallel.pipeline_parallel_size > 1:
+        # vLLM refuses this too, in a check that vllm-ascend replaces.
+        raise ValueError(
+            "Leave out --use-replayssm, because it gives wrong outputs with pipeline parallelism: a stage"
+            " takes other steps before it learns which drafts were accepted, and these overwrite the records"
+        )
     if parallel.worker_cls == _STOCK_WORKER:
         parallel.worker_cls = _WORKER
     if parallel.worker_cls == _WORKER:

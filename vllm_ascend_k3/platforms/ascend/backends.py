@@ -1,7 +1,6 @@
-"""Whether an operator of ours should run in place of vllm-ascend's, and what then becomes of a layer."""
+"""Whether an operator of ours should run in place of vllm-ascend's."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
@@ -10,27 +9,6 @@ from vllm_ascend_k3.platforms.ascend.trial.run import TrialResults
 
 # Of the start-up trial, the same on every rank. Our worker sets them.
 trial_results: TrialResults | None = None
-
-
-class Outcome(NamedTuple):
-    # `unused`: this deployment has no such work, for either side.
-    served_by: Literal["ours", "partly ours", "vllm-ascend's", "unused"]
-    reason: str = ""
-
-    def __str__(self) -> str:
-        return self.served_by + (self.reason and f", because {self.reason}")
-
-
-OURS = Outcome("ours")
-
-
-def stock(reason: str) -> Outcome:
-    return Outcome("vllm-ascend's", reason)
-
-
-def first(reasons: dict[str, object]) -> str:
-    """The first reason that holds, or ""."""
-    return next((reason for reason, holds in reasons.items() if holds), "")
 
 
 def failed_trial(operators: Iterable[str]) -> str:

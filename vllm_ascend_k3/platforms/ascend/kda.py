@@ -1,10 +1,11 @@
 """vllm-ascend's KDA layer, with its projections and cache, on our operators."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.utils import refill_derived
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm_ascend.attention.utils import maybe_save_kv_layer_to_connector, wait_for_kv_layer_from_connector
@@ -12,10 +13,14 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE, KdaCore
-from vllm_ascend_k3.platforms.ascend import backends, kda_step, patches
+from vllm_ascend_k3.layers.kda_step import KdaStep
+from vllm_ascend_k3.platforms.ascend import backends, kda_step, patches, replay, rules
+from vllm_ascend_k3.platforms.ascend.features import features_of
 
 
 class DeltaAttention(patches.WholeKdaCore):
+    record_pool: Tensor | None = None
+
     def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
         """The operators take both small weights in float32, and the convolution's tap by tap."""
         super().process_weights_after_loading(act_dtype)
@@ -27,8 +32,19 @@ class DeltaAttention(patches.WholeKdaCore):
         if batches is None:  # A profiling run, before there is a cache.
             out.zero_()
             return
+        core, step = self.translate(batches[self.prefix])
+        wait_for_kv_layer_from_connector(self.prefix)
+        core(qkv, gate, beta, output_gate, step, out)
+        maybe_save_kv_layer_to_connector("", [])  # As vllm-ascend's connectors expect of a state.
+
+    def translate(self, batch: Any) -> tuple[KdaCore, KdaStep]:
+        if self.record_pool is None or not batch.num_spec_decodes:
+            return self.core(), kda_step.translate(batch)
+        return self.core(self.record_pool), replay.translate(batch, self)
+
+    def core(self, record_pool: Tensor | None = None) -> KdaCore:
         conv_pool, state_pool = self.kv_cache
-        core = KdaCore(
+        return KdaCore(
             conv_weight=self.conv_taps,
             norm_weight=self.norm_weight,
             epsilon=self.o_norm.eps,
@@ -37,10 +53,8 @@ class DeltaAttention(patches.WholeKdaCore):
             lower_bound=self.gate_lower_bound,
             conv_pool=conv_pool,
             state_pool=state_pool,
+            record_pool=record_pool,
         )
-        wait_for_kv_layer_from_connector(self.prefix)
-        core(qkv, gate, beta, output_gate, kda_step.translate(batches[self.prefix]), out)
-        maybe_save_kv_layer_to_connector("", [])  # As vllm-ascend's connectors expect of a state.
 
 
 class ChunkDeltaAttention(patches.ChunkKdaOnly):
@@ -58,36 +72,30 @@ class ChunkDeltaAttention(patches.ChunkKdaOnly):
         return out
 
 
-def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> backends.Outcome:
+def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outcome:
     """Puts in as much of ours as applies, and says what that is."""
     dtype, device = config.model_config.dtype, layer.A_log.device.type
-    if layer.pcp_size > 1:
-        return backends.stock("prefill context parallelism is on")
+    ruled = rules.outcome("kda", features_of(config, fine_grained_tp=layer.qkv_layout is not None))
+    if ruled.served_by == "vllm-ascend's":
+        return ruled
     chunk = {"dtype": dtype, "k_dim": layer.head_dim, "v_dim": layer.head_dim}
     # A kernel that goes wrong on this device casts doubt on those that share its code.
     related = "causal_conv1d", "kda_decode"
     reason = backends.fallback_reason(config, device, {"chunk_kda_fwd": chunk})
     if reason := reason or backends.failed_trial(related):
-        return backends.stock(reason)
+        return rules.stock(reason)
 
     dtypes, channels = (dtype, layer.get_state_dtype()[0]), 3 * layer.local_projection_size
     conv = {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
     decode = {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **conv}
-    if reason := (
-        _decode_unsupported_reason(layer)
-        or backends.fallback_reason(config, device, {"causal_conv1d": conv, "kda_decode": decode})
+    commits_across_blocks = layer.use_recoverssm and config.cache_config.enable_prefix_caching
+    copy = {"state_copy": None} if commits_across_blocks else {}
+    if ruled == rules.OURS and (
+        reason := backends.fallback_reason(config, device, {"causal_conv1d": conv, "kda_decode": decode})
+        or backends.fallback_reason(config, device, copy, breaks_graphs=False)
     ):
-        patches.swap_class(layer, ChunkDeltaAttention)
-        return backends.Outcome("partly ours", f"{reason}. Only the prefill's recurrence is ours")
-    patches.swap_class(layer, DeltaAttention)
-    return backends.OURS
-
-
-def _decode_unsupported_reason(layer: AscendKimiK3DeltaAttention) -> str:
-    if layer.use_recoverssm:
-        return "its runner commits replay records in a form of its own"
-    if layer.qkv_layout is not None:
-        return "fine-grained TP overlaps its exchanges with the separate kernels"
-    if is_conv_state_dim_first():
-        return "VLLM_SSM_CONV_STATE_LAYOUT is DS"
-    return ""
+        ruled = rules.prefill_only(reason)
+    patches.swap_class(layer, DeltaAttention if ruled == rules.OURS else ChunkDeltaAttention)
+    if ruled == rules.OURS and layer.use_recoverssm:
+        replay.install(layer, config.scheduler_config.max_num_seqs)
+    return ruled

@@ -6,19 +6,23 @@ import torch
 import torch_npu
 from torch import Tensor
 from torch.nn.functional import linear
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.offloader import NoopOffloader, get_offloader
-from vllm_ascend.attention.mla_v1 import AscendMLAImpl, DecodeMLAPreprocessResult
+from vllm.utils.math_utils import cdiv
+from vllm_ascend.attention.context_parallel.mla_cp import AscendMlaDCPImpl
+from vllm_ascend.attention.mla_v1 import DecodeMLAPreprocessResult
 from vllm_ascend.attention.utils import notify_kv_cache_written, wait_for_kv_layer_from_connector
+from vllm_ascend.device.device_op import DeviceOperator
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
 from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
+from vllm_ascend.quantization.methods.w8a8.w8a8_mxfp8 import AscendW8A8MXFP8DynamicLinearMethod
 from vllm_ascend.utils import ACL_FORMAT_FRACTAL_ND, is_internal_npu_format
 
+from vllm_ascend_k3.checkpoint.schemes.rounding import from_mx_blocks
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.ops.mla.operands import PrologWidths
-from vllm_ascend_k3.platforms.ascend import backends, patches
+from vllm_ascend_k3.platforms.ascend import backends, patches, rules
+from vllm_ascend_k3.platforms.ascend.features import features_of
 
 
 class MlaImpl(patches.OpenMlaImpl):
@@ -30,11 +34,11 @@ class MlaImpl(patches.OpenMlaImpl):
         super().process_weights_after_loading(act_dtype)
         down, up = self.fused_qkv_a_proj, self.q_proj
         widths = down.output_partition_sizes
-        q_a, kv_a, *gate = _as_loaded(down.weight).split(widths)
+        q_a, kv_a, *gate = _as_loaded(down).split(widths)
         scales = (*down.weight_scale_fp32.split(widths), up.weight_scale_fp32) if _is_int8(up) else ()
         norms = self.q_a_layernorm, self.kv_a_layernorm
         packed = MlaProlog.pack(
-            q_a, kv_a, _as_loaded(up.weight), _row_major(self.W_UK_T), *(norm.weight.data for norm in norms),
+            q_a, kv_a, _as_loaded(up), _row_major(self.W_UK_T), *(norm.weight.data for norm in norms),
             self.q_a_layernorm.variance_epsilon, *scales,
         )  # fmt: skip
         if self.prolog is None:
@@ -58,15 +62,27 @@ class MlaImpl(patches.OpenMlaImpl):
             if self.layerwise_kv_cache_hook is not None:
                 self.layerwise_kv_cache_hook.wait_for_layer(name)
             if batch.num_decodes:
-                angles = batch.decode.sin, batch.decode.cos
-                queries = self.absorb(hidden[: batch.num_decode_tokens], angles, cache, batch.slot_mapping)
-                decodes = DecodeMLAPreprocessResult(*queries, cache[0], cache[1])
+                decodes = self.preprocess_decodes(hidden[: batch.num_decode_tokens], cache, batch)
             if batch.num_prefills:
                 prefills = self.mla_preprocess_prefill(
                     self.q_a_layernorm(query), key.contiguous(), cache, batch
                 )
         notify_kv_cache_written(name)
         return decodes, prefills, gate
+
+    def preprocess_decodes(self, hidden: Tensor, cache: Any, batch: Any) -> DecodeMLAPreprocessResult:
+        tokens, angles, flash = len(hidden), (batch.decode.sin, batch.decode.cos), batch.external_flashmla
+        slots = batch.slot_mapping[:tokens] if flash is None else flash.slots
+        latent = rope = None
+        if self.needs_every_new_key(batch):
+            pages = [x.new_empty(cdiv(tokens, x.shape[1]), *x.shape[1:]) for x in cache[:2]]
+            queries = self.absorb(hidden, angles, pages, torch.arange(tokens, device=slots.device))
+            latent, rope = (x.flatten(0, 1)[:tokens] for x in pages)
+            DeviceOperator.reshape_and_cache(latent, rope, cache[0], cache[1], slots)
+        else:
+            queries = self.absorb(hidden, angles, cache, slots)
+        queries = self.reorg_decode_q(*queries)  # With context parallelism, a rank attends for all heads.
+        return DecodeMLAPreprocessResult(*queries, *cache[:2], current_k_nope=latent, current_k_pe=rope)
 
     def absorb(self, hidden: Tensor, angles: Any, cache: Any, slots: Tensor) -> tuple[Tensor, Tensor]:
         assert self.prolog is not None
@@ -77,62 +93,76 @@ class MlaImpl(patches.OpenMlaImpl):
         return self.prolog(hidden, cache[0], cache[1], slots[:tokens], hidden_scales=scales, sin=sin, cos=cos)
 
 
-def _row_major(weight: Tensor) -> Tensor:
+class ContextParallelMlaImpl(AscendMlaDCPImpl, MlaImpl):
+    """In this order, since Python changes an object's class only to one whose first base is as before."""
+
+
+def _row_major(weight: Tensor, **options: Any) -> Tensor:
     """Our kernels read memory as it lies, so a weight must not be in one of torch_npu's hidden formats."""
     data = weight.data
-    return torch_npu.npu_format_cast(data, ACL_FORMAT_FRACTAL_ND) if is_internal_npu_format(data) else data
+    if not is_internal_npu_format(data):
+        return data
+    plain: Tensor = torch_npu.npu_format_cast(data, ACL_FORMAT_FRACTAL_ND, **options)
+    return plain
 
 
-def _as_loaded(weight: Tensor) -> Tensor:
-    """[out, in]. vllm-ascend has transposed an int8 weight by now."""
-    return _row_major(weight).T if weight.dtype == torch.int8 else _row_major(weight)
+def _as_loaded(layer: Any) -> Tensor:
+    """[out, in]. vllm-ascend has transposed an 8-bit weight by now."""
+    if _scheme(layer) is not AscendW8A8MXFP8DynamicLinearMethod:
+        return _row_major(layer.weight).T if _is_int8(layer) else _row_major(layer.weight)
+    # Each MXFP8 value is also a bfloat16. The scales lie as [in / 64, out, 2].
+    elements = _row_major(layer.weight, customize_dtype=layer.weight.dtype).cpu().T
+    scales = layer.weight_scale.data.cpu().transpose(0, 1).flatten(1)
+    return from_mx_blocks(elements, scales).to(layer.weight.device, torch.bfloat16)
+
+
+def _scheme(layer: Any) -> type:
+    return type(getattr(layer.quant_method, "quant_method", layer.quant_method))
 
 
 def _is_int8(layer: Any) -> bool:
-    return type(getattr(layer.quant_method, "quant_method", None)) is AscendW8A8DynamicLinearMethod
+    return _scheme(layer) is AscendW8A8DynamicLinearMethod
 
 
-def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outcome:
+def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> rules.Outcome:
     """Puts in our prolog if it applies, and says so."""
-    impl, transfer = layer.impl, config.kv_transfer_config
-    if transfer is not None and not transfer.is_kv_consumer:
-        return backends.Outcome("unused", "this server only prefills")
-    if reason := _deployment_unsupported_reason(impl, config) or _layer_unsupported_reason(impl, config):
-        return backends.stock(reason)
+    impl = layer.impl
+    if (ruled := rules.outcome("mla_prolog", features(impl, config))) != rules.OURS:
+        return ruled
+    if reason := _unsupported_reason(impl, config):
+        return rules.stock(reason)
     impl.enable_mlapo = False  # CANN's prolog, which would pack a third copy of the weights.
-    patches.swap_class(impl, MlaImpl)
-    return backends.OURS
+    patches.swap_class(impl, ContextParallelMlaImpl if impl.use_dcp else MlaImpl)
+    return rules.OURS
 
 
-def cache_reasons(impl: Any) -> dict[str, object]:
-    """What may keep a layer's cache from being the whole, plain one that our MLA operators take."""
-    return {
-        "context parallelism is on": type(impl) not in (AscendMLAImpl, MlaImpl)
-        or impl.use_pcp
-        or impl.use_dcp,
-        "the cache is quantised": impl.fa_quant_layer,
-        "FlashMLA is on": impl.use_flashmla,
-        "enable_kv_nz is on": impl.enable_kv_nz,
-    }
+def features(impl: Any, config: VllmConfig) -> rules.Features:
+    return features_of(
+        config,
+        prefill_context_parallel=impl.use_pcp,
+        decode_context_parallel=impl.use_dcp,
+        flash_mla=impl.use_flashmla,
+        quantized_cache=impl.fa_quant_layer,
+        nz_cache=impl.enable_kv_nz,
+        mla_projections=_projections(impl),
+    )
 
 
-def _deployment_unsupported_reason(impl: Any, config: VllmConfig) -> str:
-    reasons = {
-        **cache_reasons(impl),
-        "LoRA is on": config.lora_config is not None,
-        "weights are offloaded": not isinstance(get_offloader(), NoopOffloader),
-        "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
-    }
-    return backends.first(reasons)
+def _projections(impl: Any) -> str:
+    linears = [x for x in (impl.fused_qkv_a_proj, impl.q_proj) if x is not None]
+    if all(isinstance(x.quant_method, UnquantizedLinearMethod) for x in linears):
+        return "plain"
+    schemes = set() if impl.qkv_a_gate_fused else set(map(_scheme, linears))
+    if schemes == {AscendW8A8DynamicLinearMethod}:
+        return "int8"
+    # A draft rotates, and has CANN's prolog beside FlashMLA too.
+    return "mxfp8" if schemes == {AscendW8A8MXFP8DynamicLinearMethod} and not impl.use_mla_rope else "other"
 
 
-def _layer_unsupported_reason(impl: Any, config: VllmConfig) -> str:
+def _unsupported_reason(impl: Any, config: VllmConfig) -> str:
     if impl.q_lora_rank is None:
         return "the query has no latent"
-    linears = down, _ = impl.fused_qkv_a_proj, impl.q_proj
-    int8 = all(map(_is_int8, linears)) and not impl.qkv_a_gate_fused
-    if not int8 and not all(isinstance(x.quant_method, UnquantizedLinearMethod) for x in linears):
-        return "its projections are neither plain, nor dynamic int8 beside a plain gate"
+    down, int8 = impl.fused_qkv_a_proj, _is_int8(impl.q_proj)
     heads = impl.num_heads, impl.qk_nope_head_dim, impl.qk_rope_head_dim
     widths = PrologWidths(down.input_size, impl.q_lora_rank, impl.kv_lora_rank, *heads)
     spec = {"dtype": impl.dtype, "widths": widths, "weight_quant_mode": 2 if int8 else 0}

@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import pad
-from vllm import envs
 from vllm.compilation import backends as compilation
 from vllm.config import VllmConfig
 from vllm_ascend.attention.mla_v1 import AscendMLABackend
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.ascend import backends, mla, patches
+from vllm_ascend_k3.platforms.ascend import backends, mla, patches, rules
 
 
 class MlaImpl(patches.OpenMlaDecode):
@@ -45,19 +44,17 @@ def _plan(batch: Any, tokens: int, max_seqlen_q: int) -> dict[str, Any]:
     }
 
 
-def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> backends.Outcome:
+def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> rules.Outcome:
     """Puts ours in if it applies, and says so."""
     impl, device = layer.impl, next(layer.parameters()).device
-    reasons = {
-        # A draft's tokens may see each other. DSpark's layers are marked only by the loader's tag.
-        "it is a draft model's": impl.is_draft_model or compilation.model_tag != "backbone",
-        **mla.cache_reasons(impl),
-        "VLLM_BATCH_INVARIANT is on": envs.VLLM_BATCH_INVARIANT,
-    }
+    # A draft's tokens may see each other. DSpark's layers are marked only by the loader's tag.
+    if impl.is_draft_model or compilation.model_tag != "backbone":
+        return rules.stock("it is a draft model's")
+    if (ruled := rules.outcome("mla_decode", mla.features(impl, config))) != rules.OURS:
+        return ruled
     [page] = AscendMLABackend.get_supported_kernel_block_sizes()
     spec = {"dtype": impl.dtype, "widths": (impl.kv_lora_rank, impl.qk_rope_head_dim), "page_size": page}
-    reason = backends.first(reasons)
-    if reason := reason or backends.fallback_reason(config, device.type, {"mla_decode": spec}):
-        return backends.stock(reason)
+    if reason := backends.fallback_reason(config, device.type, {"mla_decode": spec}):
+        return rules.stock(reason)
     patches.extend(impl, MlaImpl)
-    return backends.OURS
+    return rules.OURS

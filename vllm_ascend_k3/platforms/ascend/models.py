@@ -17,16 +17,17 @@ from vllm_ascend_k3 import kv_transfer
 from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms import status
 from vllm_ascend_k3.platforms.ascend import (
-    backends,
     kda,
     mla,
     mla_decode,
     residual,
     router,
+    rules,
     situ,
     state,
     support,
 )
+from vllm_ascend_k3.platforms.ascend.features import features_of, target_of
 from vllm_ascend_k3.platforms.ascend.mla_norms import use_published_eps
 
 # By the names in `support.LAYERS`: the module to look for, and what puts ours into it.
@@ -39,32 +40,32 @@ _INSTALLERS = {
     "router": (AscendRoutedExperts, router.install),
     "mla_decode": (AscendKimiMLAAttention, mla_decode.install),
 }
-# As `/metrics` has them.
-_LABELS = {"ours": "ours", "partly ours": "partly", "vllm-ascend's": "stock", "unused": "unused"}
 
 
 def install_layers(model: nn.Module, config: VllmConfig) -> None:
     """Runs before any weight is read, and logs one line for each kind of layer and outcome."""
-    drafts = config.speculative_config
-    target = config.model_config if drafts is None else drafts.target_model_config
-    if support.other_model(target.hf_text_config):
+    if support.other_model(target_of(config)):
         return
-    use_published_eps(model)
+    features = features_of(config)
+    if not features.k31:
+        use_published_eps(model)
     if isinstance(model, AscendKimiLinearForCausalLM):
         state.guard_placeholders(model, config)
     for name, (kind, install) in _INSTALLERS.items():
         wanted = name in support.wanted_layers()
         modules = [module for module in model.modules() if isinstance(module, kind)]
-        outcomes = [install(module, config) if wanted else backends.stock("") for module in modules]
+        ruled = rules.outcome(name, features) if wanted else rules.stock("")
+        is_allowed = ruled.served_by in ("ours", "partly ours")
+        outcomes = [install(module, config) if is_allowed else ruled for module in modules]
         if wanted:
             for outcome in dict.fromkeys(outcomes):
                 _report(name, model, outcome)
-        if kinds := {outcome.served_by for outcome in outcomes}:
-            served_by = _LABELS[kinds.pop() if len(kinds) == 1 else "partly ours"]
+        if kinds := {outcome.label for outcome in outcomes}:
+            served_by = kinds.pop() if len(kinds) == 1 else "partly"
             status.layers[type(model).__name__, name] = served_by, wanted
 
 
-def _report(name: str, model: nn.Module, outcome: backends.Outcome) -> None:
+def _report(name: str, model: nn.Module, outcome: rules.Outcome) -> None:
     # Not for a draft: no setting could then ask for the target's layer alone.
     is_required = name in support.named_layers() and isinstance(model, AscendKimiLinearForCausalLM)
     if is_required and outcome.served_by == "vllm-ascend's":

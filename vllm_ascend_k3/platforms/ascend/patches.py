@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm_ascend.attention.mla_v1 import AscendMLAImpl
+from vllm_ascend.models.kimi_k3 import recoverssm_metadata
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 from vllm_ascend.models.kimi_k3.model_state import AscendKimiModelState
 from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
@@ -41,6 +42,15 @@ def replace_operator(name: str, function: Callable[..., object]) -> None:
     """
     getattr(torch.ops._C_ascend, name)  # Raises if it has gone.
     setattr(torch.ops._C_ascend, name, function)
+
+
+def replace_commit(context: type) -> None:
+    """Has `context` fold accepted drafts into the states under replay, for this whole process.
+
+    The metadata builder names that class directly. A subclass of the builder would make K3.1 wait for the
+    device at each step, since vllm-ascend spares it that by the builder's exact type.
+    """
+    recoverssm_metadata.KDARecoverSSMCommitContext = context
 
 
 def replace_routing(router: AscendFusedTopKRouter, route: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
@@ -132,6 +142,10 @@ class OpenMlaImpl(AscendMLAImpl):
         """The query's latent, the key and the output gate, if that shares their matmul."""
         query, key, gate = self._split_fused_qkv_lora(self.fused_qkv_a_proj(hidden)[0])
         return query, key, gate
+
+    def needs_every_new_key(self, batch: Any) -> bool:
+        """With context parallelism a rank caches only its share of the keys, but drafts see each other."""
+        return bool(self._decode_requires_current_kv(batch))
 
     def _mla_preprocess(
         self, layer_name: str, hidden_states: Tensor, kv_cache: Any, attn_metadata: Any

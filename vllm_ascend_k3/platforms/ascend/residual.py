@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm_ascend.utils import enable_custom_op
 
 from vllm_ascend_k3.layers.attn_residual import attn_res
-from vllm_ascend_k3.platforms.ascend import backends, patches
+from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 
 
 def attn_res_fwd(
@@ -40,12 +40,12 @@ def attn_res_fwd_with_expert_add(
     return attn_res_fwd(prefix_sum, shared + routed, *others)[:2]
 
 
-def install(model: Any, config: VllmConfig) -> backends.Outcome:
+def install(model: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours in if it applies, and says so."""
     device, spec = next(model.parameters()).device.type, {"width": model.config.hidden_size}
     if reason := backends.fallback_reason(config, device, {"attn_residual": spec}, breaks_graphs=False):
-        return backends.stock(reason)
+        return rules.stock(reason)
     enable_custom_op()
     for function in (attn_res_fwd, attn_res_fwd_with_expert_add):
         patches.replace_operator(function.__name__, function)
-    return backends.OURS
+    return rules.OURS

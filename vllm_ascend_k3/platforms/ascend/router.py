@@ -8,7 +8,8 @@ from vllm.config import VllmConfig
 from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.ascend import backends, patches
+from vllm_ascend_k3.platforms.ascend import backends, patches, rules
+from vllm_ascend_k3.platforms.ascend.features import features_of
 
 
 def _route(router: AscendFusedTopKRouter, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,19 +17,19 @@ def _route(router: AscendFusedTopKRouter, logits: Tensor) -> tuple[Tensor, Tenso
     return ops.npu_moe_route(logits, router.e_score_correction_bias, router.top_k, **options)
 
 
-def install(experts: Any, config: VllmConfig) -> backends.Outcome:
+def install(experts: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours in if it applies, and says so."""
     router, device = experts.router, next(experts.parameters()).device.type
     if type(router) is not AscendFusedTopKRouter:
-        return backends.stock("its own fused router does not apply either")
+        return rules.stock("its own fused router does not apply either")
     reasons = {
         "the scores are not a sigmoid": router.scoring_func != "sigmoid",
         "the experts are chosen by group": router.num_expert_group not in (None, 1),
-        "its router also maps experts to their replicas": router.eplb_state is not None,
     }
     specs = {"moe_route": {"width": router.global_num_experts}}
-    reason = backends.first(reasons)
+    reason = rules.outcome("router", features_of(config, eplb=router.eplb_state is not None)).reason
+    reason = reason or rules.first(reasons)
     if reason := reason or backends.fallback_reason(config, device, specs, breaks_graphs=False):
-        return backends.stock(reason)
+        return rules.stock(reason)
     patches.replace_routing(router, partial(_route, router))
-    return backends.OURS
+    return rules.OURS

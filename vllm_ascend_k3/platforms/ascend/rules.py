@@ -40,20 +40,18 @@ def prefill_only(reason: str) -> Outcome:
 class Features:
     """Of one server. The defaults are those of a plain `vllm serve` on A3."""
 
+    k31: bool = False  # The model is K3.1.
     prefix_caching: bool = True
     only_prefills: bool = False  # Its KV connector is a producer and no consumer.
-    replay: bool = False
-    pipeline_parallel: bool = False
     prefill_context_parallel: bool = False
     decode_context_parallel: bool = False
-    dcp_q_replicate: bool = False
     fine_grained_tp: bool = False  # Of KDA's projections.
     conv_state_dim_first: bool = False
     flash_mla: bool = False  # See `uses_flash_mla`.
     quantized_cache: bool = False
     nz_cache: bool = False
-    # "int8" is the dynamic scheme, beside an unquantised output gate. MXFP8 and static int8 are "other".
-    mla_projections: Literal["plain", "int8", "other"] = "plain"
+    # "int8" is the dynamic scheme, and the static one is "other". Neither 8-bit kind covers the output gate.
+    mla_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
     experts: Literal["w4a8", "mxfp4", "other"] = "w4a8"
     eplb: bool = False
     lora: bool = False
@@ -72,6 +70,8 @@ def uses_flash_mla(chip: str, heads: int, decode_context_parallel_size: int, met
 
 def outcome(layer: str, features: Features) -> Outcome:
     """For a name in `support.LAYERS`."""
+    if features.k31 and layer not in ("kda", "state_copy"):
+        return stock("this is K3.1, which shares only KDA with K3")
     if layer == "state_copy" and not features.prefix_caching:
         return Outcome("unused", "prefix caching is off")
     if layer == "mla_prolog" and features.only_prefills:
@@ -91,9 +91,7 @@ def first(reasons: dict[str, object]) -> str:
 def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
     every_token: dict[str, object] = {"prefill context parallelism is on": on.prefill_context_parallel}
     mla = every_token | {
-        "decode context parallelism is on": on.decode_context_parallel,
         "the cache is quantised": on.quantized_cache,
-        "FlashMLA is on": on.flash_mla,
         "enable_kv_nz is on": on.nz_cache,
         "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
     }
@@ -101,28 +99,29 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
         "kda": every_token,
         "mla_prolog": {
             **mla,
-            "its projections are neither plain, nor dynamic int8 beside a plain gate": (
-                on.mla_projections == "other"
-            ),
+            "its projections are neither plain, dynamic int8 nor MXFP8": on.mla_projections == "other",
+            # Ours expands them. That beats only the separate operators that vllm-ascend runs beside FlashMLA.
+            "CANN's prolog reads MXFP8 as it is": on.mla_projections == "mxfp8" and not on.flash_mla,
             "LoRA is on": on.lora,
             "weights are offloaded": on.offloaded_weights,
         },
         "state_copy": {
             **every_token,
-            "replay is on": on.replay,
-            "pipeline parallelism is on": on.pipeline_parallel,
             "VLLM_SSM_CONV_STATE_LAYOUT is DS": on.conv_state_dim_first,
         },
         "attn_residual": {},
         "situ": {"the experts are not SiTU in W4A8 or MXFP4": on.experts == "other"},
         "router": {"its router also maps experts to their replicas": on.eplb},
-        "mla_decode": mla,
+        "mla_decode": {
+            **mla,
+            "decode context parallelism is on": on.decode_context_parallel,
+            "FlashMLA is on": on.flash_mla,
+        },
     }
 
 
 def _kda_decode_fallbacks(on: Features) -> dict[str, object]:
     return {
-        "its runner commits replay records in a form of its own": on.replay,
         "fine-grained TP overlaps its exchanges with the separate kernels": on.fine_grained_tp,
         "VLLM_SSM_CONV_STATE_LAYOUT is DS": on.conv_state_dim_first,
     }

@@ -8,7 +8,8 @@ from vllm_ascend.quantization.methods.w4a8.w4a8 import AscendW4A8DynamicFusedMoE
 from vllm_ascend.quantization.methods.w4a8.w4a8_mxfp4 import AscendW4A8MXFPDynamicFusedMoEMethod
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.platforms.ascend import backends, patches
+from vllm_ascend_k3.platforms.ascend import backends, patches, rules
+from vllm_ascend_k3.platforms.ascend.features import features_of
 
 # `group_list_type`: each expert's rows, not their running sum.
 _COUNTS = 1
@@ -36,22 +37,23 @@ class Mxfp8Experts(AscendW4A8MXFPDynamicFusedMoEMethod):
 
 
 _OURS = {
-    AscendW4A8DynamicFusedMoEMethod: (Int8Experts, "dequant_situ_quant"),
-    AscendW4A8MXFPDynamicFusedMoEMethod: (Mxfp8Experts, "situ_mx_quant"),
+    AscendW4A8DynamicFusedMoEMethod: ("w4a8", Int8Experts, "dequant_situ_quant"),
+    AscendW4A8MXFPDynamicFusedMoEMethod: ("mxfp4", Mxfp8Experts, "situ_mx_quant"),
 }
 
 
-def install(experts: Any, config: VllmConfig) -> backends.Outcome:
+def install(experts: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours in if it applies, and says so."""
     scheme, model = getattr(experts.quant_method, "quant_method", None), config.model_config.hf_text_config
-    if type(scheme) not in _OURS or model.hidden_act != "situ":
-        return backends.stock("the experts are not SiTU in W4A8 or MXFP4")
-    subclass, operator = _OURS[type(scheme)]
+    is_known = type(scheme) in _OURS and model.hidden_act == "situ"
+    kind, subclass, operator = _OURS[type(scheme)] if is_known else ("other", object, "")
+    if (ruled := rules.outcome("situ", features_of(config, experts=kind))) != rules.OURS:
+        return ruled
     spec = {
         "beta": model.activation_situ_beta or 1.0,
         "linear_beta": model.activation_situ_linear_beta or 0.0,
     }
     if reason := backends.fallback_reason(config, next(experts.parameters()).device.type, {operator: spec}):
-        return backends.stock(reason)
+        return rules.stock(reason)
     patches.swap_class(scheme, subclass)
-    return backends.OURS
+    return rules.OURS

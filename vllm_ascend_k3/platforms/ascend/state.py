@@ -4,13 +4,12 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 from vllm_ascend.models.kimi_k3.model_state import AscendKimiModelState
 
 from vllm_ascend_k3.layers.state_copy import StateCopy
-from vllm_ascend_k3.platforms.ascend import backends, patches
+from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 from vllm_ascend_k3.spec_decode.placeholders import start_padded_prompts_as_decodes
 
 
@@ -58,34 +57,28 @@ class ModelState(PlaceholderGuard, patches.OpenModelState):
     def copy_after_step(
         self, count: int, accepted: Tensor, columns: Tensor, computed: Tensor, requests: Tensor
     ) -> None:
-        if self.vllm_config.num_speculative_tokens:  # Only drafts carry a step past a block's end.
+        # Only drafts carry a step past a block's end, and replay's commit has saved the state there.
+        if self.vllm_config.num_speculative_tokens and not self.cache_config.use_replayssm:
             self.mover().save_block_ends(requests[:count], columns, accepted, computed)
 
 
+def _has_kda(model: Any) -> bool:
+    return any(isinstance(module, AscendKimiK3DeltaAttention) for module in model.modules())
+
+
 def guard_placeholders(model: Any, config: VllmConfig) -> None:
-    parallel = config.parallel_config
-    # No step under either has been checked.
-    is_split = parallel.pipeline_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
-    if config.num_speculative_tokens and not is_split:
+    # No step under prefill context parallelism has been checked.
+    is_split = config.parallel_config.prefill_context_parallel_size > 1
+    if config.num_speculative_tokens and _has_kda(model) and not is_split:
         model.get_model_state_cls = lambda: PlaceholderGuard
 
 
-def install(model: Any, config: VllmConfig) -> backends.Outcome:
+def install(model: Any, config: VllmConfig) -> rules.Outcome:
     """Makes the runner take our class if it applies, and says so."""
-    if not config.cache_config.enable_prefix_caching:
-        return backends.Outcome("unused", "prefix caching is off")
-    parallel = config.parallel_config
-    reasons = {
-        "replay is on": config.cache_config.use_replayssm,
-        "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
-        "prefill context parallelism is on": parallel.prefill_context_parallel_size > 1,
-        "VLLM_SSM_CONV_STATE_LAYOUT is DS": is_conv_state_dim_first(),
-    }
+    if not _has_kda(model):
+        return rules.Outcome("unused", "this pipeline stage has no KDA layer")
     device = next(model.parameters()).device.type
-    reason = backends.first(reasons)
-    if reason := reason or backends.fallback_reason(
-        config, device, {"state_copy": None}, breaks_graphs=False
-    ):
-        return backends.stock(reason)
+    if reason := backends.fallback_reason(config, device, {"state_copy": None}, breaks_graphs=False):
+        return rules.stock(reason)
     model.get_model_state_cls = lambda: ModelState
-    return backends.OURS
+    return rules.OURS

@@ -86,11 +86,13 @@ def chip_problem(chip: str) -> str:
 
 
 def other_model(text_config: Any) -> str:
-    """Why this is not K3, or "". Its relatives share its architectures' names."""
+    """Why this is neither K3 nor K3.1, or "". Their relatives share its architectures' names."""
     if text_config.model_type != MODEL_TYPE:
         return f"this is a {text_config.model_type} model"
-    if getattr(text_config, "dsa_config", None) is not None or getattr(text_config, "is_kimi_k31", False):
-        return "this is K3.1"
     if getattr(text_config, "attn_res_block_size", None) is None:
         return "this is Kimi Linear"
     return ""
+
+
+def is_k31(text_config: Any) -> bool:
+    return getattr(text_config, "dsa_config", None) is not None or getattr(text_config, "is_kimi_k31", False)

@@ -98,4 +98,5 @@ def _deployment(config: VllmConfig) -> Deployment:
         is_quantized=bool(model.quantization or (draft and draft.quantization)),
         dtype=str(model.dtype).removeprefix("torch."),
         state_dtype="float32" if state_dtype == "auto" else state_dtype,
+        replay=config.cache_config.use_replayssm,
     )

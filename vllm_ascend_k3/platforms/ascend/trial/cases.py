@@ -91,7 +91,14 @@ def causal_conv1d(heads: int, dim: int, dtype: str, taps: int) -> Calls:
 
 
 def kda_decode(
-    heads: int, dim: int, dtype: str, taps: int, state_dtype: str, lower_bound: float | None, steps: int
+    heads: int,
+    dim: int,
+    dtype: str,
+    taps: int,
+    state_dtype: str,
+    lower_bound: float | None,
+    steps: int,
+    replay: bool = False,
 ) -> Calls:
     """With 6 heads, 13 requests are more tasks than a chip has cores. The last one is padding."""
     requests, channels = 13, 3 * heads * dim
@@ -100,7 +107,7 @@ def kda_decode(
         slots = (torch.randperm(requests * most, dtype=torch.int32) + 1).view(requests, most)
         slots[-1] = _NULL_SLOT
         packed = _random(sum(lengths), 5, heads, dim, dtype=dtype)
-        arguments = {
+        arguments: dict[str, Any] = {
             "qkv": packed[:, :3].flatten(1),
             "gate": packed[:, 3],
             "beta": _random(sum(lengths), heads, dtype=dtype),
@@ -115,7 +122,18 @@ def kda_decode(
             "out": _random(sum(lengths) + 1, heads, dim, dtype=dtype)[:-1],
             "null_slot": _NULL_SLOT,
         }
-        yield ops.npu_kda_decode, arguments | _gate(heads, dim, lower_bound)
+        arguments |= _gate(heads, dim, lower_bound)
+        if not replay or most == 1:
+            yield ops.npu_kda_decode, arguments
+            continue
+        # A step leaves records. Then a call without tokens commits the accepted ones.
+        records = _random(requests, heads, 3, steps, dim, scale=dim**-0.5)
+        records[:, :, 2].sigmoid_()  # The decays.
+        rows = torch.stack([slots[:, 0], _ints(range(requests))], dim=1)
+        arguments |= {"record_pool": records, "state_indices": rows}
+        yield ops.npu_kda_decode, arguments | {"num_accepted_tokens": _ints([0] * requests)}
+        padding = {name: arguments[name][:1] for name in ("qkv", "gate", "beta", "output_gate", "out")}
+        yield ops.npu_kda_decode, arguments | padding | {"cu_seqlens": _ints([0] * (requests + 1))}
 
 
 def _prolog(weights: dict[str, Any], **step: Any) -> object:
@@ -178,7 +196,7 @@ def state_copy(heads: int, dim: int, dtype: str, taps: int, state_dtype: str, st
     # After a step, all three have reached the end of column 0, and one of them has left that column.
     step = {
         "pools": [arguments[name] for name in ("conv_pools", "state_pools", "block_tables")],
-        "requests": arguments["requests"],
+        "requests": torch.tensor([2, -1, 0]),  # As a pipeline stage leaves a row out.
         "columns": _ints([1, 0, 0]),
         "accepted": _ints([steps] * 3),
         "computed": _ints([_PAGE + steps // 2] * 3),

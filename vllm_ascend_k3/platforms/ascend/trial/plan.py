@@ -27,6 +27,7 @@ class Deployment:
     is_quantized: bool = False
     dtype: str = "bfloat16"
     state_dtype: str = "float32"
+    replay: bool = False
 
 
 def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
@@ -61,6 +62,9 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "router": {"moe_route": {"experts": model["num_experts"], "top_k": model["num_experts_per_token"]}},
         "mla_decode": {"mla_decode": attention},
     }
+    if deployment.replay:  # Its commit also moves states between blocks.
+        operators["kda"]["kda_decode"]["replay"] = True
+        operators["kda"] |= operators["state_copy"]
     return {operator: sizes for layer in layers for operator, sizes in operators[layer].items()}
 
 
