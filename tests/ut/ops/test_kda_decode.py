@@ -81,7 +81,7 @@ def test_the_fewest_and_the_most_steps(backend, steps, replay):
 @pytest.mark.parametrize(
     ("heads", "dtype"),
     # With nine heads, a core has several sequences.
-    [(1, torch.float32), (1, torch.bfloat16), pytest.param(9, torch.float32, marks=pytest.mark.long)],
+    [(1, torch.bfloat16), *(pytest.param(h, torch.float32, marks=pytest.mark.long) for h in (1, 9))],
 )
 def test_up_to_fifteen_drafts_on_both_sides_of_eight(backend, seeded, replay, heads, dtype):
     layer = Layer(heads, 8 if replay else 128, 16, replay, dtype=dtype)
