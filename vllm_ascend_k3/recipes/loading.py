@@ -86,7 +86,9 @@ def validated(tree: Tree) -> Recipe:
         _check_variables(f"roles.{kind}.environment", role.environment)
         shared = {"options": recipe.options.given(), "environment": recipe.environment}
         merged_role = schema.Role.model_validate(merged(shared, tree["roles"][kind]))
-        roles[kind] = _with_one_dcp(merged_role, f"roles.{kind}")
+        # With its nulls, which remove entries of `draft.options`.
+        own = {"draft_options": tree["roles"][kind].get("draft_options", {})}
+        roles[kind] = _with_one_dcp(merged_role.model_copy(update=own), f"roles.{kind}")
     _check_key([role.api_key for role in roles.values()])
     _check_draft(recipe)
     return recipe.model_copy(update={"roles": roles})
@@ -151,7 +153,9 @@ def _naming_the_line(name: str, lines: Mapping[Place, str], point: str | None = 
         yield
     except RecipeError as error:
         place = tuple(error.field.split("."))
-        where = lines.get(_unspelled(("points", point or "", *place))) or lines.get(_unspelled(place), name)
+        places = [place, place[:-1]] if place[-1].isdecimal() else [place]  # A list may be written as text.
+        found = (lines.get(_unspelled(x)) for at in places for x in (("points", point or "", *at), at))
+        where = next(filter(None, found), name)
         raise CommandError(f"{where}{f', at points.{point}' if point else ''}: {error}") from None
 
 

@@ -47,6 +47,7 @@ def read(tmp_path):
         ("model:\n  path: /data/x\xa0", 4, "no-break spaces"),
         ("options:\n\xa0\xa0seed: 1", 4, "no-break spaces"),
         ("cluster:\n  addresses:\n  - 10.0.0.1\n  - 10.0.0.x", 6, "cluster.addresses.1: "),
+        ("roles:\n  both:\n    pp_layer_partition: 47 46", 5, "pp_layer_partition.0: "),
         ("options: {seed: 1}\npoints:\n  a:\n    options: {max-num-seqs: many}", 6, "max_num_seqs: "),
         ("options: {additional_config: " + "[" * 40 + "]" * 40 + "}", 3, "nested more than 32 deep"),
     ],
@@ -107,6 +108,12 @@ def test_null_in_a_role_removes_the_shared_value_for_that_role(tmp_path, field, 
     (path := tmp_path / "child.yaml").write_text("version: 2\nextends: parent.yaml")
     prefill, decode, *_ = processes(loading.read(str(path)).at(None, [change] * is_override))
     assert word in prefill.shell() and word not in decode.shell() and "top_p" in decode.shell()
+
+
+def test_null_in_a_role_removes_an_option_of_the_draft_for_that_role(read):
+    recipe = read("roles: {prefill: {draft_options: {draft_sample_method: null}}}", "a3-8node-pd")
+    has_it = {(x.role, "draft_sample_method" in x.shell()) for x in processes(recipe) if x.server}
+    assert has_it == {("prefill", False), ("decode", True)}
 
 
 def test_a_later_value_outranks_a_role_s_null():
