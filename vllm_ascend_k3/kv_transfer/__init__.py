@@ -9,7 +9,7 @@ from typing import Any
 
 CONNECTOR = "K3MooncakeConnector"
 STORE_CONNECTOR = "K3StoreConnector"
-# As `kv_connector_module_path`, it puts our check of peers before vllm-ascend's MooncakeConnectorV2.
+# As `kv_connector_module_path`, it puts our checks of an offer before vllm-ascend's MooncakeConnectorV2.
 STOCK_MODULE = f"{__name__}.ascend_stock"
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, other_connectors
+from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, is_our_handoff, other_connectors
 from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.patching import patched
 
@@ -17,7 +17,8 @@ def register() -> None:
 
     def check(config: Any) -> None:
         transfer = config.kv_transfer_config
-        if transfer is None or not any(map(transfer.has_connector, (CONNECTOR, STORE_CONNECTOR))):
+        has_ours = transfer is not None and any(map(transfer.has_connector, (CONNECTOR, STORE_CONNECTOR)))
+        if not (has_ours or is_our_handoff(transfer)):
             check_stock(config)
             return
         _adjust(config)
@@ -55,6 +56,7 @@ def _adjust(config: Any) -> None:
     # Decode prefills whenever a handoff fails, and two of vllm-ascend's settings take it that it never does.
     if transfer.kv_role == "kv_consumer" and transfer.has_connector(CONNECTOR):
         _keep_engines_in_step(config)
+    if transfer.kv_role == "kv_consumer" and (transfer.has_connector(CONNECTOR) or is_our_handoff(transfer)):
         _keep_prefill_weights(config)
 
 

@@ -109,7 +109,7 @@ class Handoff(KVConnectorBase_V1):
         if (given := request.kv_transfer_params) is not None:
             given = given if isinstance(given, dict) else {}
             params = {key: value for key, value in given.items() if not key.startswith(_STOCK_KEYS)}
-            if self._prefills and given.get("do_remote_decode") and _can_hand_over(request):
+            if self._prefills and given.get("do_remote_decode") and can_hand_over(request):
                 params |= {"do_remote_decode": True, "transfer_id": uuid.uuid4().hex}
             elif not self._prefills and given.get("do_remote_prefill"):
                 params |= self._consider(request, given)
@@ -141,7 +141,7 @@ class Handoff(KVConnectorBase_V1):
         # vLLM makes up a request that only releases the blocks, when it rejects the real one.
         elif not (
             request.abort_immediately
-            or (_can_hand_over(request) and offer.k3_prompt == _digest(request, drop=1))
+            or (can_hand_over(request) and offer.k3_prompt == prompt_digest(request, drop=1))
         ):
             # A batch of prompts shares the offer of its first, so that is not ours to release.
             self._fall_back(request, "prompt", "the offer is for another prompt")
@@ -190,7 +190,7 @@ class Handoff(KVConnectorBase_V1):
         request.status = status
         if not held:
             return False, None
-        offer = Offer(self.identity, _digest(request, drop=0))
+        offer = Offer(self.identity, prompt_digest(request, drop=0))
         route = self.route(request, block_ids, stock)
         self.grant(self._lease_name(offer, route))
         flags = {"do_remote_prefill": True, "do_remote_decode": False}
@@ -212,13 +212,13 @@ def conv_rows(config: "VllmConfig") -> int:
     return int(config.model_config.hf_text_config.linear_attn_config["short_conv_kernel_size"]) - 1
 
 
-def _can_hand_over(request: Request) -> bool:
+def can_hand_over(request: Request) -> bool:
     """One token leaves prefill nothing to do, and prompt logprobs make decode compute the prompt anyway."""
     has_tokens = request.prompt_token_ids is not None and request.prompt_embeds is None
     return has_tokens and request.num_prompt_tokens > 1 and not request.skip_reading_external_kv
 
 
-def _digest(request: Request, drop: int) -> str:
+def prompt_digest(request: Request, drop: int) -> str:
     """All that the state depends on, less the prompt's last `drop` tokens, and whose cache it is for."""
     digest = hashlib.sha256(array("q", (request.prompt_token_ids or [])[: request.num_prompt_tokens - drop]))
     images = [(feature.identifier, feature.mm_position.offset) for feature in request.mm_features]
