@@ -1,11 +1,19 @@
 #include "auto_sync.h"
 
 #include <algorithm>
+#include <string_view>
 
 namespace twin {
 namespace {
 
 constexpr int Index(Pipe pipe) { return static_cast<int>(pipe); }
+
+// The compiler sees only the scalar accesses that the page lists, and CreateVecIndex's, which are SetValue.
+// That leaves out GlobalTensor::SetValue, and the pointer through which a reduction stores its result.
+bool IsListed(std::string_view call, const Access& access) {
+  if (access.view.space == Space::kGm) return call == "GetValue";
+  return call == "GetValue" || call == "SetValue" || call == "CreateVecIndex";
+}
 
 }  // namespace
 
@@ -35,8 +43,7 @@ void AutoSync::Insert(const Core& core, const Instruction& instruction) {
   };
   for (const Access& access : instruction.accesses) {
     const bool global = access.view.space == Space::kGm, scalar = self.pipe == Pipe::kS;
-    // The page lists each tensor's GetValue, but not GlobalTensor::SetValue.
-    if (global && scalar && access.write) continue;
+    if (scalar && !IsListed(instruction.call.name, access)) continue;
     Shadow& shadow = global ? state.global : state.ub;
     access.ForEachRun([&](uint64_t address, uint64_t bytes) {
       if (access.write) {

@@ -114,6 +114,18 @@ __global__ __aicore__ void scalar_store_to_global_memory(ARGUMENTS) {
   y.SetValue(0, 2.0f);  // #2
 }
 
+// missing event MTE3_S: nothing orders two accesses to UB+4096
+//   read by DataCopy on vector core 0 at #1
+//   written by ReduceSum on vector core 0 at #2
+__global__ __aicore__ void sum_lands_during_a_copy_a3(ARGUMENTS) {
+  RIG(AIV_ONLY);
+  Fill(a);
+  Fill(b);
+  DataCopy(y, b, 8);  // #1
+  if (mended) Order<MTE3_V>();
+  ReduceSum(b, a, a, 64);  // #2
+}
+
 // missing event V_S: nothing orders two accesses to UB+12
 //   written by Duplicate on vector core 0 at #1
 //   read by GetValue on vector core 0 at #2
