@@ -15,8 +15,16 @@ void Collect(const Call& call, std::vector<Access>& accesses, std::vector<Piece>
              const std::vector<Access>& writes, std::span<const Operand> operands, const View& source,
              uint64_t repeats, uint32_t lanes) {
   const View& target = operands[0].view;
-  if (source.address == target.address) Refuse(call, "overlap: the source and the target share memory");
   std::ranges::sort(pieces, {}, &Piece::from);
+  bool overlaps = source.address == target.address;
+  for (const Access& write : writes) {
+    write.ForEachRun([&](uint64_t address, uint64_t run) {
+      const auto next = std::ranges::partition_point(
+          pieces, [&](const Piece& piece) { return source.address + piece.from + bytes <= address; });
+      overlaps |= next != pieces.end() && source.address + next->from < std::min(address + run, source.end);
+    });
+  }
+  if (overlaps) Refuse(call, "overlap: the source and the target share memory");
   const size_t first = accesses.size();
   for (const Piece& piece : pieces) {
     if (piece.from % bytes)

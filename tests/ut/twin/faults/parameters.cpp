@@ -129,6 +129,9 @@ __global__ __aicore__ void gather_mask(ARGUMENTS) {
         GatherMask(b, a, As<T>(a), true, 8, once, kept));
   VALUE(255, 256, "src1RepeatStride is 256, outside 0 to 255",
         GatherMask(b, a, As<uint32_t>(a), true, 8, {1, 1, 8, v}, kept));
+  VALUE(65535, 65536, "a repeat stride is 65536, outside 0 to 65535", gather({1, 1, v, 0}));
+  VALUE(8, 4, "src1Pattern at UB+16 is not aligned to 32 bytes",
+        GatherMask(b, a, As<uint32_t>(a[v]), true, 8, once, kept));
 }
 
 __global__ __aicore__ void brcb(ARGUMENTS) {
@@ -173,6 +176,12 @@ __global__ __aicore__ void reductions(ARGUMENTS) {
   VALUE(8, 9, "out of bounds: it writes bytes 4064 to 4100 of *", ReduceSum(b, a, b[1016], 64, v, 8));
   VALUE(true, false, "uninitialised: no ReduceSum of a count has run", if (v) ReduceSum(b, a, b, 8);
         GetReduceRepeatSumSpr<float>());
+  DTYPE(half, bfloat16_t, "dtype bfloat16_t: on A? this takes half, float",
+        ReduceMin(As<T>(b), As<T>(a), As<T>(a), 8));
+  DTYPE(float, bfloat16_t, "dtype bfloat16_t: on A? this takes half, float", ReduceSum(b, a, b, 8),
+        GetReduceRepeatSumSpr<T>());
+  VALUE(65535, 65536, "a repeat stride is 65536, outside 0 to 65535", ReduceSum(b, a, b, 64, 1, v));
+  VALUE(256, -1, "repeatTime is -1, outside ? to 2147483647", ReduceSum(b, a, b, 64, v, 0));
   const uint32_t shape[] = {1, 8};
   VALUE(false, true, "the twin does not run this high-level call",
         if (v) ReduceSum<float, Pattern::Reduce::AR>(b, a, shape, true));
@@ -193,6 +202,25 @@ __global__ __aicore__ void selections(ARGUMENTS) {
         Select(a, bits, a, a, v, 8));
   VALUE(32, 8, "selMask at UB+4104 is not aligned to 32 bytes",
         Select(a, bits[v], a, a, VSEL_CMPMASK_SPR, 8));
+  DTYPE(float, int64_t, "dtype int64_t: on A? this takes half, *",
+        Compare(bits, As<T>(a), As<T>(a), CMPMODE::EQ, 64));
+  DTYPE(float, int32_t, "dtype int32_t: on A? this takes half, float",
+        Compare(As<T>(a), As<T>(a), CMPMODE::EQ, 64, {}));
+  VALUE(32, 8, "dst at UB+4104 is not aligned to 32 bytes", Compare(bits[v], a, a, CMPMODE::LT, 64));
+  VALUE(255, 256, "a block stride is 256, outside 0 to 255",
+        Compare(bits, ub[2048], a, CMPMODE::LT, 64, 1, {1, v, 1, 8, 8, 8}));
+  VALUE(64, 65, "the number of repeats is 2, outside 1 to 1", SetMaskCount(),
+        SetVectorMask<float, MaskMode::COUNTER>(v), Compare<float, false>(a, a, CMPMODE::LT, 0, {}),
+        SetMaskNorm());
+  VALUE(8, 4, "dst at UB+4112 is not aligned to 32 bytes", Compare(a, a, CMPMODE::LT, 64, {}),
+        GetCmpMask(b[v]));
+  DTYPE(float, int64_t, "dtype int64_t: on A? this takes half, *",
+        Select(As<T>(a), bits, As<T>(a), As<T>(a), VSEL_CMPMASK_SPR, 8));
+  DTYPE(uint64_t, int8_t, "dtype int8_t: on A? this takes uint8_t, uint16_t, uint32_t, uint64_t",
+        Select(a, As<T>(b), a, a, VSEL_CMPMASK_SPR, 8));
+  VALUE(255, 256, "a repeat stride is 256, outside 0 to 255",
+        Select(a, bits, a, a, VSEL_CMPMASK_SPR, 8, 1, {1, 1, 1, 8, 8, v}));
+  VALUE(64, 8, "overlap: *", Select(a[v], bits, a, a, VSEL_CMPMASK_SPR, 64));
 }
 
 __global__ __aicore__ void gathers(ARGUMENTS) {
@@ -207,6 +235,25 @@ __global__ __aicore__ void gathers(ARGUMENTS) {
   VALUE(b, a, "overlap: the source and the target share memory", gather(v, 0));
   VALUE(32u, 16u, "not aligned: the offset 16 is no multiple of 32", Duplicate(offsets, v, 8),
         Gatherb(As<uint32_t>(b), As<uint32_t>(a), offsets, 1, {}));
+  VALUE(64, 60, "overlap: the source and the target share memory", gather(a[8], v));
+  VALUE(28, 32, "overlap: the source and the target share memory", gather(a[8], v));
+  Duplicate(offsets, 0u, 64);
+  DTYPE(int16_t, int64_t, "dtype int64_t: on A? this takes *", Gather(As<T>(b), As<T>(a), offsets, 0, 8));
+  VALUE(8, 4, "src at UB+16 is not aligned to 32 bytes", Gather(b, a[v], offsets, 0, 8));
+  VALUE(8, 4, "srcOffset at UB+16400 is not aligned to 32 bytes", Gather(b, a, offsets[v], 0, 8));
+  VALUE(65535, 65536, "a repeat stride is 65536, outside 0 to 65535", Gather(b, a, offsets, 0, 8, 1, v));
+  const auto from = As<uint32_t>(a), to = As<uint32_t>(b);
+  VALUE(1, 256, "repeatTime is 256, outside ? to 255", Gatherb(to, from, offsets, v, {}));
+  VALUE(255, 256, "a repeat stride is 256, outside 0 to 255", Gatherb(to, from, offsets, 1, {1, v}));
+  VALUE(8, 4, "dst at UB+4112 is not aligned to 32 bytes", Gatherb(to[v], from, offsets, 1, {}));
+  VALUE(8, 4, "src at UB+16 is not aligned to 32 bytes", Gatherb(to, from[v], offsets, 1, {}));
+  VALUE(8, 4, "offset at UB+16400 is not aligned to 32 bytes", Gatherb(to, from, offsets[v], 1, {}));
+}
+
+__global__ __aicore__ void gathers_a5(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  VALUE(131070u, 131072u, "an offset is 131072, outside 0 to 131071", Duplicate(As<uint32_t>(a), v, 8),
+        Gather(As<half>(b), As<half>(ub), As<uint32_t>(a), 0, 8));
 }
 
 __global__ __aicore__ void transposes(ARGUMENTS) {
@@ -223,6 +270,34 @@ __global__ __aicore__ void transposes(ARGUMENTS) {
   VALUE(0, 4096, "out of bounds: an address lies in no tensor whose GetPhyAddr the kernel has called",
         for (int i = 0; i < 16; ++i) blocks[i] = a.GetPhyAddr(8 * i) + v;
         TransDataTo5HD<half>(blocks, blocks, {}));
+  const auto from = As<half>(a), to = As<half>(b);
+  VALUE(16, 8, "dst at UB+4112 is not aligned to 32 bytes", Transpose(to[v], from));
+  VALUE(16, 8, "src at UB+16 is not aligned to 32 bytes", Transpose(to, from[v]));
+  using enum TransposeType;
+  const auto room = As<uint8_t>(ub[4096]);
+  VALUE(16, 32, "hSize is 32, outside 16 to 16",
+        Transpose(to, from, room, {1, 1, v, 16, TRANSPOSE_ND2ND_B16}));
+  VALUE(16, 32, "wSize is 32, outside 16 to 16",
+        Transpose(to, from, room, {1, 1, 16, v, TRANSPOSE_ND2ND_B16}));
+  const TransposeParamsExt one(1, 2, 1, 16, TRANSPOSE_NCHW2NHWC);
+  DTYPE(int32_t, int64_t, "dtype int64_t: on A? this takes *", Transpose(As<T>(b), As<T>(a), room, one));
+  VALUE(8, 4, "dst at UB+4112 is not aligned to 32 bytes", Transpose(b[v], a, room, one));
+  VALUE(8, 4, "src at UB+16 is not aligned to 32 bytes", Transpose(b, a[v], room, one));
+  VALUE(32, 16, "sharedTmpBuffer at UB+16400 is not aligned to 32 bytes", Transpose(b, a, room[v], one));
+  VALUE(65535, 65536, "nSize is 65536, outside 0 to 65535",
+        Transpose(b, a, room, {v, 0, 1, 8, one.transposeType}));
+  VALUE(4095, 4096, "cSize is 4096, outside 0 to 4095",
+        Transpose(b, a, room, {0, v, 1, 8, one.transposeType}));
+  VALUE(511, 512, "hSize * wSize is 4096, outside 0 to 4095",
+        Transpose(b, a, room, {0, 1, v, 8, one.transposeType}));
+  const auto turn = [&](uint32_t repeats, uint32_t dstStride, uint32_t srcStride, uint32_t shift) {
+    for (int i = 0; i < 16; ++i) blocks[i] = ub.GetPhyAddr(8 * i + shift);
+    TransDataTo5HD<half>(blocks, blocks, {false, false, repeats, dstStride, srcStride});
+  };
+  VALUE(255, 256, "repeatTimes is 256, outside 0 to 255", turn(v, 16, 16, 0));
+  VALUE(65535, 65536, "dstRepStride is 65536, outside 0 to 65535", turn(0, v, 0, 0));
+  VALUE(65535, 65536, "srcRepStride is 65536, outside 0 to 65535", turn(0, 0, v, 0));
+  VALUE(8, 4, "a block at UB+16 is not aligned to 32 bytes", turn(1, 0, 0, v));
 }
 
 __global__ __aicore__ void modes(ARGUMENTS) {
@@ -240,6 +315,62 @@ __global__ __aicore__ void modes(ARGUMENTS) {
   VALUE(4095, 4096, "a repeat stride is 4096, outside 0 to 4095", Copy(b, a, 8, 1, {1, 1, 8, v}));
   VALUE(CacheMode::CACHE_MODE_DISABLE, CacheMode::CACHE_MODE_PERSISTENT,
         "no chip has CACHE_MODE_PERSISTENT yet", Global(input).SetL2CacheHint(v));
+  const auto copyRows = [&](int64_t repeats, uint32_t stride) {
+    SetMaskCount();
+    SetVectorMask<float, MaskMode::COUNTER>(8);
+    Copy<float, false>(b, a, MASK_PLACEHOLDER, repeats, {1, 1, 0, stride});
+    SetMaskNorm();
+  };
+  VALUE(255, 256, "repeatTime is 256, outside ? to 255", copyRows(v, 0));
+  VALUE(4095, 4096, "a repeat stride is 4096, outside 0 to 4095", copyRows(1, v));
+}
+
+__global__ __aicore__ void more_vectors(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  DTYPE(int32_t, int16_t, "dtype int16_t: on A? this takes half, float, int32_t",
+        Relu(As<T>(b), As<T>(a), 8));
+  DTYPE(int16_t, int32_t, "dtype int32_t: on A? this takes half, float, int16_t",
+        AddRelu(As<T>(b), As<T>(a), As<T>(a), 8));
+  DTYPE(int32_t, float, "dtype float: on A? this takes int16_t, *", ShiftLeft(As<T>(b), As<T>(a), T(1), 8));
+  DTYPE(int16_t, float, "dtype float: on A? this takes int16_t, *", Not(As<T>(b), As<T>(a), 8));
+  DTYPE(int16_t, int64_t, "dtype int64_t: on A? this takes *", Copy(As<T>(b), As<T>(a), 8, 1, {1, 1, 8, 8}));
+  DTYPE(int32_t, uint32_t, "dtype uint32_t: on A? this takes half, float, int16_t, int32_t",
+        CreateVecIndex(As<T>(a), T(0), 8));
+  VALUE(8, 4, "dst at UB+16 is not aligned to 32 bytes", CreateVecIndex(a[v], 0.0f, 8));
+  VALUE(8, 1u << 31, "count is 2147483648, outside ? to 2147483647", CreateVecIndex(a, 0.0f, v));
+}
+
+// Runs the call in a vector function. `r` is a register of T, and `m` a mask.
+#define IN_FUNCTION(...)                   \
+  constexpr auto function = [] {           \
+    Reg::MaskReg m = Reg::CreateMask<T>(); \
+    Reg::RegTensor<float> ones;            \
+    Reg::Duplicate(ones, 1.0f);            \
+    auto& r = (Reg::RegTensor<T>&)ones;    \
+    __VA_ARGS__;                           \
+  };                                       \
+  asc_vf_call<function>()
+
+__global__ __aicore__ void registers_a5(ARGUMENTS) {
+  TABLE(AIV_ONLY);
+  DTYPE(half, uint32_t, "dtype uint32_t: on A5 this takes half, float, int32_t",
+        IN_FUNCTION(Reg::Relu(r, r, m)));
+  DTYPE(int32_t, uint32_t, "dtype uint32_t: on A5 this takes half, float, int32_t",
+        IN_FUNCTION(Reg::Compare(m, r, r, m)));
+  DTYPE(int32_t, uint32_t, "dtype uint32_t: on A5 this takes half, float, int32_t",
+        IN_FUNCTION(Reg::Select(r, r, r, m)));
+  DTYPE(int32_t, uint32_t, "dtype uint32_t: on A5 this takes half, float, int32_t",
+        IN_FUNCTION(Reg::Arange(r, T(0))));
+  DTYPE(bfloat16_t, int32_t, "dtype int32_t: on A5 this takes half, bfloat16_t, float",
+        IN_FUNCTION(Reg::Truncate<T, RoundMode::CAST_RINT>(r, r, m)));
+  DTYPE(half, int32_t, "dtype int32_t: on A5 this takes half, float",
+        IN_FUNCTION(Reg::PairReduceElem<Reg::PairReduce::SUM>(r, r, m)));
+  DTYPE(float, half, "dtype half: on A5 this takes float", IN_FUNCTION(Reg::ExpSub(ones, r, r, m)));
+}
+
+__global__ __aicore__ void dumps(ARGUMENTS) {
+  TABLE(AIC_ONLY);
+  VALUE(l1, l0a, "no path: L0A cannot be printed", DumpTensor(v, 0, 1));
 }
 
 __global__ __aicore__ void atomic_fixpipe(ARGUMENTS) {
@@ -280,6 +411,10 @@ __global__ __aicore__ void more_vectors_a3(ARGUMENTS) {
   VALUE(b, a, "overlap: the source and the target share memory", Silu(v, a, 8));
   VALUE(992, 1000, "overflow: the buffers leave no room for its intermediates",
         Tanh(a, a, As<uint8_t>(b[v]), 8));
+  VALUE(16, 17, "scalarValue is 17, outside 0 to 16",
+        ShiftLeft(As<int16_t>(b), As<int16_t>(a), int16_t{v}, 8));
+  DTYPE(uint32_t, float, "dtype float: on A3 this takes uint16_t, uint32_t", Duplicate(offsets, 0u, 8),
+        Gatherb(As<T>(b), As<T>(a), offsets, 1, {}));
 }
 
 __global__ __aicore__ void activations_a5(ARGUMENTS) {
@@ -386,6 +521,8 @@ __global__ __aicore__ void load_data_3d_a3(ARGUMENTS) {
 __global__ __aicore__ void load_data_a5(ARGUMENTS) {
   TABLE(AIC_ONLY);
   VALUE(0, 1, "A5 ignores dstGap", LoadData(l0a, l1, {0, 2, 1, 0, v, false, 0}));
+  VALUE(false, true, "the twin runs LoadData3DParamsV2 only on A3, *",
+        if (v) LoadData(l0a, l1, Matrix<half>(16, 16)));
   VALUE(l0a, l0b, "A5 ignores startIndex when it transposes into L0B",
         LoadData(v, l1, {1, 2, 1, 0, 0, true, 0}));
   VALUE(1, 2, "A5 multiplies startIndex by srcStride", LoadData(l0a, l1, {1, 2, v, 0, 0, false, 0}));
