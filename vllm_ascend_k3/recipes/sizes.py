@@ -174,6 +174,10 @@ def _check_stages(recipe: Recipe, kind: Kind, layers: int) -> None:
         raise RecipeError(f"{at}.environment.{PARTITION_VARIABLE}", "it follows from pp_layer_partition")
     if "pipeline_parallel_size" in role.options.given():
         raise RecipeError(f"{at}.pp", "the option pipeline_parallel_size is given too; remove that")
+    is_stock = recipe.connector.name != CONNECTOR or any(map(recipe.is_off, recipe.roles))
+    if is_stock and any(map(recipe.replays, recipe.roles)):
+        problem = f"{at} has stages and so no replay, and only {CONNECTOR} hands over between such servers"
+        raise RecipeError("draft.replay", problem)
 
 
 def check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:

@@ -111,6 +111,7 @@ def test_an_fp8_cache_keeps_a_tokens_rotary_part_in_two_bytes():
         ("a3-8node-pd", ["roles.decode.draft_options.model=/x"], "draft_options.model: it follows from"),
         ("a3-8node-pd", ["options.prefill_context_parallel_size=2"], "cannot place prefill context"),
         ("a3-8node-pd", ["options.kv_cache_dtype=int8"], "kv_cache_dtype: the only quantised cache"),
+        ("a3-8node-pd", ["connector.name=MooncakeConnectorV2", "draft.replay=true"], "draft.replay: "),
         ("a3-8node-pd", ["router.policy=cache"], "router.policy: it should be 'cache_aware'"),
         ("a3-4node", ["model.layers=4", "roles.both={dp: 1, pp: 5}"], "pp: the model has 4 layers"),
         ("a5-8node-pd", ["draft=null", "roles.decode.options.kv_cache_dtype=fp8"], "need the same"),
