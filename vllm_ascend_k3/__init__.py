@@ -6,7 +6,7 @@ neither torch nor vLLM until one of the two entry points below is called.
 
 from vllm_ascend_k3 import envs, npu_package
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 npu_package.add_to_path_unless_off()
 
