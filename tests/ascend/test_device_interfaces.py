@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,7 +64,8 @@ def test_a_weight_in_a_hidden_format_is_cast_back(ascend_platform, monkeypatch):
     monkeypatch.setattr(mla, "is_internal_npu_format", lambda tensor: True)
     undo = {2: lambda x: x.flip(0)}  # 2 is ND.
     monkeypatch.setitem(libraries.DEFINITIONS, "torch_npu.npu_format_cast", lambda x, form: undo[form](x))
-    assert torch.equal(mla._as_loaded(weight.flip(0)), weight.T)
+    int8 = object.__new__(mla.AscendW8A8DynamicLinearMethod)
+    assert torch.equal(mla._as_loaded(SimpleNamespace(weight=weight.flip(0), quant_method=int8)), weight.T)
 
 
 def test_our_attention_residual_takes_the_arguments_of_its_operator(ascend_platform):

@@ -68,9 +68,10 @@ def test_the_published_outputs_and_a_grammar(tiny_k3):
     "layers",
     [
         pytest.param("mla_decode,router,kda,mla_prolog", marks=pytest.mark.chips("a3")),
-        pytest.param("kda,router,mla_decode", marks=[pytest.mark.chips("a5"), pytest.mark.long]),
+        pytest.param("kda,router,mla_decode", marks=pytest.mark.chips("a5")),
     ],
 )
+@pytest.mark.long
 @forked
 def test_the_router_and_the_decode_attention_in_triton(tiny_k3, layers):
     os.environ["VLLM_ASCEND_K3_LAYERS"] = layers

@@ -123,6 +123,7 @@ def test_it_recites_and_counts_kernels(kept):
     ]
 
 
+@pytest.mark.long
 def test_compare_passes_it_against_the_torch_backend(kept, torch_record, capsys):
     assert cli.main(["compare", torch_record, url_in(kept[1])]) == 0
     printed = capsys.readouterr().out
@@ -140,6 +141,7 @@ def test_it_keeps_the_server_until_ctrl_c(kept):
     assert not list(folder.glob("*.log"))
 
 
+@pytest.mark.long
 def test_compare_fails_a_server_with_another_a_log(torch_record, tmp_path, capsys):
     model = changed(MODEL, tmp_path / "changed", {A_LOG: lambda x: x + 0.1})
     with running(model, VLLM_ASCEND_K3_BACKEND="torch") as server:
@@ -197,6 +199,7 @@ def test_an_interrupted_start_leaves_no_process(start, signum):
     assert demo.returncode == 130
 
 
+@pytest.mark.long
 def test_a_server_that_cannot_start_is_explained(start, tmp_path):
     demo = start(VLLM_ASCEND_K3_BACKEND="abacus")
     demo.read_until("importing vLLM")

@@ -19,6 +19,7 @@ from vllm_ascend_k3.recipes.rehearsal import rehearsal
 from vllm_ascend_k3.recipes.schema import Role
 
 HAS_NPUS = find_spec("torch_npu") is not None and len(glob.glob("/dev/davinci[0-9]*")) >= 16
+LONG = {"w4a8-gqa-dp2-tp8", "mla-block5-tp16"}
 EVERYWHERE = {"known text", "a batch", "a long prompt", "prefix cache", "image", "engines", "memory"}
 
 
@@ -44,7 +45,11 @@ def assert_it_serves(recipe, deployment):
         assert not decoders[0].metric("vllm:k3_transfer_fallbacks_total")
 
 
-@pytest.mark.parametrize("path", DEPLOYMENTS, ids=label)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.long] * (label(path) in LONG)) for path in DEPLOYMENTS],
+    ids=label,
+)
 def test_a_deployment(path, tmp_path):
     if HAS_NPUS:
         recipe = on_this_machine(path, None, tmp_path)

@@ -46,9 +46,9 @@ SPECULATORS = {
     "tp2-speculators-replay": {"sliding_window": 5, "layer_types": [FULL, SLIDING]},
 }
 BACKENDS = {"torch": ["--dtype=float32"], "ascendc": []}
-# With the other files, these cover each feature once. The rest of the matrix is marked `long`.
+# With the other files, these cover the main features. The rest of the matrix is marked `long`.
 ALWAYS = {
-    "torch": ["ngram", "dp2-ep-mtp", "tp2-speculators-replay"],
+    "torch": ["dp2-ep-mtp", "tp2-speculators-replay"],
     "ascendc": ["bfloat16-state", "tp2-mtp"],
 }
 

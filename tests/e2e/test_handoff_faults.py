@@ -226,6 +226,7 @@ def test_the_router_outlives_one_of_two_prefill_servers(deployment, prefill, vic
     assert_all_free(prefill, decode)
 
 
+@pytest.mark.long
 def test_killing_the_store_loses_no_request(deployment, prefill, decode, fresh):
     """The last here, since it leaves no store. Some of its prompts are in there."""
     prompts = fifty_prompts()

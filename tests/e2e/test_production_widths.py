@@ -1,5 +1,7 @@
 """Five layers and 16 experts at one TP16 rank's share of K3's widths. All of them would take 10 GB."""
 
+import pytest
+
 from tests.support.random_k3 import TP16_MLA
 from tests.support.random_serving import deploy, tokens
 from tests.support.serving import complete
@@ -29,6 +31,7 @@ SHARE = {
 }
 
 
+@pytest.mark.long
 def test_a_prefill_in_two_chunks_and_its_decodes_depend_on_the_state(tmp_path):
     with deploy(tmp_path, "ascendc", ["--max-num-batched-tokens=64", "--max-num-seqs=2"], SHARE) as k3:
         completion = complete(k3.server, tokens(70, "wide"), 4, prompt_logprobs=0)

@@ -13,6 +13,11 @@ ARGUMENTS = [
 ]
 
 
+long_on_the_twin = pytest.mark.parametrize(
+    "k3", ["torch", pytest.param("ascendc", marks=pytest.mark.long)], indirect=True
+)
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def k3(request, tmp_path_factory):
     with deploy(tmp_path_factory.mktemp("k3"), request.param, ARGUMENTS) as deployment:
@@ -23,6 +28,7 @@ def test_a_chunked_prompt_and_its_continuation_match_the_reference(k3):
     k3.assert_right(complete(k3.server, tokens(230, "chunked"), 20, prompt_logprobs=0))
 
 
+@long_on_the_twin
 def test_prompts_around_a_block_boundary_are_right_cold_and_warm(k3):
     completions = []
     for length in (1, k3.block - 1, k3.block, k3.block + 1, 2 * k3.block + 1):
@@ -54,6 +60,7 @@ def test_requests_that_share_steps_are_right(k3):
     )
 
 
+@long_on_the_twin
 def test_preempted_requests_resume_rightly(k3):
     """All fit in the pool while each has one block, but not once they enter their second."""
     before = k3.server.metric("vllm:num_preemptions_total")

@@ -60,7 +60,7 @@ class Scripted(Deployment):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(mode, marks=[pytest.mark.long] * (mode == "torch-uncached")) for mode in MODES],
+    params=[pytest.param(mode, marks=[pytest.mark.long] * ("uncached" in mode)) for mode in MODES],
 )
 def k3(request, tmp_path_factory):
     folder, backend = tmp_path_factory.mktemp("k3"), request.param.partition("-")[0]

@@ -60,6 +60,9 @@ def test_an_empty_sequence_keeps_its_state(backend):
     assert_close(final[1], case.definition(states[1])[1])
 
 
+@pytest.mark.parametrize(
+    "twin_backend", ["ascendc-a3", pytest.param("ascendc-a5", marks=pytest.mark.long)], indirect=True
+)
 def test_sequences_that_cross_windows(twin_backend):
     """With 96 heads a window is eight chunks: one sequence enters as another leaves."""
     lengths, slots, resumes = [520, 30, 3, 400], [2, 0, -1, 1], [True, False, True, False]

@@ -30,7 +30,10 @@ def solved(length, heads):
 @pytest.mark.parametrize(
     ("operator", "heads", "length"),
     [("chunk", heads, length) for heads in (1, 6) for length in LENGTHS]
-    + [pytest.param("chunk", 96, length, marks=[pytest.mark.long] * (length > 500)) for length in LENGTHS]
+    + [
+        pytest.param("chunk", 96, length, marks=[pytest.mark.long] * (length not in (1, 65)))
+        for length in LENGTHS
+    ]
     + [("recurrent", heads, length) for heads in (1, 6) for length in LENGTHS]
     + [("recurrent", 96, length) for length in (1, 15, 16, 17)],
 )
