@@ -20,7 +20,7 @@ std::map<uint64_t, Region> allocations;
 int allocated = 0;
 bool reported = false;
 
-// programs.py finds the reports by this mark.
+// executables.py finds the reports by this mark.
 void Report(const std::string& text) {
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) std::fprintf(stderr, "[twin] %s\n", line.c_str());
