@@ -31,7 +31,7 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
         if layer not in wanted:
             return rules.stock(f"{envs.LAYERS} is {setting.strip()}")
         ruled = rules.outcome(layer, features)
-        if ruled.served_by not in ("ours", "partly ours"):
+        if not ruled.runs_ours:
             return ruled
         if layer in _BFLOAT16_ONLY and role.options.dtype not in ("auto", "bfloat16"):
             return rules.stock(f"the dtype is {role.options.dtype}, and its kernels take bfloat16")

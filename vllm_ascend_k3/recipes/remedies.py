@@ -43,9 +43,7 @@ def _ways(load: Load, before: Change, kind: Kind, sizes: Sizes) -> Iterator[Sequ
     recipe = load(before)
     role, at = recipe.roles[kind], f"roles.{kind}"
     if kind != "prefill" and recipe.chip != "host":
-        flag = "decode_context_parallel_size"
-        field = recipe.field_of(kind, flag) if flag in role.options.given() else f"{at}.dcp"
-        yield [[f"{field}={dcp}"] for dcp in range(role.dcp + 1, role.tp + 1)]
+        yield [[f"{recipe.dcp_field(kind)}={dcp}"] for dcp in range(role.dcp + 1, role.tp + 1)]
     if role.options.kv_cache_memory_bytes:
         yield [[f"{at}.options.kv_cache_memory_bytes=null"]]
     else:

@@ -263,6 +263,11 @@ class Recipe(Section):
         """Neither platform replays under pipeline parallelism."""
         return bool(self.draft and self.draft.replay) and self.roles[kind].pp == 1
 
+    def dcp_field(self, kind: Kind) -> str:
+        """Where the role's `dcp` is set. A file of version 1 has vLLM's flag for it."""
+        flag = "decode_context_parallel_size"
+        return self.field_of(kind, flag) if flag in self.roles[kind].options.given() else f"roles.{kind}.dcp"
+
     def field_of(self, kind: Kind, option: str) -> str:
         """Where a role's option is set, for messages."""
         shared, own = (getattr(holder.options, option) for holder in (self, self.roles[kind]))

@@ -190,9 +190,7 @@ def check_split(recipe: Recipe, kind: Kind, sizes: Sizes) -> None:
             raise RecipeError(f"{at}.tp", f"{role.tp} does not divide the {count} {name} heads")
     _check_stages(recipe, kind, text["num_hidden_layers"])
     if role.tp % role.dcp:
-        flag = "decode_context_parallel_size"
-        field = recipe.field_of(kind, flag) if flag in role.options.given() else f"{at}.dcp"
-        raise RecipeError(field, f"{role.dcp} does not divide tp, which is {role.tp}")
+        raise RecipeError(recipe.dcp_field(kind), f"{role.dcp} does not divide tp, which is {role.tp}")
     if role.expert_parallel and text["num_experts"] % role.expert_npus:
         problem = f"dp {role.dp} times tp {role.tp} does not divide the {text['num_experts']} experts"
         raise RecipeError(f"{at}.{'dp' if role.dp > 1 else 'tp'}", problem)

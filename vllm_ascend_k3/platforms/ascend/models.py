@@ -55,8 +55,7 @@ def install_layers(model: nn.Module, config: VllmConfig) -> None:
         wanted = name in support.wanted_layers()
         modules = [module for module in model.modules() if isinstance(module, kind)]
         ruled = rules.outcome(name, features) if wanted else rules.stock("")
-        is_allowed = ruled.served_by in ("ours", "partly ours")
-        outcomes = [install(module, config) if is_allowed else ruled for module in modules]
+        outcomes = [install(module, config) if ruled.runs_ours else ruled for module in modules]
         if wanted:
             for outcome in dict.fromkeys(outcomes):
                 _report(name, model, outcome)

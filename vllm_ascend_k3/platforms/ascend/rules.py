@@ -20,6 +20,10 @@ class Outcome(NamedTuple):
         return self.served_by + (self.reason and f", because {self.reason}")
 
     @property
+    def runs_ours(self) -> bool:
+        return self.served_by in ("ours", "partly ours")
+
+    @property
     def label(self) -> str:
         """As `/metrics` has it."""
         return {"partly ours": "partly", "vllm-ascend's": "stock"}.get(self.served_by, self.served_by)
