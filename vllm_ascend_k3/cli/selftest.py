@@ -13,10 +13,17 @@ from typing import Any
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.cli.argument_types import seconds
 from vllm_ascend_k3.cli.output_file import OutputFile
-from vllm_ascend_k3.diagnostics.selftest.advice import TOLERANCE, Layer, Row, advise, runs_on_ascend
+from vllm_ascend_k3.diagnostics.selftest.advice import (
+    TOLERANCE,
+    Layer,
+    Row,
+    advise,
+    default_layers,
+    runs_on_ascend,
+)
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
-from vllm_ascend_k3.platforms.ascend.support import DEFAULT_LAYERS, installed_version
+from vllm_ascend_k3.platforms.ascend.support import installed_version
 
 REPORT_VERSION = 1
 _PACKAGES = ("vllm-ascend-k3", "vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-ascend")
@@ -68,8 +75,8 @@ def run(args: argparse.Namespace) -> None:
 
     if left_out := [operator for operator in wanted if all(row.op != operator for row in rows)]:
         print(f"\nOnly their definitions run on a CPU, so there is nothing to check: {', '.join(left_out)}")
-    settings, layers = advise(rows, machine["device"])
-    _print_advice(settings, layers, machine["device"])
+    settings, layers = advise(rows, machine["device"], machine["soc"])
+    _print_advice(settings, layers, machine["device"], machine["soc"])
     _write(output, machine, rows, settings, layers)
     print(f"Wrote {args.report}")
     if unused := _failures(row for row in rows if not row.used):
@@ -82,12 +89,13 @@ def _failures(rows: Iterable[Row]) -> str:
     return ", ".join(dict.fromkeys(f"{row.op} on {row.backend}" for row in rows if row.failure))
 
 
-def _print_advice(settings: dict[str, str], layers: dict[str, Layer], device: str) -> None:
+def _print_advice(settings: dict[str, str], layers: dict[str, Layer], device: str, soc: str) -> None:
     if layers:
         print("\nWho should serve each layer:")
     for name, layer in layers.items():
         print(f"  {name:<14} {'ours' if layer.ours else 'vllm-ascend':<12} {layer.reason}")
-    unknown = [x for x in DEFAULT_LAYERS if x not in layers or (layers[x].ours and not layers[x].compared)]
+    defaults = default_layers(soc)
+    unknown = [x for x in defaults if x not in layers or (layers[x].ours and not layers[x].compared)]
     if device == "npu" and unknown:
         print(f"\nNot compared with vllm-ascend, so these defaults may be slower: {', '.join(unknown)}")
     elif not settings:

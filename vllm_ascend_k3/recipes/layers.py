@@ -30,6 +30,8 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
     def outcome(layer: str) -> rules.Outcome:
         if layer not in wanted:
             return rules.stock(f"{envs.LAYERS} is {setting.strip()}")
+        if not setting.strip(", ") and (reason := rules.left_out(layer, features)):
+            return rules.stock(reason)
         ruled = rules.outcome(layer, features)
         if not ruled.runs_ours:
             return ruled
@@ -46,6 +48,7 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     fine = additional.get("finegrained_tp_config")
     kda_projections = ("qkv_iproj_tensor_parallel_size", "gproj_tensor_parallel_size")
     return rules.Features(
+        chip=recipe.chip.upper(),
         prefix_caching=role.options.enable_prefix_caching,
         only_prefills=kind == "prefill",
         decode_context_parallel=role.dcp > 1,

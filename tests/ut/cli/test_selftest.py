@@ -12,6 +12,7 @@ from vllm_ascend_k3.diagnostics.selftest import steps
 from vllm_ascend_k3.diagnostics.selftest.advice import TOLERANCE, Row, advise
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.kda import ascendc
+from vllm_ascend_k3.platforms.ascend import rules
 
 
 def test_every_operator_has_a_case(in_this_process, monkeypatch):
@@ -139,6 +140,15 @@ def test_every_layer_can_lose(first_backends):
     slow = {op: timed(op, 10, **dict.fromkeys(policy.backends_of(op), 100)) for op in operators}
     rows = default_layers(**slow)
     assert first_backends(rows, "chunk_kda_fwd", "mla_prolog_v3", "state_copy") == ["torch"] * 3
+
+
+@pytest.mark.parametrize(("stock_us", "is_named"), [(100, True), (50, False)])
+def test_a_measurement_overrules_the_chips_default(monkeypatch, stock_us, is_named):
+    monkeypatch.setattr(rules, "_not_faster", lambda on: {"mla_prolog": {"it is slower": on.chip == "A5"}})
+    rows = default_layers(mla_prolog_v3=timed("mla_prolog_v3", stock_us, ascendc=50))
+    assert not advise(rows, "npu", "a3")[0]
+    named = advise(rows, "npu", "a5")[0].get("VLLM_ASCEND_K3_LAYERS", "")
+    assert ("mla_prolog" in named) == ("kda" in named) == is_named
 
 
 def test_a_failed_replay_costs_nothing_on_an_npu():

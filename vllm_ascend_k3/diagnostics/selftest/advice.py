@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from vllm_ascend_k3 import envs
-from vllm_ascend_k3.platforms.ascend import support
+from vllm_ascend_k3.platforms.ascend import rules
 
 # Relative L2. bfloat16 rounds by 0.4% at each step, and a result in 8 bits may round the other way.
 TOLERANCE = 0.02
@@ -52,7 +52,11 @@ def runs_on_ascend(case: str) -> bool:
     return not case.endswith("_replay")
 
 
-def advise(rows: list[Row], device: str) -> tuple[dict[str, str], dict[str, Layer]]:
+def default_layers(soc: str) -> tuple[str, ...]:
+    return rules.default_layers(rules.Features(chip=soc.upper()))
+
+
+def advise(rows: list[Row], device: str, soc: str = "a3") -> tuple[dict[str, str], dict[str, Layer]]:
     """The variables that avoid what failed and pick the faster, and on an NPU who should serve each layer.
 
     An operator's rows must come in the default order of its backends.
@@ -61,18 +65,19 @@ def advise(rows: list[Row], device: str) -> tuple[dict[str, str], dict[str, Laye
     rows = [row for row in rows if row.backend != "torch" and (device != "npu" or runs_on_ascend(row.case))]
     denied = dict.fromkeys((row.op, row.backend) for row in rows if row.failure)
     by_operator = {op: [row for row in rows if row.op == op] for op in dict.fromkeys(row.op for row in rows)}
+    defaults = default_layers(soc)
     layers = {
-        layer: _judge(layer, by_operator)
+        layer: _judge(layer, by_operator, layer in defaults)
         for layer in _LAYER_STEPS
         if device == "npu" and by_operator.keys() & LAYER_OPERATORS[layer]
     }
 
     # A layer with no backend is vllm-ascend's. Naming the other layers would do that too, but then a server
     # to which one of those does not apply would refuse to start.
-    dropped = [name for name in support.DEFAULT_LAYERS if name in layers and not layers[name].ours]
+    dropped = [name for name in defaults if name in layers and not layers[name].ours]
     denied |= {(row.op, row.backend): None for x in dropped for row in rows if row.op in LAYER_OPERATORS[x]}
-    added = [name for name, layer in layers.items() if layer.ours and name not in support.DEFAULT_LAYERS]
-    named = [name for name in support.DEFAULT_LAYERS if name not in dropped] + added
+    added = [name for name, layer in layers.items() if layer.ours and name not in defaults]
+    named = [name for name in defaults if name not in dropped] + added
 
     priorities = [
         f"{op}={best.backend}"
@@ -100,7 +105,7 @@ def _best(rows: list[Row]) -> Row | None:
     )
 
 
-def _judge(layer: str, by_operator: dict[str, list[Row]]) -> Layer:
+def _judge(layer: str, by_operator: dict[str, list[Row]], is_default: bool) -> Layer:
     ours, stock, failures = {}, {}, []
     for op in LAYER_OPERATORS[layer]:
         if op not in by_operator:
@@ -114,7 +119,7 @@ def _judge(layer: str, by_operator: dict[str, list[Row]]) -> Layer:
             ours[op], stock[op] = best.measured_us, best.stock_us
 
     # A second choice of backend has to earn its place, as an optional layer does.
-    is_default = layer in support.DEFAULT_LAYERS and not failures
+    is_default = is_default and not failures
     if untimed := [op for op in LAYER_OPERATORS[layer] if op not in ours]:
         reason = f"no pair of times for {', '.join(untimed)}"
         return Layer(is_default, False, "; ".join([*failures, reason]))

@@ -21,6 +21,7 @@ def features_of(config: VllmConfig, **of_layer: Any) -> Features:
     """`of_layer` has what vllm-ascend decides for each layer as it builds it."""
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     of_server = {
+        "chip": support.built_chip(),
         "k31": support.is_k31(target_of(config)),
         "prefix_caching": config.cache_config.enable_prefix_caching,
         "only_prefills": transfer is not None and not transfer.is_kv_consumer,

@@ -54,6 +54,10 @@ def install_layers(model: nn.Module, config: VllmConfig) -> None:
     for name, (kind, install) in _INSTALLERS.items():
         wanted = name in support.wanted_layers()
         modules = [module for module in model.modules() if isinstance(module, kind)]
+        if wanted and name not in support.named_layers() and (reason := rules.left_out(name, features)):
+            wanted = False
+            if modules:
+                logger.info_once("%s of %s: off by default, because %s", name, type(model).__name__, reason)
         ruled = rules.outcome(name, features) if wanted else rules.stock("")
         outcomes = [install(module, config) if ruled.runs_ours else ruled for module in modules]
         if wanted:

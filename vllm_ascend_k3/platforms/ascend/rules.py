@@ -7,6 +7,8 @@ falls back if its operators are not built, do not take the model's sizes or fail
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from vllm_ascend_k3.platforms.ascend import support
+
 # vllm-ascend's `MLA_FLASH_SUPPORTED_Q_HEADS`.
 FLASH_MLA_HEADS = frozenset((8, 12, 64, 96))
 
@@ -44,6 +46,7 @@ def prefill_only(reason: str) -> Outcome:
 class Features:
     """Of one server. The defaults are those of a plain `vllm serve` on A3."""
 
+    chip: str = "A3"  # One of `support.CHIPS`.
     k31: bool = False  # The model is K3.1.
     prefix_caching: bool = True
     only_prefills: bool = False  # Its KV connector is a producer and no consumer.
@@ -85,6 +88,20 @@ def outcome(layer: str, features: Features) -> Outcome:
     if layer == "kda" and (reason := first(_kda_decode_fallbacks(features))):
         return prefill_only(reason)
     return OURS
+
+
+def left_out(layer: str, features: Features) -> str:
+    """Why a layer of `support.DEFAULT_LAYERS` is off here unless the user names it, or ""."""
+    return first(_not_faster(features).get(layer, {}))
+
+
+def default_layers(features: Features) -> tuple[str, ...]:
+    return tuple(layer for layer in support.DEFAULT_LAYERS if not left_out(layer, features))
+
+
+def _not_faster(on: Features) -> dict[str, dict[str, object]]:
+    """By layer: where it works, but is not modelled as faster than vllm-ascend's kernels at their best."""
+    return {}
 
 
 def first(reasons: dict[str, object]) -> str:
