@@ -22,13 +22,14 @@ class BasicCube {
   static constexpr uint32_t kMaxSumBytes = kL0CBytes / SumSlots;
 
   // The last `padding` rows of each `a` are left out, and may hold anything. At least two rows must remain,
-  // since the cube reads a single row in another layout.
+  // since the cube reads a single row in another layout. So are the last `columnPadding` columns of `b`.
   template <typename T = bfloat16_t>
-  __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b, uint32_t padding = 0) {
+  __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b, uint32_t padding = 0,
+                                  uint32_t columnPadding = 0) {
     sum_ = sums_.template Acquire<float>();
     m_ = a.rows;
     usedRows_ = a.rows - padding;
-    n_ = b.columns * sizeof(bfloat16_t) / sizeof(T);
+    n_ = b.columns * sizeof(bfloat16_t) / sizeof(T) - columnPadding;
     Product<T>(a, b, true);
   }
 

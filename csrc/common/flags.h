@@ -30,4 +30,14 @@ __aicore__ inline void Meet(uint16_t flag) {
   CrossCoreWaitFlag<kAllOfAKind, Next>(flag);
 }
 
+// Neither kind of core can reach all of the other kind, so they meet, and then each tells its own partners.
+__aicore__ inline void PassToVectors(uint16_t meeting, uint16_t flag) {
+  Meet<PIPE_FIX, PIPE_FIX>(meeting);
+  SignalVectors(flag);
+}
+__aicore__ inline void PassToCubes(uint16_t meeting, uint16_t flag) {
+  Meet<PIPE_MTE3, PIPE_MTE3>(meeting);
+  SignalCube(flag);
+}
+
 }  // namespace k3

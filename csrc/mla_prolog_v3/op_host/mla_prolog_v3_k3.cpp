@@ -1,5 +1,6 @@
 // MlaPrologV3's definition, shape inference and tiling.
-#include "tile_search.h"
+#include "common/host/matmul_search.h"
+#include "mla_prolog_v3/op_kernel/mla_prolog_v3_tiling.h"
 
 namespace k3 {
 namespace prolog {
@@ -51,8 +52,10 @@ constexpr const char* kOutputNames[kOutputCount] = {
 constexpr int64_t kMaxWindow = 1024;
 // With fewer weights than this, a core costs the others more in waiting than it saves them.
 constexpr int64_t kLeastWeightsPerCore = 128 * 1024;
-// A load into L1 steps over rows with 16 bits.
-constexpr int64_t kMaxRowStride = UINT16_MAX;
+constexpr int64_t kFractalRows = 16;
+constexpr int64_t kFractalRowBytes = 32;
+// The parts of the workspace start on multiples of this.
+constexpr int64_t kAlignment = 512;
 constexpr uint32_t kBatchSchedule = 1;
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
@@ -90,9 +93,9 @@ bool ReadSizes(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
   const int64_t hidden = sizes[kHidden], keyWidth = sizes[kKvRank] + sizes[kRopeDim];
   const int64_t queryWidth = sizes[kHeads] * (sizes[kNopeDim] + sizes[kRopeDim]);
   K3_REQUIRE(std::max({sizes[kQRank], keyWidth, sizes[kNopeDim]}) <= kMaxRow &&
-                 sizes[kRopeDim] <= kMaxRopeDim && std::max(hidden, queryWidth) <= kMaxRowStride,
+                 sizes[kRopeDim] <= kMaxRopeDim && std::max(hidden, queryWidth) <= kMaxMatmulSize,
              "sizes: expected Hcq, Hckv + Dr and D up to %u, Dr up to %u, and He and N (D + Dr) up to %ld",
-             kMaxRow, kMaxRopeDim, kMaxRowStride);
+             kMaxRow, kMaxRopeDim, kMaxMatmulSize);
   const int64_t downUnit = kFractalRowBytes / BytesOf(context, kX),
                 upUnit = kFractalRowBytes / BytesOf(context, kWeightUq);
   K3_REQUIRE((sizes[kKvRank] | sizes[kNopeDim] | sizes[kRopeDim]) % kFractalRows == 0 &&
@@ -107,10 +110,10 @@ bool ReadSizes(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
   t.ropeDim = sizes[kRopeDim];
 
   t.tokenStride = *context.GetAttrs()->GetInt(kTokenStride);
-  K3_REQUIRE(t.tokenStride >= hidden && t.tokenStride <= kMaxRowStride &&
+  K3_REQUIRE(t.tokenStride >= hidden && t.tokenStride <= kMaxMatmulSize &&
                  t.tokenStride * BytesOf(context, kX) % 2 == 0,
              "token_stride: got %ld, expected %ld to %ld, and even for int8", t.tokenStride, hidden,
-             kMaxRowStride);
+             kMaxMatmulSize);
   K3_REQUIRE((t.tokens - 1) * t.tokenStride + hidden <= ElementsOfInput(context, kX),
              "x: its tokens leave its elements");
   return true;
@@ -189,15 +192,18 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   for (Input weight : {kWeightDq, kWeightUq, kWeightUk, kWeightDkv})
     weights += ElementsOfInput(*context, weight);
   const int64_t cores = std::min<int64_t>(
-      platform.GetCoreNumAic(), DivideUp(weights * DivideUp(window, kMaxTileRows), kLeastWeightsPerCore));
+      platform.GetCoreNumAic(),
+      DivideUp(weights * DivideUp(window, MatmulTiling::kMaxTileRows), kLeastWeightsPerCore));
   t.window = window;
-  t.down =
-      BestSplitKTiling(window, t.down.depth, t.qRank + t.kvRank + t.ropeDim, BytesOf(*context, kX), cores);
-  t.up =
-      BestTiling(window, t.qRank, t.heads * (t.nopeDim + t.ropeDim), BytesOf(*context, kWeightUq), 1, cores);
-  t.absorb = BestTiling(window, t.heads * t.nopeDim, t.kvRank, BytesOf(*context, kWeightUk), t.heads, cores);
+  const int64_t latentWidth = t.qRank + t.kvRank + t.ropeDim, queryWidth = t.heads * (t.nopeDim + t.ropeDim);
+  t.down = TileSplitK({window, t.down.depth, latentWidth, BytesOf(*context, kX), WeightLayout::kNz}, cores,
+                      kMaxSplits);
+  t.up = TileMatmul({window, t.qRank, queryWidth, BytesOf(*context, kWeightUq), WeightLayout::kNz}, cores);
+  t.absorb =
+      TileMatmul({window, t.heads * t.nopeDim, t.kvRank, BytesOf(*context, kWeightUk), WeightLayout::kNd},
+                 cores, t.heads);
 
-  const int64_t queries = RoundUp(window * t.up.width, kLineBytes);
+  const int64_t queries = DivideUp(window * t.up.width, kAlignment) * kAlignment;
   t.querySumsOffset = queries * sizeof(uint16_t);
   t.latentSumsOffset = t.querySumsOffset + (t.up.elementBytes == 1 ? queries * sizeof(int32_t) : 0);
   const int64_t latentSums = std::min(t.tokens, 2 * window) * t.down.parts * t.down.width * sizeof(float);

@@ -11,9 +11,8 @@
 // share of them, and loads those of its next product while it waits.
 //
 // UB, in KiB: in 4 x 16, out 2 x 8, four float32 rows of 16, and 2 for angles and reductions.
-// L1, in KiB: weights 3 x 96, tokens 3 x 64. L0A and L0B are used in halves, and L0C in tiles of 128 KiB.
+// L1 and L0 belong to common/matmul.h.
 #include "common/flags.h"
-#include "products.h"
 #include "token_stages.h"
 
 namespace k3 {
@@ -24,45 +23,26 @@ constexpr uint16_t kVectorsDone = 1;
 constexpr uint16_t kSumsReady = 2;
 constexpr uint16_t kTokensReady = 3;
 
-// Neither kind of core can reach all of the other kind, so they meet, and then each tells its own partners.
-__aicore__ inline void PassToVectors() {
-  Meet<PIPE_FIX, PIPE_FIX>(kCubesDone);
-  SignalVectors(kSumsReady);
-}
-
-__aicore__ inline void PassToCubes() {
-  Meet<PIPE_MTE3, PIPE_MTE3>(kVectorsDone);
-  SignalCube(kTokensReady);
-}
-
 __aicore__ inline void RunCube(const Addresses& at, const MlaPrologV3Tiling& t) {
-  Products products;
+  MatmulCube cube;
   for (Window window(at, t); !window.Done(); window.Next()) {
-    const Product down{t.down,
-                       window.X(),
-                       t.down.partDepth,
-                       {true, at.weightDq, t.qRank, at.weightDkv},
-                       window.LatentSums()};
-    products.Run(down);
+    Matmul down(t.down, window.X(), {at.weightDq, at.weightDkv, t.qRank}, window.LatentSums());
+    Matmul up(t.up, window.QLatent(), {at.weightUq}, window.QuerySums());
+    Matmul absorb(t.absorb, window.Queries(), {at.weightUk}, window.Of(at.query, t.heads * t.kvRank * kBf16));
+    absorb.partStride = t.nopeDim + t.ropeDim;
 
-    const Product up{t.up, window.QLatent(), 0, {true, at.weightUq, t.up.width, nullptr}, window.QuerySums()};
-    products.Prefetch(up);
-    PassToVectors();
+    cube.Run(down, up, absorb);
+    PassToVectors(kCubesDone, kSumsReady);
     Await(kTokensReady);
-    products.Run(up);
-
-    const GmRows query = window.Of(at.query, t.heads * t.kvRank * kBf16);
-    const Product absorb{
-        t.absorb, window.Queries(), t.nopeDim + t.ropeDim, {false, at.weightUk, t.kvRank, nullptr}, query};
-    products.Prefetch(absorb);
-    PassToVectors();
+    cube.Run(up, absorb);
+    PassToVectors(kCubesDone, kSumsReady);
     if (IsInt8(t.up)) {
       Await(kTokensReady);
     } else {
       SetFlag<HardEvent::FIX_MTE2>(0);
       WaitFlag<HardEvent::FIX_MTE2>(0);
     }
-    products.Run(absorb);
+    cube.Run(absorb);
   }
 }
 
@@ -73,13 +53,13 @@ __aicore__ inline void RunVector(const Addresses& at, const MlaPrologV3Tiling& t
     stages.LoadQueryWeights();
     Await(kSumsReady);
     stages.NormalizeQueryLatents();
-    PassToCubes();
+    PassToCubes(kVectorsDone, kTokensReady);
     stages.CacheKeys();
 
     Await(kSumsReady);
     if (IsInt8(t.up)) {
       stages.DequantizeQueries();
-      PassToCubes();
+      PassToCubes(kVectorsDone, kTokensReady);
     }
     stages.WriteRopeQueries();
   }

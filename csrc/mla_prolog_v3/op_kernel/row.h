@@ -2,7 +2,7 @@
 // Each step is done with the row when it returns.
 #pragma once
 
-#include "common/rows.h"
+#include "common/token_row.h"
 #include "common/transfer.h"
 #include "tensors.h"
 
@@ -12,15 +12,12 @@ namespace prolog {
 using InSlots = InUb<0, kMaxRow * kFloat, kMaxSplits>;
 using OutSlots = InUb<InSlots::kEnd, kMaxRow * kBf16, 2>;
 using Values = InUb<OutSlots::kEnd + kBankSkew, kMaxRow * kFloat>;
-using Scratch = InUb<Values::kEnd + kBankSkew, kMaxRow * kFloat>;
+using Scratch = InUb<Values::kEnd + kBankSkew, (kMaxRow + kRowScratch) * kFloat>;
 using Gamma = InUb<Scratch::kEnd, kMaxRow * kFloat>;
 using WeightScales = InUb<Gamma::kEnd, kMaxRow * kFloat>;
 using Cosines = InUb<WeightScales::kEnd, kMaxRopeDim * kFloat>;
 using Sines = InUb<Cosines::kEnd, kMaxRopeDim * kFloat>;
-using Partials = InUb<Sines::kEnd, kRepeatFloats * kFloat>;
-// One value for the whole row, repeated over its first block.
-using Factor = InUb<Partials::kEnd, kRepeatFloats * kFloat>;
-static_assert(kMaxRow <= kRepeatFloats * kRepeatFloats, "two reductions must reach one value");
+using TokenScale = InUb<Sines::kEnd, kBlockBytes>;
 
 class Row {
  public:
@@ -56,58 +53,24 @@ class Row {
   // From int32 sums, with a scale for each column in WeightScales, and one for the token.
   __aicore__ inline void Dequantize(const GmRows& tokenScale, uint32_t count) {
     inQueue.Request(tokenScale);
-    Brcb(Factor::Get(), inQueue.Receive<float>(), 1, BrcbRepeatParams(1, kRepeatBlocks));
+    Brcb(Scratch::Get(), inQueue.Receive<float>(), 1, BrcbRepeatParams(1, kRepeatBlocks));
     inQueue.Release();
     Cast(values, values.ReinterpretCast<int32_t>(), RoundMode::CAST_RINT, count);
     Barrier();
     Mul(values, values, WeightScales::Get(), count);
     Barrier();
-    ApplyFactor<false>(count);
+    ApplyFactor<false>(values, Scratch::Get(), count);
   }
 
   __aicore__ inline void Normalize(uint32_t count, float epsilon) {
-    const Floats factor = Factor::Get();
-    Mul(Scratch::Get(), values, values, count);
-    Barrier();
-    Mul(values, values, Gamma::Get(), count);
-    Reduce<false>(count);
-    Muls(factor, factor, 1.0f / static_cast<int32_t>(count), kBlockFloats);
-    Barrier();
-    Adds(factor, factor, epsilon, kBlockFloats);
-    Barrier();
-    // The root as m / sqrt(m), so that squares that overflow give a row of NaN and not one of zeros.
-    Sqrt(Partials::Get(), factor, kBlockFloats);
-    Barrier();
-    Div(factor, factor, Partials::Get(), kBlockFloats);
-    Barrier();
-    ApplyFactor<true>(count);
+    RmsNormRow(values, Gamma::Get(), count, epsilon, Scratch::Get());
   }
 
-  // As int8, with a scale that takes the largest magnitude to 127.
   __aicore__ inline void StoreQuantized(const GmRows& target, const GmRows& scale) {
-    constexpr float kLeastNormal = 0x1p-126f;
-    // The last place of this number is 1, so adding it rounds. The casts that follow are then exact.
-    constexpr float kRounder = 0x1.8p23f;
-    const uint32_t count = target.bytes;
-    const Floats factor = Factor::Get();
-    Abs(Scratch::Get(), values, count);
-    Barrier();
-    Reduce<true>(count);
-    Muls(factor, factor, 1.0f / 127, kBlockFloats);
-    Barrier();
-    Maxs(factor, factor, kLeastNormal, kBlockFloats);
-    Barrier();
-    DataCopy(outQueue.Acquire<float>(), factor, kBlockFloats);
-    outQueue.Send(scale);
-    ApplyFactor<true>(count);
-    Adds(values, values, kRounder, count);
-    Barrier();
-    Adds(values, values, -kRounder, count);
-    Barrier();
-    Cast(Scratch::Get<half>(), values, RoundMode::CAST_RINT, count);
-    Barrier();
-    Cast(outQueue.Acquire<int8_t>(), Scratch::Get<half>(), RoundMode::CAST_RINT, count);
+    QuantizeRow(outQueue.Acquire<int8_t>(), TokenScale::Get(), values, target.bytes, Scratch::Get());
     outQueue.Send(target);
+    DataCopy(outQueue.Acquire<float>(), TokenScale::Get(), kBlockFloats);
+    outQueue.Send(scale);
   }
 
   // RoPE on `heads` heads from column `first`: pairs (a, b) become halves [a cos - b sin, b cos + a sin].
@@ -132,44 +95,6 @@ class Row {
 
  private:
   static constexpr uint8_t kEvenElements = 1, kOddElements = 2;
-
-  // The sum or the largest of Scratch, into Factor.
-  template <bool Largest>
-  __aicore__ static inline void Reduce(uint32_t count) {
-    const uint32_t whole = count / kRepeatFloats, rest = count % kRepeatFloats;
-    const Floats x = Scratch::Get(), partials = Partials::Get();
-    if (whole > 0) ReduceRepeats<Largest>(partials, x, kRepeatFloats, whole, kRepeatBlocks);
-    if (rest > 0) ReduceRepeats<Largest>(partials[whole], x[count - rest], rest, 1, kRepeatBlocks);
-    Barrier();
-    // The same repeat eight times fills the block.
-    ReduceRepeats<Largest>(Factor::Get(), partials, DivideUp(count, kRepeatFloats), kBlockFloats, 0);
-    Barrier();
-  }
-
-  template <bool Largest>
-  __aicore__ static inline void ReduceRepeats(const Floats& out, const Floats& x, int32_t lanes,
-                                              int32_t repeats, int32_t stride) {
-    if constexpr (Largest) {
-      WholeReduceMax(out, x, lanes, repeats, 1, 1, stride, ReduceOrder::ORDER_ONLY_VALUE);
-    } else {
-      WholeReduceSum(out, x, lanes, repeats, 1, 1, stride);
-    }
-  }
-
-  template <bool Divides>
-  __aicore__ inline void ApplyFactor(uint32_t count) {
-    const BinaryRepeatParams strides(1, 1, 0, kRepeatBlocks, kRepeatBlocks, 0);
-    for (uint32_t done = 0; done < count;) {
-      const uint32_t lanes = Lesser(kRepeatFloats, count - done), repeats = (count - done) / lanes;
-      if constexpr (Divides) {
-        Div(values[done], values[done], Factor::Get(), lanes, repeats, strides);
-      } else {
-        Mul(values[done], values[done], Factor::Get(), lanes, repeats, strides);
-      }
-      done += lanes * repeats;
-    }
-    Barrier();
-  }
 };
 
 }  // namespace prolog

@@ -1,7 +1,7 @@
 // The operands, and where a window's tokens lie in them and in the workspace.
 #pragma once
 
-#include "common/global.h"
+#include "common/matmul.h"
 #include "mla_prolog_v3_tiling.h"
 
 namespace k3 {
@@ -35,8 +35,6 @@ struct Addresses {
   GM_ADDR workspace;
 };
 
-__aicore__ inline bool IsInt8(const MatmulTiling& tiling) { return tiling.elementBytes == 1; }
-
 // Each function gives one row per token.
 class Window {
  public:
@@ -52,7 +50,7 @@ class Window {
   }
   __aicore__ inline GmRows X() const {
     const int64_t stride = t_.tokenStride * t_.down.elementBytes;
-    return {Global(at_.x)[first_ * stride], Count(), t_.down.depth * t_.down.elementBytes, stride};
+    return {Global(at_.x)[first_ * stride], Count(), uint32_t{t_.down.depth} * t_.down.elementBytes, stride};
   }
   __aicore__ inline GmRows QLatent() const { return Of(at_.qLatent, t_.qRank * t_.up.elementBytes); }
 
