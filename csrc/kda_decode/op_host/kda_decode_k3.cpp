@@ -1,51 +1,28 @@
 // KdaDecode's definition, shape inference and tiling.
-#include "common/host/operands.h"
-#include "kda_decode/op_kernel/kda_decode_tiling.h"
+#include "kda_decode/op_host/decode_layer.h"
 
 namespace k3 {
 namespace {
 
-enum Input : size_t {
-  kQkv,
-  kGate,
-  kBeta,
-  kOutputGate,
-  kConvWeight,
-  kNormWeight,
-  kALog,
-  kDtBias,
-  kConvState,
-  kState,
-  kOffsets,
-  kSlots,
-  kRecords,
-  kAccepted
-};
-enum Attribute : size_t {
-  kSizes,
-  kStrides,
-  kConvPool,
-  kStatePool,
-  kRecordPool,
-  kGateForm,
-  kLowerBound,
-  kEpsilon
-};
+enum Input : size_t { kQkv, kGate, kBeta, kOutputGate };
+enum Attribute : size_t { kSizes, kStrides };
+// Where the inputs and attributes of decode_layer.h start.
+constexpr size_t kLayerInputs = kOutputGate + 1, kLayerAttributes = kStrides + 1;
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, 3);
   if (sizes == nullptr) return ge::GRAPH_FAILED;
   *context->GetOutputShape(0) = gert::Shape({sizes[0], sizes[1], kKeyDim});
-  *context->GetOutputShape(1) = *context->GetInputShape(kConvState);
-  *context->GetOutputShape(2) = *context->GetInputShape(kState);
-  *context->GetOutputShape(3) = *context->GetInputShape(kRecords);
+  *context->GetOutputShape(1) = *context->GetInputShape(kLayerInputs + decode::kConvState);
+  *context->GetOutputShape(2) = *context->GetInputShape(kLayerInputs + decode::kState);
+  *context->GetOutputShape(3) = *context->GetInputShape(kLayerInputs + decode::kRecords);
   return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus InferDataType(gert::InferDataTypeContext* context) {
   context->SetOutputDataType(0, ge::DT_BF16);
   context->SetOutputDataType(1, ge::DT_BF16);
-  context->SetOutputDataType(2, context->GetInputDataType(kState));
+  context->SetOutputDataType(2, context->GetInputDataType(kLayerInputs + decode::kState));
   return context->SetOutputDataType(3, ge::DT_FLOAT);
 }
 
@@ -62,57 +39,21 @@ bool ReadTokens(KdaDecodeTiling& tiling, const gert::TilingContext& context, int
   return read(a.q, "qkv", kQkv, 3 * a.heads, kKeyDim) &&
          read(a.gate.layout, "gate", kGate, a.heads, kKeyDim) && read(a.beta, "beta", kBeta, a.heads, 1) &&
          read(tiling.outputGate, "output_gate", kOutputGate, a.heads, kKeyDim) &&
-         ReadLayout(a.out, "out", outElements, ge::DT_BF16, shape, dense, kKeyDim) &&
-         ReadPacking(a.packing, ElementsOf(context, kOffsets), 1, tokens);
-}
-
-bool ReadPools(KdaDecodeTiling& t, const gert::TilingContext& context) {
-  const int64_t heads = t.kda.heads, sequences = t.kda.packing.sequences, slots = ElementsOf(context, kSlots);
-  t.slotColumns = !t.replay ? t.steps : slots == 2 * sequences ? 2 : 1;
-  K3_REQUIRE(slots == sequences * t.slotColumns, "slots: got %ld, expected %ld", slots,
-             sequences * t.slotColumns);
-  if (!ReadPool(t.kda.pool, "state", context, kState, kStatePool, heads, kKeyDim, kKeyDim) ||
-      !ReadPool(t.convState, "conv_state", context, kConvState, kConvPool, 1, kConvStateRows - 1 + t.steps,
-                3 * heads * kKeyDim) ||
-      (t.replay &&
-       !ReadPool(t.records, "records", context, kRecords, kRecordPool, heads, 3, t.steps * kKeyDim))) {
-    return false;
-  }
-  K3_REQUIRE(t.convState.slots == t.kda.pool.slots,
-             "conv_state and state must have the same number of slots");
-  return ReadPerSequence(t.hasAccepted, "accepted", context, kAccepted, t.kda.packing);
-}
-
-bool ReadArguments(KdaDecodeTiling& tiling, const gert::TilingContext& context) {
-  const gert::RuntimeAttrs* attributes = context.GetAttrs();
-  const int64_t* sizes = ListOf(attributes, kSizes, 3);
-  K3_REQUIRE(AreSizes(sizes, 3) && sizes[1] <= kMaxHeads && sizes[2] <= kDecodeMaxTokens,
-             "sizes: expected T, up to %ld heads and up to %u steps", kMaxHeads, kDecodeMaxTokens);
-  const int64_t heads = sizes[1];
-  K3_REQUIRE(ElementsOf(context, kConvWeight) == kTaps * 3 * heads * kKeyDim &&
-                 ElementsOf(context, kNormWeight) == kKeyDim,
-             "expected a conv_weight of [4, %ld] and a norm_weight of [128]", 3 * heads * kKeyDim);
-  tiling = {};
-  tiling.kda.heads = static_cast<int32_t>(heads);
-  tiling.kda.betaSigmoid = 1;
-  tiling.kda.betaScale = 1;
-  tiling.steps = static_cast<int32_t>(sizes[2]);
-  tiling.replay = attributes->GetListInt(kRecordPool)->GetSize() > 1;
-  tiling.normEpsilon = *attributes->GetFloat(kEpsilon);
-  return ReadTokens(tiling, context, sizes[0]) && ReadPools(tiling, context) &&
-         ReadGate(tiling.kda.gate, *attributes->GetInt(kGateForm), *attributes->GetFloat(kLowerBound), heads,
-                  ElementsOf(context, kALog), ElementsOf(context, kDtBias));
+         ReadLayout(a.out, "out", outElements, ge::DT_BF16, shape, dense, kKeyDim);
 }
 
 ge::graphStatus Tile(gert::TilingContext* context) {
   KdaDecodeTiling& tiling = *context->GetTilingData<KdaDecodeTiling>();
-  if (!ReadArguments(tiling, *context)) return ge::GRAPH_FAILED;
+  const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, 3);
+  if (!decode::ReadLayer(tiling, *context, sizes, kLayerInputs, kLayerAttributes) ||
+      !ReadTokens(tiling, *context, sizes[0])) {
+    return ge::GRAPH_FAILED;
+  }
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
   const int64_t cores =
       std::min<int64_t>(platform.GetCoreNumAiv(), tiling.kda.packing.sequences * tiling.kda.heads);
-  const bool carries = tiling.steps > int32_t{kDecodeTaskTokens};
-  context->GetWorkspaceSizes(1)[0] =
-      carries ? platform.GetLibApiWorkSpaceSize() + cores * kDecodeCarryBytes : 0;
+  const int64_t bytes = decode::WorkspaceBytes(tiling, cores);
+  context->GetWorkspaceSizes(1)[0] = bytes > 0 ? platform.GetLibApiWorkSpaceSize() + bytes : 0;
   return context->SetBlockDim(cores);
 }
 

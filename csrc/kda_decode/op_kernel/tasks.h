@@ -12,6 +12,12 @@
 namespace k3 {
 namespace decode {
 
+// Core `core` of `cores` works on its part of `heads` heads of every sequence, from `firstHead` on.
+struct Share {
+  uint32_t core, cores;
+  int32_t firstHead, heads;
+};
+
 enum class Part { kEarlyRecords, kFirstTokens, kLaterTokens };
 
 struct Task {
@@ -37,16 +43,18 @@ struct Task {
 
 class Tasks {
  public:
-  __aicore__ inline Tasks(const KdaAddresses& at, GM_ADDR accepted, const KdaDecodeTiling& tiling)
+  __aicore__ inline Tasks(const KdaAddresses& at, GM_ADDR accepted, const KdaDecodeTiling& tiling,
+                          const Share& share)
       : tiling_(tiling),
+        share_(share),
         pool_(at.state, tiling.kda.pool),
         out_(at.out, tiling.kda.out),
         sequence_(at.offsets, tiling.kda.packing),
         slots_(Global<int32_t>(at.slots)),
         accepted_(Global<int32_t>(accepted)) {
-    const int64_t heads = tiling.kda.packing.sequences * tiling.kda.heads;
-    next_ = heads * GetBlockIdx() / GetBlockNum();
-    end_ = heads * (GetBlockIdx() + 1) / GetBlockNum();
+    const int64_t heads = tiling.kda.packing.sequences * share.heads;
+    next_ = heads * share.core / share.cores;
+    end_ = heads * (share.core + 1) / share.cores;
   }
 
   __aicore__ inline int64_t Slot(int64_t sequence, uint32_t token) const {
@@ -61,8 +69,8 @@ class Tasks {
     }
     while (next_ < end_) {
       Task task{};
-      task.sequence = next_ / tiling_.kda.heads;
-      task.head = next_++ % tiling_.kda.heads;
+      task.sequence = next_ / share_.heads;
+      task.head = share_.firstHead + next_++ % share_.heads;
       while (sequence_.Index() < task.sequence) sequence_.Next();
 
       const int32_t least = tiling_.replay ? 0 : 1;
@@ -99,6 +107,7 @@ class Tasks {
   }
 
   const KdaDecodeTiling& tiling_;
+  const Share share_;
   const StatePool pool_;
   const TokenTensor out_;
   Sequences sequence_;
