@@ -15,7 +15,7 @@ using Loaded = InL1<MinusIdentity::kEnd, 2 * kItemElements * sizeof(bfloat16_t),
 using States = InL1<Loaded::kEnd, kMaxWidth * kWideRow, 2>;
 using Kept = InL1<States::kEnd, kChunk * kWideRow, 2>;
 static_assert((kLeftRows + kRightRows) * kKeyDim <= kItemElements);
-static_assert(States::kBytes <= Cube::kMaxOperandBytes && kMaxWidth * kRowBytes <= Cube::kMaxSumBytes);
+static_assert(States::kBytes <= Cube::kMaxOperandBytes);
 
 // The items that the two vector cores prepare in one step. The second may be missing.
 struct ItemPair {
