@@ -105,6 +105,7 @@ struct MatmulWeight {
   GM_ADDR left;
   GM_ADDR right = nullptr;
   uint32_t leftColumns = 0;
+  uint32_t rowColumns = 0;  // in kNd, if the product takes only some of the matrix's columns
 };
 
 // One product. It runs once.
@@ -215,8 +216,8 @@ class MatmulCube {
     const LocalTensor<bfloat16_t> target = ring_.Allocate(bytes);
     const MatmulWeight& weight = product.weight;
     const uint32_t width = product.tiling.width, left = weight.right == nullptr ? width : weight.leftColumns;
-    LoadWeights(target, product.tiling, step, weight.left, 0, left);
-    LoadWeights(target, product.tiling, step, weight.right, left, width);
+    LoadWeights(target, product.tiling, step, weight.left, 0, left, weight.rowColumns);
+    LoadWeights(target, product.tiling, step, weight.right, left, width, weight.rowColumns);
     step.Next();
     return true;
   }
@@ -224,13 +225,13 @@ class MatmulCube {
   // What the step needs of a matrix that holds the product's columns from `begin` to `end`.
   __aicore__ static inline void LoadWeights(const LocalTensor<bfloat16_t>& target, const MatmulTiling& tiling,
                                             const MatmulStep& step, GM_ADDR matrix, uint32_t begin,
-                                            uint32_t end) {
+                                            uint32_t end, uint32_t rowColumns) {
     const MatmulTile& tile = step.tile;
     const uint32_t first = Greater(tile.column, begin), last = Lesser(tile.column + tile.columns, end);
     if (first >= last) return;
     const GlobalTensor<bfloat16_t> source = Global<bfloat16_t>(matrix);
     const uint32_t perPair = kPair / tiling.elementBytes, padded = step.PaddedColumns();
-    const uint32_t width = (end - begin) / perPair, columns = (last - first) / perPair;
+    const uint32_t width = Greater(end - begin, rowColumns) / perPair, columns = (last - first) / perPair;
     const uint32_t inTile = (first - tile.column) / perPair;
     const uint64_t n = (first - begin) / perPair, k = tile.part * tiling.partDepth + step.k;
     if (tiling.layout == WeightLayout::kNz) {

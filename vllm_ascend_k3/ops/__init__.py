@@ -8,6 +8,7 @@ from vllm_ascend_k3.ops.kda.decode import npu_kda_decode
 from vllm_ascend_k3.ops.kda.gate_cumsum import npu_kda_gate_cumsum
 from vllm_ascend_k3.ops.kda.layout_swap12 import npu_kda_layout_swap12
 from vllm_ascend_k3.ops.kda.recurrent import npu_recurrent_kda
+from vllm_ascend_k3.ops.kda.sublayer import npu_kda_sublayer
 from vllm_ascend_k3.ops.mla.decode import npu_mla_decode
 from vllm_ascend_k3.ops.mla.fractal_nz import pack_nz
 from vllm_ascend_k3.ops.mla.prolog import npu_mla_prolog_v3

@@ -94,6 +94,16 @@ def npu_causal_conv1d():
     return [call | _prefill()], _prefill_values() | dict(out=[bf16(4, 64)])
 
 
+def npu_kda_sublayer():
+    (call, _), values = npu_kda_decode()
+    call = {name: x for name, x in call.items() if name not in ("qkv", "gate", "beta", "output_gate")}
+    shapes = dict(qkv=(3 * K, 32), g=(K, 32), f_a=(K, 32), f_b=(K, K), b=(1, 32), o=(32, K))
+    call |= {f"{name}_weight": bf16(*shape) / 8 for name, shape in shapes.items()} | dict(x=bf16(3, 32))
+    integers = torch.randint(-127, 128, (2, 32, 3 * K), dtype=torch.int8)
+    int8 = dict(qkv_weight=integers[0], qkv_scales=torch.rand(3 * K) / 500, lower_bound=None)
+    return [call, call | int8], values | dict(qkv_weight=[integers[1]])
+
+
 def npu_kda_decode():
     call = dict(
         qkv=bf16(3, 3 * K),

@@ -19,6 +19,7 @@ SIGNATURES = {
     "KdaDecodeK3": "t" * 14 + "aaaaaiff" + "t",
     "KdaGateCumsumK3": "t" * 4 + "aaifi" + "t",
     "KdaLayoutSwap12K3": "t" + "t",
+    "KdaSublayerK3": "t" * 18 + "abaaaiff" + "t",
     "MlaPrologV3K3": "t" * 17 + "aiabffff" + "tttt",
     "RecurrentKdaK3": "t" * 11 + "aaaiffbbf" + "t",
     "SituMxQuantK3": "t" + "ffbi" + "tt",

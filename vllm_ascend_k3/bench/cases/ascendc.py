@@ -148,6 +148,32 @@ def _kda_decode(sequences: int, heads: int, tokens: int, replay: bool, new: Tens
     )
 
 
+def _kda_sublayer(sequences: int, heads: int, tokens: int, int8: bool, new: Tensors) -> Work:
+    """W4A8 checkpoints have q, k and v in int8, and the released one in bfloat16."""
+    decode, channels = _kda_decode(sequences, heads, tokens, False, new), heads * HEAD_DIM
+    arguments = dict(decode.arguments)
+    projected = [arguments.pop(name) for name in ("qkv", "gate", "beta", "output_gate")]
+
+    def linear(outputs: int, inputs: int = triton.HIDDEN) -> Tensor:
+        return new(outputs, inputs) * inputs**-0.5 if new.filled else new(outputs, inputs)
+
+    weights = {"g_weight": linear(channels), "f_a_weight": linear(HEAD_DIM), "b_weight": linear(heads)}
+    weights |= {"f_b_weight": linear(channels, HEAD_DIM), "o_weight": linear(triton.HIDDEN, channels)}
+    x, qkv = new(sequences * tokens, triton.HIDDEN), linear(3 * channels)
+    if int8:  # As `pack_nz` shapes it.
+        qkv = (qkv * 2048).to(torch.int8) if new.filled else new(qkv.numel(), dtype=torch.int8)
+        qkv = qkv.view(3 * channels // 32, -1, 16, 32)
+        arguments["qkv_scales"] = new(3 * channels, dtype=torch.float32) / 2048
+    weights["qkv_weight"] = qkv
+    # The decode's tokens and its output are no longer moved.
+    compulsory = (
+        decode.compulsory_bytes - size_of(*projected, projected[1]) + size_of(x, x, *weights.values())
+    )
+    # The cube takes twice as many int8 in a cycle, so a multiply-add counts as many as the weight has bytes.
+    operations = decode.operations + len(x) * size_of(*weights.values())
+    return Work(ops.npu_kda_sublayer, arguments | weights | {"x": x}, compulsory, operations)
+
+
 def _state_copy(requests: int, heads: int, new: Tensors, *, batch: int = 0) -> Work:
     """So many requests move on by a column. The rest of the `batch` stays, as all do in most steps."""
     slots, rows = 2 * max(requests, 1), new.range(batch or requests)
@@ -257,6 +283,14 @@ CASES = [
     Case("kda_decode", "b32_h6_t8_replay", partial(_kda_decode, 32, 6, 8, True)),
     Case("kda_decode", "b32_h6_t16", partial(_kda_decode, 32, 6, 16, False)),
     Case("kda_decode", "b32_h6_t16_replay", partial(_kda_decode, 32, 6, 16, True)),
+    *(
+        Case("kda_sublayer", f"b{b}_h{h}_t{t}{'_int8' * int8}", partial(_kda_sublayer, b, h, t, int8))
+        for int8, shapes in (
+            (True, ((8, 6, 4), (4, 6, 8), (16, 6, 8), (32, 6, 8), (16, 6, 1), (32, 12, 8))),
+            (False, ((8, 6, 4), (1, 12, 1), (16, 12, 1))),
+        )
+        for b, h, t in shapes
+    ),
     *(Case("causal_conv1d", f"h{h}_t8192", partial(_causal_conv1d, h, 8192)) for h in (6, 12)),
     *(Case("state_copy", f"b{b}_h{h}", partial(_state_copy, b, h)) for h in (6, 12) for b in (1, 8)),
     Case("state_copy", "b32_h6_idle", partial(_state_copy, 0, 6, batch=32)),

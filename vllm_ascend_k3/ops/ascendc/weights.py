@@ -30,6 +30,13 @@ def with_layout(weight: Tensor) -> tuple[Tensor, int]:
     return weight.contiguous(), ND if weight.dim() == 2 else NZ
 
 
+def by_rows(weight: Tensor) -> Tensor:
+    """For a kernel that takes no other layout. Nothing is copied for whole rows of a `linear.weight`."""
+    if _hidden_format(weight) not in (_ACL_NCHW, _ACL_ND):
+        weight = importlib.import_module("torch_npu").npu_format_cast(weight, _ACL_ND)
+    return weight.contiguous()
+
+
 def _hidden_format(x: Tensor) -> int:
     if x.device.type != "npu":
         return _ACL_ND

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from vllm_ascend_k3.ops.ascendc import aclnn
 from vllm_ascend_k3.ops.ascendc.aclnn import Flat, dense
-from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, StatePool, Tokens
+from vllm_ascend_k3.ops.ascendc.weights import NZ, TRANSPOSED_ND, by_rows, with_layout
+from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, Projections, StatePool, Tokens
+
+MAX_SUBLAYER_TOKENS = 256
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -122,31 +125,54 @@ def kda_decode_unsupported_reason(head_dim: int, steps: int, **conv: Any) -> str
     return causal_conv1d_unsupported_reason(**conv)
 
 
-def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
+def _layer(step: DecodeStep, pool: StatePool) -> tuple[tuple, tuple]:
+    """The inputs and the attributes that `kda_decode/op_host/decode_layer.h` reads."""
     gate, records = step.gate, step.records
-    inputs = [_matrix(x) for x in (step.qkv, gate.x[0], step.beta, step.output_gate)]
-    aclnn.call(
-        "KdaDecodeK3",
-        out.device,
-        *map(Flat, inputs),
+    inputs = (
         *map(dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)),
         Flat(step.conv_pool),
         Flat(pool.states),
         dense(step.cu_seqlens),
         dense(pool.slots),
         # CANN has no documented way to leave out an operand that is updated in place.
-        out.new_empty(1, dtype=torch.float32) if records is None else Flat(records),
+        step.norm_weight.new_empty(1) if records is None else Flat(records),
         dense(step.accepted),
-        (*out.shape[:2], step.steps),
-        tuple(x.stride(0) for x in inputs),
+    )
+    return inputs, (
         _pool(step.conv_pool, pool.null_slot),
         _pool(pool.states, pool.null_slot),
         () if records is None else _pool(records, pool.null_slot),
         gate.form,
         gate.lower_bound,
         step.epsilon,
-        out,
     )
+
+
+def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
+    tokens = [_matrix(x) for x in (step.qkv, step.gate.x[0], step.beta, step.output_gate)]
+    inputs, attributes = _layer(step, pool)
+    sizes, strides = (*out.shape[:2], step.steps), tuple(x.stride(0) for x in tokens)
+    aclnn.call("KdaDecodeK3", out.device, *map(Flat, tokens), *inputs, sizes, strides, *attributes, out)
+
+
+def kda_sublayer_unsupported_reason(tokens: int, hidden: int, heads: int, **decode: Any) -> str | None:
+    if tokens > MAX_SUBLAYER_TOKENS or heads > 128:
+        most = f"{MAX_SUBLAYER_TOKENS} tokens and 128 heads"
+        return f"T is {tokens} and H is {heads}, and its kernel takes up to {most}"
+    if hidden % 32 or hidden > 8192:
+        return f"C is {hidden}, and its kernel takes a multiple of 32 up to 8192"
+    return kda_decode_unsupported_reason(**decode)
+
+
+def kda_sublayer(x: Tensor, w: Projections, step: DecodeStep, pool: StatePool, y: Tensor) -> None:
+    qkv, layout = (by_rows(w.qkv), TRANSPOSED_ND) if w.qkv_scales is None else with_layout(w.qkv)
+    weights = qkv, *map(by_rows, (w.g, w.f_a, w.f_b, w.b, w.o))
+    inputs, attributes = _layer(step, pool)
+    sizes = len(x), len(w.b), step.steps, x.shape[1]
+    aclnn.call(
+        "KdaSublayerK3", y.device, dense(x), *weights, *inputs, dense(w.qkv_scales), sizes, layout == NZ,
+        *attributes, y,
+    )  # fmt: skip
 
 
 def kda_gate_cumsum_unsupported_reason(k_dim: int) -> str | None:

@@ -1,5 +1,7 @@
 """A KDA layer's decode step, from its projections to its gated norm."""
 
+from typing import Any
+
 from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch
@@ -60,6 +62,23 @@ def npu_kda_decode(
     Returns:
         [T, H, D], in the dtype of `qkv`.
     """
+    step, pool, spec = checked_step(
+        qkv, gate, beta, output_gate, conv_weight, norm_weight, A_log, dt_bias, conv_pool, state_pool,
+        cu_seqlens, state_indices, num_accepted_tokens, record_pool, lower_bound, epsilon, null_slot,
+    )  # fmt: skip
+    out = checks.output(out, gate, gate.shape)
+    if has_values(out):
+        dispatch.launch("kda_decode", gate.device, spec, step, pool, out)
+    return out
+
+
+def checked_step(
+    qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, conv_weight: Tensor, norm_weight: Tensor,
+    A_log: Tensor, dt_bias: Tensor, conv_pool: Tensor, state_pool: Tensor, cu_seqlens: Tensor,
+    state_indices: Tensor, num_accepted_tokens: Tensor | None, record_pool: Tensor | None,
+    lower_bound: float | None, epsilon: float, null_slot: int,
+) -> tuple[DecodeStep, StatePool, dict[str, Any]]:  # fmt: skip
+    """The arguments of `npu_kda_decode` as its backends take them, and the spec for their limits."""
     device, dtype = gate.device, (gate.dtype,)
     kda_checks.layout_of("gate", gate, "TND")
     tokens, heads, dim = gate.shape
@@ -81,15 +100,11 @@ def npu_kda_decode(
     if record_pool is not None and tokens == 0:
         raise checks.invalid("qkv", "no rows", "one or more with record_pool, if only of padding")
 
-    out = checks.output(out, gate, gate.shape)
-    if has_values(out):
-        step = DecodeStep(
-            qkv, decay, beta, output_gate, conv_weight, norm_weight, epsilon, cu_seqlens, num_accepted_tokens,
-            steps, conv_pool, record_pool,
-        )  # fmt: skip
-        pool = StatePool(state_pool, state_indices, null_slot)
-        dispatch.launch("kda_decode", device, {"head_dim": dim, "steps": steps, **conv}, step, pool, out)
-    return out
+    step = DecodeStep(
+        qkv, decay, beta, output_gate, conv_weight, norm_weight, epsilon, cu_seqlens, num_accepted_tokens,
+        steps, conv_pool, record_pool,
+    )  # fmt: skip
+    return step, StatePool(state_pool, state_indices, null_slot), {"head_dim": dim, "steps": steps, **conv}
 
 
 def _steps(slots: Tensor, records: Tensor | None, states: Tensor, sequences: int) -> int:

@@ -79,3 +79,16 @@ class DecodeStep:
     steps: int  # the most tokens in a sequence
     conv_pool: Tensor  # [slots, W - 2 + steps or more, 3 * H * D]
     records: Tensor | None  # [slots, H, 3, steps, D]: keys, updates and decays
+
+
+@dataclass(slots=True)
+class Projections:
+    """A layer's weights around its decode, as [outputs, inputs]."""
+
+    qkv: Tensor  # With scales: int8 [inputs, outputs], or `pack_nz` of that
+    qkv_scales: Tensor | None
+    g: Tensor
+    f_a: Tensor
+    f_b: Tensor
+    b: Tensor
+    o: Tensor

@@ -2,13 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, count, pairwise, repeat
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_ascend_k3.ops.kda.operands import L2_NORM_EPSILON, DecodeStep, Gate, GateForm, StatePool, Tokens
+from vllm_ascend_k3.ops import checks
+from vllm_ascend_k3.ops.kda.operands import (
+    L2_NORM_EPSILON,
+    DecodeStep,
+    Gate,
+    GateForm,
+    Projections,
+    StatePool,
+    Tokens,
+)
+from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 from vllm_ascend_k3.ops.norm.operators import Norm
 from vllm_ascend_k3.ops.norm.torch import inverse_root, normalised
 
@@ -218,6 +229,26 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
                 records[slots[-1], :, :, index] = torch.stack((k, u, decay[t]), dim=1)
             elif pool.holds(slots[index]):
                 pool.states[slots[index]] = state
+
+
+def kda_sublayer(x: Tensor, w: Projections, step: DecodeStep, pool: StatePool, y: Tensor) -> None:
+    def project(inputs: Tensor, weight: Tensor) -> Tensor:
+        return (inputs.float() @ weight.float().T).to(x.dtype)
+
+    if w.qkv_scales is None:
+        qkv = project(x, w.qkv)
+    else:
+        scales = (x.float().abs().amax(1, keepdim=True) / 127).clamp(min=checks.SMALLEST)
+        qkv = ((x / scales).round() @ as_matrix(w.qkv).float() * w.qkv_scales * scales).to(x.dtype)
+    gate, output_gate = (
+        each.view(step.output_gate.shape) for each in (project(project(x, w.f_a), w.f_b), project(x, w.g))
+    )
+    decay = replace(step.gate, x=gate[None])
+    attended = torch.empty_like(output_gate)
+    kda_decode(
+        replace(step, qkv=qkv, gate=decay, beta=project(x, w.b), output_gate=output_gate), pool, attended
+    )
+    y.copy_(project(attended.flatten(1), w.o))
 
 
 def kda_layout_swap12(x: Tensor, out: Tensor) -> None:
