@@ -10,6 +10,7 @@ import torch
 from tests.support.ascend.engine import forked, loaded_worker, our_log
 from tests.support.ascend.speculation import speculation
 from vllm_ascend_k3.ops.ascendc import twin
+from vllm_ascend_k3.platforms.ascend import support
 
 pytestmark = [pytest.mark.usefixtures("worker_imports"), pytest.mark.chips("a3")]
 
@@ -35,7 +36,12 @@ CASES = {
     "float16 without prefix caching": (
         {"dtype": "float16", "enable_prefix_caching": False},
         {},
-        {"kda": "float16", "mla_prolog": "float16", "state_copy": "prefix caching is off"},
+        {
+            "kda": "float16",
+            "mla_prolog": "float16",
+            "state_copy": "prefix caching is off",
+            "moe_front": "float16",
+        },
     ),
     "long drafts and an NZ cache": (
         {
@@ -62,7 +68,12 @@ CASES = {
 def classes(worker):
     layers = worker.model_runner.model.model.layers
     kda, mla, state = layers[0].self_attn, layers[2].self_attn.impl, worker.model_runner.model_state
-    return {"kda": type(kda), "mla_prolog": type(mla), "state_copy": type(state)}
+    return {
+        "kda": type(kda),
+        "mla_prolog": type(mla),
+        "state_copy": type(state),
+        "moe_front": type(layers[1].mlp.gate),
+    }
 
 
 def is_ours(cls):
@@ -77,8 +88,9 @@ def test_a_deployment(tiny_k3, case):
     log, warned = our_log(), our_log(logging.WARNING)
     built = classes(loaded_worker(tiny_k3, **options))
     outcomes = dict(line.split(" of K3ForCausalLM: ") for line in log)
-    assert len(log) == len(outcomes) == len(built)
-    for name, outcome in outcomes.items():
+    assert len(log) == len(outcomes) == len(support.DEFAULT_LAYERS)
+    for name in built:
+        outcome = outcomes[name]
         assert reasons[name] in outcome.partition("because")[2] if name in reasons else outcome == "ours"
         assert is_ours(built[name]) == ("ours" in outcome.partition(",")[0])
     # A layer that has no work has not fallen back.
@@ -219,6 +231,5 @@ def test_a_worker_without_the_trial_gets_no_layer(tiny_k3):
     worker.OwnWorker = type("OwnWorker", (worker.NPUWorker,), {})
     warned = our_log(logging.WARNING)
     built = classes(loaded_worker(tiny_k3, worker_cls=f"{worker.__name__}.OwnWorker"))
-    assert (
-        not any(map(is_ours, built.values())) and ["runs no trial" in line for line in warned] == [True] * 3
-    )
+    assert not any(map(is_ours, built.values()))
+    assert ["runs no trial" in line for line in warned] == [True] * len(support.DEFAULT_LAYERS)

@@ -31,7 +31,9 @@ def test_one_wrong_one_crashing_and_one_unbuilt(chip, tiny_k3, tmp_path):
         series = {family.name: family.samples for family in families}
         warnings = [line for line in server.log().splitlines() if "WARNING" in line]
 
-    assert [(row["operator"], row["backend"]) for row in launched] == [("chunk_kda_fwd", "ascendc")]
+    backends = {row["operator"]: row["backend"] for row in launched}
+    assert backends["chunk_kda_fwd"] == "ascendc" and set(backends.values()) == {"ascendc"}
+    assert backends.keys().isdisjoint({"mla_prolog_v3", "state_copy", "kda_decode", "causal_conv1d"})
     for layer, cause in (("kda", "error: planted"), ("mla_prolog", "is off by"), ("state_copy", "SIGSEGV")):
         assert any(f"{layer} of K3ForCausalLM" in line and cause in line for line in warnings), warnings
     assert not [line for line in warnings if "Unknown vLLM environment variable" in line]

@@ -254,7 +254,7 @@ def test_fit_agrees_for_an_fp8_cache(draft, parser, tmp_path, monkeypatch):
 @forked
 def test_fit_names_the_layers_that_a_server_gets(kind, format, chip, parser, tmp_path, monkeypatch):
     from vllm_ascend_k3.platforms import status
-    from vllm_ascend_k3.platforms.ascend import backends
+    from vllm_ascend_k3.platforms.ascend import backends, support
 
     # No backend runs on the meta device. `fit` takes it that the operators are built and pass their trial.
     monkeypatch.setattr(backends, "fallback_reason", lambda *args, **kwargs: "")
@@ -267,6 +267,6 @@ def test_fit_names_the_layers_that_a_server_gets(kind, format, chip, parser, tmp
     got = {
         layer: label
         for (model, layer), (label, wanted) in status.layers.items()
-        if wanted and model == "K3ForCausalLM"
+        if layer in support.DEFAULT_LAYERS and model == "K3ForCausalLM"
     }
     assert got == {name: x.label for name, x in layers_of(recipe, kind, sizes_of(recipe)).items()}

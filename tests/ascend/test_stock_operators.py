@@ -12,12 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.ascend.engine import forked, loaded_worker
 from tests.support.ascend.npu.libraries import DEFINITIONS
 from vllm_ascend_k3 import cli, npu_package, ops
-from vllm_ascend_k3.bench.cases import ascendc, triton
+from vllm_ascend_k3.bench.cases import ascendc, moe_front, triton
 from vllm_ascend_k3.bench.cases.work import Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.diagnostics.selftest import steps, stock
 from vllm_ascend_k3.diagnostics.selftest.advice import Row, advise
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
+from vllm_ascend_k3.platforms.ascend import support
 
 pytestmark = pytest.mark.usefixtures("ascend_platform")
 
@@ -31,6 +32,7 @@ WORKS = {
     "rms_norm": (triton._gated_norm, 2, 5),
     "attn_residual": (triton._attn_residual, 2, 3),
     "moe_route": (triton._route, 3),
+    "moe_front": (moe_front._moe_front, 2, 1, True),
     "mla_decode": (triton._mla_decode, [256, 128], 3),
     "dequant_situ_quant": (ascendc._dequant_situ_quant, 64, 4, 1),
     "situ_mx_quant": (ascendc._situ_mx_quant, 64, 4),
@@ -151,7 +153,10 @@ def test_the_defaults_are_approved_only_beside_stock(run_selftest, monkeypatch):
     monkeypatch.setitem(sys.modules, "fla_npu.ops.ascendc", None)
     status, printed, report = run_selftest()
     assert status == 0 and "Nothing here speaks against" not in printed
-    assert "may be slower: kda, mla_prolog, state_copy" in printed and "fla_npu" in report["rows"][0]["note"]
+    assert (
+        f"may be slower: {', '.join(support.DEFAULT_LAYERS)}" in printed
+        and "fla_npu" in report["rows"][0]["note"]
+    )
 
 
 @pytest.mark.chips("a3")

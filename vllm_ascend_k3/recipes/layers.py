@@ -13,7 +13,7 @@ from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes
 
 # The one limit of our AscendC kernels that a preset can exceed. Their own checks need torch.
-_BFLOAT16_ONLY = ("kda", "mla_prolog")
+_BFLOAT16_ONLY = ("kda", "mla_prolog", "moe_front")
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
 _PROJECTIONS: dict[str, Literal["int8", "mxfp8"]] = {"W8A8_DYNAMIC": "int8", "W8A8_MXFP8": "mxfp8"}
@@ -59,6 +59,12 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         nz_cache=_is_on(additional.get("enable_kv_nz")),
         mla_projections=_mla_projections(sizes),
         experts=_EXPERTS.get(_scheme(sizes, is_moe_layer, "block_sparse_moe.experts.0.w1"), "other"),
+        latent_projections=_latent_projections(sizes),
+        nz_plain_weights=str(additional.get("weight_nz_mode")) == "2",
+        overlapped_gather=role.expert_parallel
+        and role.tp > 1
+        and _is_on(additional.get("multistream_overlap_shared_expert"))
+        and not _is_on(additional.get("enable_shared_expert_dp")),
         eplb=_is_on(flags.get("enable_eplb")),
         lora=_is_on(flags.get("enable_lora")),
         offloaded_weights=any(_is_on(flags.get(flag)) for flag in ("cpu_offload_gb", "offload_group_size")),
@@ -76,6 +82,11 @@ def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]
     if len(set(projections)) > 1 or gate != PLAIN.name:
         return "other"
     return _PROJECTIONS.get(projections[0], "other")
+
+
+def _latent_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:
+    scheme = _scheme(sizes, is_moe_layer, "block_sparse_moe.routed_expert_down_proj")
+    return "plain" if scheme == PLAIN.name else _PROJECTIONS.get(scheme, "other")
 
 
 def _scheme(sizes: Sizes, has_it: Callable[[Config, int], bool], matrix: str) -> str:

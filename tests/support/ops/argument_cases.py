@@ -3,6 +3,7 @@
 import torch
 
 from tests.support.ops import prolog_case
+from tests.support.ops.front_case import front_case
 from tests.support.ops.kda_case import Case, K, int32, offsets
 
 
@@ -243,6 +244,15 @@ def npu_attn_residual():
 
 def npu_moe_route():
     return [dict(logits=torch.randn(3, 8), bias=None, top_k=2)], dict(bias=[torch.randn(8)], top_k=[3])
+
+
+def npu_moe_front():
+    sizes = dict(width=128, experts=8, latent=32, top_k=2, blocks=1, epsilon=0.5, out_epsilon=0.5)
+    plain, int8 = front_case(2, **sizes), front_case(2, "int8 rows", **sizes)
+    for call in (plain, int8):
+        call["bank"].nan_to_num_()
+        call["bias"] = torch.full((8,), 100.0)
+    return [plain, int8], dict(blocks=[0], top_k=[3], down_weight=[-int8["down_weight"]])
 
 
 def npu_moe_group():

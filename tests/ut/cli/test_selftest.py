@@ -12,7 +12,7 @@ from vllm_ascend_k3.diagnostics.selftest import steps
 from vllm_ascend_k3.diagnostics.selftest.advice import TOLERANCE, Row, advise
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.kda import ascendc
-from vllm_ascend_k3.platforms.ascend import rules
+from vllm_ascend_k3.platforms.ascend import rules, support
 
 
 def test_every_operator_has_a_case(in_this_process, monkeypatch):
@@ -120,7 +120,10 @@ def test_the_settings_pick_the_faster(first_backends):
         "ascendc",
         "torch",
     ]
-    assert os.environ["VLLM_ASCEND_K3_LAYERS"] == "kda,state_copy,attn_residual"
+    assert os.environ["VLLM_ASCEND_K3_LAYERS"].split(",") == [
+        *(x for x in support.DEFAULT_LAYERS if x != "mla_prolog"),
+        "attn_residual",
+    ]
 
 
 @pytest.mark.parametrize(("stock_us", "backend"), [(None, "torch"), (20, "torch"), (900, "triton")])

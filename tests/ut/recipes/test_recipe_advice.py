@@ -78,6 +78,14 @@ def test_two_roles_that_are_too_small_are_mended_together(fit):
         ("options.additional_config.enable_kv_nz=true", "mla_prolog", "stock", "enable_kv_nz"),
         ("environment.VLLM_SSM_CONV_STATE_LAYOUT=DS", "state_copy", "stock", "DS"),
         ("environment.VLLM_ASCEND_K3_LAYERS=stock", "kda", "stock", "VLLM_ASCEND_K3_LAYERS is stock"),
+        ("draft.tokens=7", "moe_front", "ours", ""),
+        ("options.additional_config.weight_nz_mode=2", "moe_front", "stock", "weight_nz_mode"),
+        (
+            "options.additional_config.multistream_overlap_shared_expert=true",
+            "moe_front",
+            "stock",
+            "all-gather",
+        ),
         ("environment.VLLM_ASCEND_K3_LAYERS=situ", "situ", "ours", ""),
     ],
 )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.bench.cases import triton
+from vllm_ascend_k3.bench.cases import moe_front, triton
 from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
 
 HEAD_DIM = 128
@@ -309,5 +309,6 @@ CASES = [
     Case("dequant_situ_quant", "w3072_t8192_g16", partial(_dequant_situ_quant, 3072, 8192, 16)),
     Case("dequant_situ_quant", "w384_t8192_g1", partial(_dequant_situ_quant, 384, 8192, 1)),
     *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t)) for t in (128, 8192)),
+    *moe_front.CASES,
     *triton.CASES,
 ]

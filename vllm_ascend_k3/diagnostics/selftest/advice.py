@@ -16,6 +16,7 @@ _LAYER_STEPS = {
     "kda": (("causal_conv1d", "chunk_kda_fwd"), ("kda_decode",)),
     "mla_prolog": (("mla_prolog_v3",),),
     "state_copy": (("state_copy",),),
+    "moe_front": (("moe_front",),),
     "attn_residual": (("attn_residual",),),
     "router": (("moe_route",),),
     "mla_decode": (("mla_decode",),),

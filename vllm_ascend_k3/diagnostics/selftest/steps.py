@@ -30,6 +30,7 @@ _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in
     "mla_prolog_v3": ["t32_h6", "t32_h6_int8"],
     "dequant_situ_quant": ["w3072_t128", "w384_t8192_g1"],
     "attn_residual": ["e4_t8192"],
+    "moe_front": ["t8_int8", "t2"],
     "moe_route": ["t32"],
     "moe_group": ["t32"],
 }

@@ -161,7 +161,7 @@ def _mla_prolog_v3(a: Any) -> Run:
     return partial(torch_npu.npu_mla_prolog_v3, **arguments | {"rope_sin": sin, "rope_cos": sin + 1})
 
 
-def _attn_residual(a: Any) -> Run:
+def _attn_residual(a: Any) -> Callable[[], Any]:
     return partial(
         torch.ops._C_ascend.attn_res_fwd, a.running_sum, a.delta, a.bank, a.proj_weight[None], a.norm_weight,
         a.epsilon, a.blocks, a.out_weight, a.epsilon,
@@ -175,6 +175,31 @@ def _moe_route(a: Any) -> Run:
         torch_npu.npu_moe_gating_top_k, a.logits, k=a.top_k, k_group=1, group_count=1, group_select_mode=1,
         renorm=1, norm_type=1, out_flag=False, routed_scaling_factor=1.0, eps=1e-20, bias=a.bias,
     )  # fmt: skip
+
+
+def _moe_front(a: Any) -> Run:
+    import torch_npu
+
+    is_int8 = a.down_weight.dtype == torch.int8
+    if is_int8:
+        down = torch_npu.npu_format_cast(as_matrix(a.down_weight).contiguous(), _FRACTAL_NZ)
+        scales = a.down_scales.to(a.running_sum.dtype)
+    mix = _attn_residual(SimpleNamespace(**vars(a), epsilon=1e-5))
+
+    def run() -> object:
+        hidden, total, _ = mix()
+        logits = torch.mm(hidden, a.gate_weight.T, out_dtype=torch.float32)
+        if is_int8:
+            x, steps = torch_npu.npu_dynamic_quant(hidden)
+            latent = torch_npu.npu_quant_matmul(
+                x, down, scales, pertoken_scale=steps, output_dtype=hidden.dtype
+            )
+        else:
+            latent = hidden @ a.down_weight
+        choice = _moe_route(SimpleNamespace(logits=logits, top_k=a.top_k, bias=a.bias))()
+        return total, hidden, latent, logits, choice
+
+    return run
 
 
 def _mla_decode(a: Any) -> Run:
@@ -208,6 +233,7 @@ OPERATORS: dict[str, Callable[[Any], Run]] = {
     "mla_prolog_v3": _mla_prolog_v3,
     "attn_residual": _attn_residual,
     "moe_route": _moe_route,
+    "moe_front": _moe_front,
     "mla_decode": _mla_decode,
     "dequant_situ_quant": lambda a: partial(torch.ops._C_ascend.dequant_situ_quant, **vars(a)),
     "situ_mx_quant": _situ_mx_quant,

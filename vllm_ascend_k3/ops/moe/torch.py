@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from vllm_ascend_k3.ops import checks
+from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
+from vllm_ascend_k3.ops.moe.front import FrontInputs, FrontResults
 from vllm_ascend_k3.ops.moe.operators import Routing
 from vllm_ascend_k3.ops.norm.operators import Norm
-from vllm_ascend_k3.ops.norm.torch import normalised
+from vllm_ascend_k3.ops.norm.torch import attn_residual, normalised
 
 
 def moe_route(logits: Tensor, routing: Routing, weights: Tensor, experts: Tensor) -> None:
@@ -17,6 +20,18 @@ def moe_route(logits: Tensor, routing: Routing, weights: Tensor, experts: Tensor
         scores = scores / (scores.sum(dim=1, keepdim=True) + 1e-20)
     weights.copy_(scores * routing.scale)
     experts.copy_(chosen)
+
+
+def moe_front(x: FrontInputs, out: FrontResults) -> None:
+    total = out.total.copy_(x.running_sum)
+    attn_residual(total, x.delta, x.bank, x.blocks, None, x.norm, x.proj_weight, x.out_norm, out.hidden)
+    hidden, down = out.hidden.float(), as_matrix(x.down_weight).float()
+    moe_route(out.logits.copy_(hidden @ x.gate_weight.float().T), x.routing, out.weights, out.experts)
+    if x.down_scales is None:
+        out.latent.copy_(hidden @ down)
+    else:
+        scales = (hidden.abs().amax(1, keepdim=True) / 127).clamp_min(checks.SMALLEST)
+        out.latent.copy_((hidden / scales).round() @ down * x.down_scales * scales)
 
 
 def moe_group(experts: Tensor, first: int, counts: Tensor, tokens: Tensor, rows: Tensor) -> None:

@@ -20,6 +20,7 @@ from vllm_ascend_k3.platforms.ascend import (
     kda,
     mla,
     mla_decode,
+    moe_front,
     residual,
     router,
     rules,
@@ -39,6 +40,8 @@ _INSTALLERS = {
     "situ": (AscendRoutedExperts, situ.install),
     "router": (AscendRoutedExperts, router.install),
     "mla_decode": (AscendKimiMLAAttention, mla_decode.install),
+    # After `router`, which then chooses for the steps that this one leaves.
+    "moe_front": (AscendKimiLinearForCausalLM, moe_front.install),
 }
 
 

@@ -5,6 +5,7 @@ the public methods around these hold its projections, streams and collectives, w
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 from vllm_ascend.models.kimi_k3.model_state import AscendKimiModelState
 from vllm_ascend.ops.fused_moe.router.fused_topk_router import AscendFusedTopKRouter
 from vllm_ascend.ops.tilelang import HAS_TILELANG
+
+from vllm_ascend_k3.patching import patched
 
 
 def swap_class(layer: Any, subclass: type) -> None:
@@ -44,6 +47,20 @@ def replace_operator(name: str, function: Callable[..., object]) -> None:
     setattr(torch.ops._C_ascend, name, function)
 
 
+def replacing_residual(proj_weight: Tensor, function: Callable[..., object]) -> AbstractContextManager[None]:
+    """Within a `with` block, `function` computes the attention residual that has this weight.
+
+    A decoder layer calls that operator by name, in the middle of its method. It runs on one thread, since
+    vllm-ascend turns micro-batches off.
+    """
+    others = torch.ops._C_ascend.attn_res_fwd
+
+    def choose(*arguments: Any, **options: Any) -> object:
+        return (function if arguments[3] is proj_weight else others)(*arguments, **options)
+
+    return patched(torch.ops._C_ascend, attn_res_fwd=choose)
+
+
 def replace_commit(context: type) -> None:
     """Has `context` fold accepted drafts into the states under replay, for this whole process.
 
@@ -53,11 +70,15 @@ def replace_commit(context: type) -> None:
     recoverssm_metadata.KDARecoverSSMCommitContext = context
 
 
-def replace_routing(router: AscendFusedTopKRouter, route: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
+def replace_routing(
+    router: AscendFusedTopKRouter, route: Callable[[Tensor], tuple[Tensor, Tensor] | None]
+) -> None:
     """Has `route` turn logits into weights and experts, beneath what records or overrides that choice.
 
-    The router keeps its class, since only that very class gets a stream beside the latent projection.
+    Where it gives None, the router chooses as it did before. The router keeps its class, since only that very
+    class gets a stream beside the latent projection.
     """
+    before = router._compute_native_routing
 
     def compute(
         hidden_states: Tensor,
@@ -67,7 +88,10 @@ def replace_routing(router: AscendFusedTopKRouter, route: Callable[[Tensor], tup
         input_ids: Tensor | None = None,
         input_ids_are_local: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        weights, experts = route(router_logits)
+        if (choice := route(router_logits)) is None:
+            ids = {"input_ids": input_ids, "input_ids_are_local": input_ids_are_local}
+            choice = before(hidden_states, router_logits, indices_type, **ids)
+        weights, experts = choice
         return weights.to(router_logits.dtype), experts.to(indices_type or torch.int32)
 
     router._compute_native_routing = compute

@@ -17,18 +17,23 @@ def _route(router: AscendFusedTopKRouter, logits: Tensor) -> tuple[Tensor, Tenso
     return ops.npu_moe_route(logits, router.e_score_correction_bias, router.top_k, **options)
 
 
-def install(experts: Any, config: VllmConfig) -> rules.Outcome:
-    """Puts ours in if it applies, and says so."""
-    router, device = experts.router, next(experts.parameters()).device.type
+def unsupported_reason(router: Any) -> str:
+    """Why our operators do not choose as this router does, or ""."""
     if type(router) is not AscendFusedTopKRouter:
-        return rules.stock("its own fused router does not apply either")
-    reasons = {
+        return "its own fused router does not apply either"
+    reasons: dict[str, object] = {
         "the scores are not a sigmoid": router.scoring_func != "sigmoid",
         "the experts are chosen by group": router.num_expert_group not in (None, 1),
     }
+    return rules.first(reasons)
+
+
+def install(experts: Any, config: VllmConfig) -> rules.Outcome:
+    """Puts ours in if it applies, and says so."""
+    router, device = experts.router, next(experts.parameters()).device.type
     specs = {"moe_route": {"width": router.global_num_experts}}
     reason = rules.outcome("router", features_of(config, eplb=router.eplb_state is not None)).reason
-    reason = reason or rules.first(reasons)
+    reason = reason or unsupported_reason(router)
     if reason := reason or backends.fallback_reason(config, device, specs, breaks_graphs=False):
         return rules.stock(reason)
     patches.replace_routing(router, partial(_route, router))

@@ -11,6 +11,8 @@ from vllm_ascend_k3.platforms.ascend import support
 
 # vllm-ascend's `MLA_FLASH_SUPPORTED_Q_HEADS`.
 FLASH_MLA_HEADS = frozenset((8, 12, 64, 96))
+# By chip: the most rows on a rank that `moe_front` serves. With more, it is not modelled as faster.
+MOE_FRONT_ROWS = {"A3": 128, "A5": 32}
 
 
 class Outcome(NamedTuple):
@@ -60,6 +62,10 @@ class Features:
     # "int8" is the dynamic scheme, and the static one is "other". Neither 8-bit kind covers the output gate.
     mla_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
     experts: Literal["w4a8", "mxfp4", "other"] = "w4a8"
+    latent_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
+    nz_plain_weights: bool = False  # `weight_nz_mode` is 2.
+    # The shared experts' input is gathered on a second stream, beside the latent down projection.
+    overlapped_gather: bool = False
     eplb: bool = False
     lora: bool = False
     offloaded_weights: bool = False
@@ -101,7 +107,11 @@ def default_layers(features: Features) -> tuple[str, ...]:
 
 def _not_faster(on: Features) -> dict[str, dict[str, object]]:
     """By layer: where it works, but is not modelled as faster than vllm-ascend's kernels at their best."""
-    return {}
+    return {
+        "moe_front": {
+            "vllm-ascend hides an all-gather behind the down projection here": on.overlapped_gather
+        },
+    }
 
 
 def first(reasons: dict[str, object]) -> str:
@@ -133,6 +143,15 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
         "attn_residual": {},
         "situ": {"the experts are not SiTU in W4A8 or MXFP4": on.experts == "other"},
         "router": {"its router also maps experts to their replicas": on.eplb},
+        "moe_front": {
+            "the latent projections are neither plain nor dynamic int8": on.latent_projections
+            not in ("plain", "int8"),
+            "weight_nz_mode is 2": on.nz_plain_weights,
+            "its router also maps experts to their replicas": on.eplb,
+            "LoRA is on": on.lora,
+            "weights are offloaded": on.offloaded_weights,
+            "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
+        },
         "mla_decode": {
             **mla,
             "decode context parallelism is on": on.decode_context_parallel,

@@ -1,6 +1,6 @@
 """Definitions in torch of the device's operators that exchange tokens between ranks, over gloo.
 
-They follow the API pages of Ascend's op-plugin, without quantisation and for equal batches on all ranks.
+They follow the API pages of Ascend's op-plugin, for equal batches on all ranks.
 """
 
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from tests.support.ascend.npu.libraries import define
+from tests.support.ascend.npu.operators import quantize_as
 
 
 def _gathered(x, group):
@@ -24,7 +25,7 @@ def _summed_share(x, group):
 @define("torch_npu.npu_moe_distribute_dispatch_v2")
 def dispatch(*, x, expert_ids, group_ep, moe_expert_num, x_active_mask, expert_token_nums_type, **more):
     """The third result is only for `combine`. Here it is the row of each token's every choice, or -1."""
-    assert (more["quant_mode"], more["global_bs"], more["shared_expert_rank_num"]) == (0, 0, 0)
+    assert (more["global_bs"], more["shared_expert_rank_num"]) == (0, 0)
     group = _resolve_process_group(group_ep)
     local, top_k = moe_expert_num // group.size(), expert_ids.shape[1]
     if x_active_mask is not None:
@@ -37,7 +38,8 @@ def dispatch(*, x, expert_ids, group_ep, moe_expert_num, x_active_mask, expert_t
     received[ours.sum() :] = torch.nan
     counts = torch.bincount(experts[ours], minlength=local)
     counts = counts if expert_token_nums_type else counts.cumsum(0)
-    return received, None, order.argsort().where(ours, -1).int(), counts, counts.int(), None, None
+    received, scales = quantize_as({0: None, 2: "int8", 4: "mxfp8"}[more["quant_mode"]], received)
+    return received, scales, order.argsort().where(ours, -1).int(), counts, counts.int(), None, None
 
 
 @define("torch_npu.npu_moe_distribute_combine_v2")

@@ -105,6 +105,7 @@ def install():
     torch_npu.__version__ = "2.13.0"
     # Its own dtypes are numbers: 256 more than ACL's.
     torch_npu.hifloat8, torch_npu.float8_e8m0fnu, torch_npu.float4_e2m1fn_x2 = 290, 293, 296
+    torch_npu.Format.ND = 2
     # vllm-ascend's own C++ operators, and torch_npu's under their other name.
     torch.ops._C_ascend = StandIn("_C_ascend")
     for name in ("device_print", "device_print_tensor"):  # Torch is told of these two by name.

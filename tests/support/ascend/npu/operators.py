@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from tests.support.ascend.npu.libraries import define
+from tests.support.ascend.npu.mxfp4 import grouped_product
 from tests.support.reference_formats import powers
 
 FRACTAL_ND = 2
@@ -107,6 +108,14 @@ def quantize_blocks(x, *, dst_type, scale_alg=0):
     return elements.to(dst_type), (exponents + 127).byte().unflatten(-1, (-1, 2))
 
 
+def quantize_as(kind, x):
+    """For the operators that quantise what they move. `kind` is "int8", "mxfp8" or None."""
+    if kind == "mxfp8":
+        elements, scales = quantize_blocks(x, dst_type=torch.float8_e4m3fn)
+        return elements, scales.flatten(1)
+    return quantize_tokens(x) if kind else (x, None)
+
+
 def _mx_matmul(x, x_scales, weight, weight_scales):
     """The weight is [K, N], and its scales are [K / 64, N, 2]."""
     x, weight = (
@@ -145,19 +154,25 @@ def route(logits, *, k, bias, group_count, renorm, norm_type, routed_scaling_fac
 
 @define("torch_npu.npu_moe_init_routing_v2")
 def sort_by_expert(x, experts, *, active_expert_range, expert_tokens_num_type, quant_mode, **unused):
-    assert (expert_tokens_num_type, quant_mode) == (1, -1)
+    assert expert_tokens_num_type == 1
+    quantize = {-1: None, 1: "int8", 3: "mxfp8"}[quant_mode]
     first, end = active_expert_range
     flat = experts.flatten().long()
     ours = (flat >= first) & (flat < end)
     order = flat.where(ours, end).argsort(stable=True)
     rows = order.argsort().where(ours, -1)
     counts = torch.bincount(flat[ours] - first, minlength=end - first)
-    return x[order // experts.shape[1]], rows.int(), counts, None
+    tokens, scales = quantize_as(quantize, x[order // experts.shape[1]])
+    return tokens, rows.int(), counts, scales
 
 
 @define("torch_npu.npu_grouped_matmul")
 def grouped_matmul(*, x, weight, group_list, split_item, group_type, group_list_type=0, bias=None, **mx):
     assert (split_item, group_type, bias) == (2, 0, None)
+    if mx.get("antiquant_scale"):
+        weights, scales = weight[0].transpose(1, 2), mx["antiquant_scale"][0].transpose(1, 2)
+        out = grouped_product(x[0], mx["per_token_scale"][0], weights, scales, group_list, group_list_type)
+        return [out.to(mx["output_dtype"])]
     if mx:
         assert group_list.tolist() == [len(x[0])]
         return [

@@ -24,6 +24,7 @@ Calls = Iterator[tuple[Callable[..., object], dict[str, Any]]]
 _NULL_SLOT = 0
 _EPSILON = 1e-5
 _PAGE = 128
+_FRACTAL_NZ = 29
 # Several chunks and a tail, one token, a chunk and a tail, and padding.
 _PROMPTS, _PROMPT_SLOTS = (300, 1, 67, 5), (3, 1, 4, _NULL_SLOT)
 _TOKENS = sum(_PROMPTS)
@@ -239,6 +240,46 @@ def moe_route(experts: int, top_k: int) -> Calls:
     """No two scores are so close that rounding could choose between them."""
     logits = torch.linspace(-3, 3, experts)[torch.rand(33, experts).argsort()]
     yield ops.npu_moe_route, {"logits": logits, "bias": torch.randint(2, (experts,)).float(), "top_k": top_k}
+
+
+def _as_served(weight: Tensor) -> Tensor:
+    """On a device, vllm-ascend keeps an int8 weight in torch_npu's FRACTAL_NZ, and kernels read it there."""
+    if weight.device.type != "npu" or weight.dtype != torch.int8:
+        return weight
+    import torch_npu
+
+    torch.get_device_module("npu").config.allow_internal_format = True
+    cast: Tensor = torch_npu.npu_format_cast(weight, _FRACTAL_NZ)
+    return cast
+
+
+def _front(down_weight: Tensor, bias: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    """Rounding may choose between two experts, so the choice is held to the call's own logits."""
+    results = ops.npu_moe_front(down_weight=_as_served(down_weight), bias=bias, **arguments)
+    *rows, logits, weights, experts = (x.cpu() for x in results)
+    scores = logits.sigmoid()
+    keys, chosen = scores + bias.cpu(), scores.gather(1, experts.long())
+    shortfall = keys.topk(experts.shape[1]).values - keys.gather(1, experts.long())
+    return *rows, logits, (shortfall.abs() < 1e-4).int(), weights * chosen.sum(1, keepdim=True) / chosen
+
+
+def moe_front(widths: list[int], top_k: int, is_quantized: bool, dtype: str) -> Calls:
+    """Whether the checkpoint's down projection is plain or int8 is not known until its layers are built."""
+    width, experts, latent = widths
+    if not latent:
+        return
+    new = partial(_random, dtype=dtype)
+    arguments: dict[str, Any] = {name: new(width) for name in ("norm_weight", "out_weight")}
+    arguments |= {"proj_weight": new(width, scale=width**-0.5), "bias": _random(experts, scale=0.1)}
+    arguments |= {"gate_weight": new(experts, width, scale=width**-0.5), "top_k": top_k}
+    downs = [{"down_weight": new(latent, width).T}]
+    if is_quantized:
+        integers = torch.randint(-127, 128, (width, latent), dtype=torch.int8)
+        downs.append({"down_weight": integers, "down_scales": _random(latent)})
+    for down in downs:
+        for tokens, blocks in ((1, 1), (19, 6)):
+            rows = {"running_sum": new(tokens, width), "bank": new(tokens, 8, width), "blocks": blocks}
+            yield _front, arguments | down | rows | {"delta": new(tokens, width) if tokens > 1 else None}
 
 
 def mla_decode(heads: int, widths: list[int], requests: int, steps: int, dtype: str) -> Calls:

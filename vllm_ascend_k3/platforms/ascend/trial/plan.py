@@ -49,6 +49,12 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "steps": steps,
         "dtype": deployment.dtype,
     }
+    front = {
+        "widths": [model["hidden_size"], model["num_experts"], model.get("routed_expert_hidden_size")],
+        "top_k": model["num_experts_per_token"],
+        "is_quantized": deployment.is_quantized,
+        "dtype": deployment.dtype,
+    }
     operators: dict[str, Plan] = {
         "kda": {
             "chunk_kda_fwd": heads | state | gate,
@@ -61,6 +67,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "situ": {"dequant_situ_quant": situ, "situ_mx_quant": situ},
         "router": {"moe_route": {"experts": model["num_experts"], "top_k": model["num_experts_per_token"]}},
         "mla_decode": {"mla_decode": attention},
+        "moe_front": {"moe_front": front},
     }
     if deployment.replay:  # Its commit also moves states between blocks.
         operators["kda"]["kda_decode"]["replay"] = True

@@ -1,0 +1,119 @@
+// MoeFront: all that lies between a layer's attention and its experts.
+//
+//   vectors   total = running sum + delta
+//             hidden = RMSNorm(attention residual of the bank and total), and its int8 form
+//   cubes     logits = hidden Wgate, in parts of the depth
+//   cubes     latent = hidden Wdown             vectors   each token's experts and their weights
+//   vectors   latent is dequantised, if Wdown is int8
+//
+// With few tokens, the time is that of reading the two weights. So the cubes fill L1 with them from their
+// first cycle, and never wait again once they have the tokens: the vector cores meet each other instead.
+//
+//   memory    | Wgate ...........  Wdown ........................ |
+//   vectors   | residual, norm |       | top k |                  | dequantise |
+//   cubes                      | logits | latent ................ |
+//
+// UB, in KiB: in 4 x 14, out 2 x 14, three float32 rows of 28, and 12 for sums. L1 and L0: common/matmul.h.
+#include "common/flags.h"
+#include "residual.h"
+#include "top_k.h"
+
+namespace k3 {
+namespace front {
+
+constexpr uint16_t kAllTokensDone = 0, kTokensReady = 1;
+constexpr uint16_t kLogitsDone = 2, kAllLogitsDone = 3;
+constexpr uint16_t kLatentDone = 4, kAllLatentsDone = 5;
+
+__aicore__ inline void RunCube(const Addresses& at, const MoeFrontTiling& t) {
+  const Tensors tensors(at, t);
+  const bool isInt8 = IsInt8(t.down);
+  Matmul router(t.router, tensors.Hidden(), {at.gateWeight}, tensors.LogitParts());
+  Matmul down(t.down, isInt8 ? tensors.Quantized() : tensors.Hidden(), {at.downWeight},
+              isInt8 ? tensors.LatentSums() : tensors.Latent());
+  MatmulCube cube;
+  cube.Prefetch(router, down);
+  Await(kTokensReady);
+  cube.Run(router, down);
+  SignalVectors(kLogitsDone);
+  cube.Run(down);
+  if (isInt8) SignalVectors(kLatentDone);
+}
+
+// Each vector core hears from its own cube, and then from all the other vector cores.
+__aicore__ inline void AwaitAllCubes(uint16_t flag, uint16_t meeting) {
+  Await<PIPE_MTE3>(flag);
+  Meet<PIPE_MTE3, PIPE_MTE2>(meeting);
+}
+
+// latent = sums * column scales * the token's scale
+__aicore__ inline void Dequantize(const Tensors& tensors, const Floats& columnScales, uint32_t token,
+                                  uint32_t width, Queues& queues) {
+  const Floats latent = Values::Get();
+  queues.in.Request(tensors.LatentSums().Slice(token, 1));
+  queues.in.Request(tensors.TokenScales().Slice(token, 1));
+  Cast(latent, queues.in.Receive<int32_t>(), RoundMode::CAST_RINT, width);
+  queues.in.Release();
+  Barrier();
+  Mul(latent, latent, columnScales, width);
+  Barrier();
+  ApplyFactor<false>(latent, queues.in.Receive<float>(), width);
+  queues.in.Release();
+  queues.out.Store(tensors.Latent().Slice(token, 1), latent, sizeof(bfloat16_t));
+  Barrier();
+}
+
+__aicore__ inline void RunVector(const Addresses& at, const MoeFrontTiling& t) {
+  const Tensors tensors(at, t);
+  const uint32_t first = GetBlockIdx(), cores = 2 * GetBlockNum();
+  Queues queues;
+  for (uint32_t token = first; token < t.tokens; token += cores) Residual(tensors, t, queues, token).Run();
+  PassToCubes(kAllTokensDone, kTokensReady);
+
+  AwaitAllCubes(kLogitsDone, kAllLogitsDone);
+  for (uint32_t token = first; token < t.tokens; token += cores) TopK(tensors, t, queues).Run(token);
+  if (!IsInt8(t.down)) return;
+
+  const Floats columnScales = Factors::Get();
+  if (first < t.tokens) queues.in.Load(columnScales, tensors.DownScales(), sizeof(float));
+  AwaitAllCubes(kLatentDone, kAllLatentsDone);
+  for (uint32_t token = first; token < t.tokens; token += cores)
+    Dequantize(tensors, columnScales, token, t.down.width, queues);
+}
+
+}  // namespace front
+}  // namespace k3
+
+extern "C" __global__ __aicore__ void moe_front_k3(GM_ADDR runningSum, GM_ADDR bank, GM_ADDR normWeight,
+                                                   GM_ADDR projWeight, GM_ADDR outWeight, GM_ADDR gateWeight,
+                                                   GM_ADDR bias, GM_ADDR downWeight, GM_ADDR delta,
+                                                   GM_ADDR downScales, GM_ADDR total, GM_ADDR hidden,
+                                                   GM_ADDR latent, GM_ADDR logits, GM_ADDR weights,
+                                                   GM_ADDR experts, GM_ADDR workspace, GM_ADDR tilingData) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  REGISTER_TILING_DEFAULT(k3::MoeFrontTiling);
+  GET_TILING_DATA(tiling, tilingData);
+  const k3::KernelScope scope;
+  const k3::front::Addresses at{runningSum,
+                                delta,
+                                bank,
+                                normWeight,
+                                projWeight,
+                                outWeight,
+                                gateWeight,
+                                bias,
+                                downWeight,
+                                downScales,
+                                total,
+                                hidden,
+                                latent,
+                                logits,
+                                weights,
+                                experts,
+                                AscendC::GetUserWorkspace(workspace)};
+  if ASCEND_IS_AIC {
+    k3::front::RunCube(at, tiling);
+  } else {
+    k3::front::RunVector(at, tiling);
+  }
+}

@@ -1,0 +1,41 @@
+"""K3's shapes for `npu_moe_front`. Under sequence parallelism, a decode step has 1 to 32 rows on a rank."""
+
+from functools import partial
+
+import torch
+
+from vllm_ascend_k3 import ops
+from vllm_ascend_k3.bench.cases.triton import HIDDEN, LATENT
+from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
+
+EXPERTS, TOP_K, BANK_ENTRIES = 896, 16, 8
+
+
+def _moe_front(tokens: int, blocks: int, int8: bool, new: Tensors) -> Work:
+    rows = {name: new(tokens, HIDDEN) for name in ("running_sum", "delta")}
+    weights = {name: new(HIDDEN) for name in ("norm_weight", "proj_weight", "out_weight")}
+    # With biases so far apart, rounding cannot change the choice of experts.
+    weights |= {"gate_weight": new(EXPERTS, HIDDEN) / 128, "bias": 2.0 * new.range(EXPERTS)}
+    if int8:
+        weights["down_weight"] = ops.pack_nz((25 * new(HIDDEN, LATENT)).to(torch.int8))
+        weights["down_scales"] = new(LATENT, dtype=torch.float32)
+    else:
+        weights["down_weight"] = new(LATENT, HIDDEN).T
+    bank = new(tokens, BANK_ENTRIES, HIDDEN)
+    # The logits are not counted, since only the experts and their weights are needed.
+    results = tokens * (2 * (2 * HIDDEN + LATENT) + 8 * TOP_K)
+    compulsory = size_of(*rows.values(), *weights.values(), bank[:, :blocks]) + results
+    arguments = rows | weights | {"bank": bank, "blocks": blocks, "top_k": TOP_K}
+    # The cube takes twice as many int8 in a cycle.
+    operations = tokens * HIDDEN * (2 * EXPERTS + (1 if int8 else 2) * LATENT)
+    return Work(ops.npu_moe_front, arguments, compulsory, operations)
+
+
+# The average layer mixes four or five of the bank's entries. Int8 is the W4A8 checkpoint's, and bfloat16 the
+# released one's.
+CASES = [
+    *(Case("moe_front", f"t{t}_int8", partial(_moe_front, t, 4, True)) for t in (8, 1, 32, 128)),
+    Case("moe_front", "t32_e8_int8", partial(_moe_front, 32, 8, True)),
+    *(Case("moe_front", f"t{t}", partial(_moe_front, t, 4, False)) for t in (2, 32, 128)),
+    Case("moe_front", "t32_e8", partial(_moe_front, 32, 8, False)),
+]
