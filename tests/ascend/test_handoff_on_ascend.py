@@ -19,6 +19,7 @@ from tests.support.k3_reference import ReferenceK3
 from tests.support.published import MEAN_ERROR
 from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3.deploy.network import private_network
+from vllm_ascend_k3.kv_transfer import STOCK_MODULE
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
@@ -26,6 +27,7 @@ TEXT = b'The "if" statement is used for conditional execution. The "for" stateme
 # It ends in the middle of a word. The model is sure of the rest, and lost without any one layer's state.
 STATE_DEPENDENT = TEXT[19:150]
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
+STOCK = {"connector": "MooncakeConnectorV2"}
 
 
 @pytest.fixture
@@ -216,6 +218,41 @@ def test_flash_mla_stays_on_and_its_pages_meet_no_others(start, tmp_path_factory
 
 
 @pytest.mark.long
+@pytest.mark.chips("a3")
+@pytest.mark.parametrize("module", [None, STOCK_MODULE], ids=["alone", "under our leases"])
+@forking
+def test_the_stock_connector_is_right_after_a_lease_has_ended_only_under_ours(start, tiny_k3, module):
+    prefill = start("kv_producer", module=module, enable_prefix_caching=False, **STOCK)
+    decode = start("kv_consumer", module=module, enable_prefix_caching=False, max_num_seqs=1, **STOCK)
+    reference = ReferenceK3(tiny_k3)
+
+    def is_right(output):
+        return bool(errors(output, reference).mean() < MEAN_ERROR)
+
+    def reuse_blocks(offer):
+        wait_for(lambda: not prefill.has_leases(), "the lease has ended")
+        for layer in (0, 1, 3):
+            prefill.erase_state(offer, layer)
+
+    # The second of two sequences comes after the first has released their offer.
+    offer = prefill.offer(STATE_DEPENDENT)
+    assert is_right(decode.generate(STATE_DEPENDENT, 2, offer))
+    reuse_blocks(offer)
+    late = [decode.generate(STATE_DEPENDENT, 2, offer)]
+
+    offer = prefill.offer(STATE_DEPENDENT)
+    prefill.end_leases()
+    reuse_blocks(offer)
+    late.append(decode.generate(STATE_DEPENDENT, 2, offer))
+    assert list(map(is_right, late)) == [bool(module)] * 2
+    if module:
+        assert (decode.count("tokens"), decode.count("fallbacks")) == (len(STATE_DEPENDENT) - 1, 2)
+        prompts = [STATE_DEPENDENT, STATE_DEPENDENT, TEXT[:131]]
+        assert all(map(is_right, decode.generate_each(prompts, 2, prefill.offer(STATE_DEPENDENT))))
+        assert prefill.used_once_idle() == decode.used_once_idle() == 0
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [(2, 1), (1, 2)], ids=str)
 @forking
 def test_unequal_ranks(start, tiny_k3, ranks):
@@ -227,12 +264,16 @@ def test_unequal_ranks(start, tiny_k3, ranks):
 
 @pytest.mark.long
 @pytest.mark.chips("a3")
-@pytest.mark.parametrize("connector", ["K3MooncakeConnector", "MooncakeConnectorV2"])
+@pytest.mark.parametrize(
+    "connector",
+    [{}, STOCK, STOCK | {"module": STOCK_MODULE}],
+    ids=["ours", "stock", "stock under our leases"],
+)
 @forking
 def test_from_a_pipeline_to_context_parallelism(start, tiny_k3, tmp_path, monkeypatch, connector):
     """As vllm-ascend's guide has it for long inputs, with the same draft on both sides."""
     model, options, _ = speculation("dspark", tiny_k3, tmp_path)
-    options |= {"connector": connector, "enable_expert_parallel": True, "tensor_parallel_size": 2}
+    options |= connector | {"enable_expert_parallel": True, "tensor_parallel_size": 2}
     options["settings"] = {
         "prefill": {"dp_size": 1, "tp_size": 2, "pp_size": 2, "pp_layer_partition": "3,1"},
         "decode": {"dp_size": 1, "tp_size": 2},
@@ -258,16 +299,17 @@ def test_from_a_pipeline_to_context_parallelism(start, tiny_k3, tmp_path, monkey
 
 
 def test_its_connector_still_has_what_we_override():
-    from vllm_ascend_k3.kv_transfer import ascend_connector
+    from vllm_ascend_k3.kv_transfer import ascend_connector, ascend_handoff
 
-    assert_overrides(ascend_connector.Leases, "_run_busy_loop", "_log_lease_finish", "_mark_finished_locked")
-    assert_overrides(ascend_connector.Leases, "_handle_heartbeat", "_handle_finished_request")
-    assert_overrides(ascend_connector.Releases, "_send_done_recving")
+    assert_overrides(ascend_handoff.Leases, "_run_busy_loop", "_log_lease_finish", "_mark_finished_locked")
+    assert_overrides(ascend_handoff.Leases, "_handle_heartbeat", "_handle_finished_request")
+    assert_overrides(ascend_handoff.Releases, "_send_done_recving")
     assert_overrides(ascend_connector.Dispatcher, "add_requests")
     assert_overrides(ascend_connector.Worker, "_register_transfer_buffers", "_create_recving_thread")
     assert_overrides(
         ascend_connector.Receiver,
         "_submit_transfer_group",
         "_append_mamba_transfer_addresses",
-        "_finish_request",
     )
+    assert_overrides(ascend_handoff.ConfirmingReceiver, "_finish_request")
+    assert hasattr(ascend_connector.Worker, "receiving_thread_cls")

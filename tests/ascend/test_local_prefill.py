@@ -7,6 +7,7 @@ from tests.support.formats import quantized
 from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3.fixtures.drafts import DSPARK_GQA
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from vllm_ascend_k3.kv_transfer import STOCK_MODULE
 
 pytestmark = [pytest.mark.chips("a3"), pytest.mark.usefixtures("worker_imports")]
 
@@ -40,6 +41,8 @@ def test_dp_engines_agree_on_each_step_despite_the_recompute_scheduler(tiny_k3, 
     assert not skips_the_sync(OURS, {"scheduler_config": dict(on)})
     assert "Turning recompute_scheduler_enable off" in log[-1]
     assert not skips_the_sync(OURS, {"recompute_scheduler_enable": "true"})
+    leased = STOCK | {"kv_connector_module_path": STOCK_MODULE}
+    assert not skips_the_sync(leased, {"scheduler_config": dict(on)})
     assert not skips_the_sync(WRAPPED, {"scheduler_config": dict(on)})
 
 

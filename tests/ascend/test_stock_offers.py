@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -55,17 +56,23 @@ def request_for(tokens, params=None):
     from vllm.v1.request import Request
 
     sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
-    return Request("request", tokens, sampling, None)
+    return Request(uuid.uuid4().hex, tokens, sampling, None)
 
 
 @forked
 def test_decode_reads_only_its_own_model_and_prompt(tiny_k3, tmp_path, monkeypatch):
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
     from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake.connector import MooncakePullConnector
 
     scheduler = SimpleNamespace(
         on_new_request=lambda request: None,
+        get_num_new_matched_tokens=lambda request, _: (
+            3 * ("remote_host" in request.kv_transfer_params),
+            True,
+        ),
         set_xfer_handshake_metadata_from_workers=lambda metadata: None,
         request_finished=lambda request, blocks: (True, dict(STOCK_OFFER)),
+        _sending_thread=SimpleNamespace(granted={}),
     )
     monkeypatch.setattr(MooncakePullConnector, "_create_scheduler", lambda *args: scheduler)
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "30")
@@ -77,12 +84,15 @@ def test_decode_reads_only_its_own_model_and_prompt(tiny_k3, tmp_path, monkeypat
 
     def offer_of(config, shapes):
         """For all of the prompt but its last token."""
-        _, params = scheduler_side(config, shapes).request_finished_all_groups(request_for([1, 2, 3]), ())
+        prefill = scheduler_side(config, shapes)
+        prefill.on_new_request(request := request_for([1, 2, 3], {"do_remote_decode": True}))
+        _, params = prefill.request_finished_all_groups(request, ())
         return json.loads(json.dumps(params))
 
     def is_read(tokens, offer):
         decode.on_new_request(request := request_for(tokens, offer))
-        return bool(request.kv_transfer_params)
+        loads, _ = decode.get_num_new_matched_tokens(request, 0)
+        return loads > 0
 
     same, tuned = (config_for(x, "kv_producer") for x in (tiny_k3, fine_tuned(tiny_k3, tmp_path / "tuned")))
     assert is_read([1, 2, 3, 4], offer_of(same, SEPARATE))
@@ -90,3 +100,7 @@ def test_decode_reads_only_its_own_model_and_prompt(tiny_k3, tmp_path, monkeypat
     assert not is_read([1, 2, 3, 4], offer_of(same, FUSED))
     assert not is_read([1, 2, 3, 4], offer_of(tuned, SEPARATE))
     assert not is_read([1, 2, 3, 4], STOCK_OFFER)
+
+    # As a MultiConnector sends a child's statistics to the API server.
+    sent = {type(decode).__name__: (stats := decode.get_kv_connector_stats()).data}
+    assert MultiConnector.build_kv_connector_stats(sent).data == {type(decode).__name__: stats}

@@ -9,7 +9,7 @@ from typing import Any
 
 CONNECTOR = "K3MooncakeConnector"
 STORE_CONNECTOR = "K3StoreConnector"
-# As `kv_connector_module_path`, it puts our checks of an offer before vllm-ascend's MooncakeConnectorV2.
+# As `kv_connector_module_path`, it puts vllm-ascend's MooncakeConnectorV2 under our offers and leases.
 STOCK_MODULE = f"{__name__}.ascend_stock"
 
 
@@ -44,12 +44,20 @@ def prepare_ascend_model(config: Any) -> None:
         ascend_pages.allow_flash_mla()
 
 
-def other_connectors(transfer: Any) -> list[str]:
-    """Those in a `KVTransferConfig` that are neither ours nor the two of vLLM's that ours build on."""
+def connectors_of(transfer: Any) -> list[str]:
+    """The names in a `KVTransferConfig`. vllm-ascend's handoff under our leases counts as ours."""
     if transfer is None or transfer.kv_connector is None:
         return []
-    names = [transfer.kv_connector]
-    if names == ["MultiConnector"]:
-        names = [child.get("kv_connector") for child in transfer.get_from_extra_config("connectors", [])]
+    entries: list[Any] = [vars(transfer)]
+    if transfer.kv_connector == "MultiConnector":
+        entries = transfer.get_from_extra_config("connectors", [])
+    return [
+        CONNECTOR if x.get("kv_connector_module_path") == STOCK_MODULE else x.get("kv_connector")
+        for x in entries
+    ]
+
+
+def other_connectors(transfer: Any) -> list[str]:
+    """Those that are neither ours nor the two of vLLM's that ours build on."""
     known = CONNECTOR, STORE_CONNECTOR, "MooncakeConnector", "MooncakeStoreConnector"
-    return [name for name in names if name not in known]
+    return [name for name in connectors_of(transfer) if name not in known]

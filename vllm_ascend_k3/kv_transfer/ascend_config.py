@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, is_our_handoff, other_connectors
+from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR, connectors_of, other_connectors
 from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.patching import patched
 
@@ -17,8 +17,7 @@ def register() -> None:
 
     def check(config: Any) -> None:
         transfer = config.kv_transfer_config
-        has_ours = transfer is not None and any(map(transfer.has_connector, (CONNECTOR, STORE_CONNECTOR)))
-        if not (has_ours or is_our_handoff(transfer)):
+        if {CONNECTOR, STORE_CONNECTOR}.isdisjoint(connectors_of(transfer)):
             check_stock(config)
             return
         _adjust(config)
@@ -54,9 +53,8 @@ def _adjust(config: Any) -> None:
             STORE_CONNECTOR,
         )
     # Decode prefills whenever a handoff fails, and two of vllm-ascend's settings take it that it never does.
-    if transfer.kv_role == "kv_consumer" and transfer.has_connector(CONNECTOR):
+    if transfer.kv_role == "kv_consumer" and CONNECTOR in connectors_of(transfer):
         _keep_engines_in_step(config)
-    if transfer.kv_role == "kv_consumer" and (transfer.has_connector(CONNECTOR) or is_our_handoff(transfer)):
         _keep_prefill_weights(config)
 
 
@@ -73,10 +71,9 @@ def _keep_engines_in_step(config: Any) -> None:
         return
     holder[_RECOMPUTE] = False
     logger.warning(
-        "Turning %s off: with %s decode prefills when a handoff fails, and under that scheduler this can "
-        "hang a DP group. For a feature that needs the scheduler, use vllm-ascend's MooncakeConnectorV2",
+        "Turning %s off: decode prefills when a handoff fails, and under that scheduler this can hang a DP "
+        "group. A feature that needs the scheduler needs vllm-ascend's own connector and proxy",
         _RECOMPUTE,
-        CONNECTOR,
     )
 
 

@@ -64,27 +64,29 @@ class Handoff(KVConnectorBase_V1):
     # The one among them that it sends to prefill. On decode, the lease's name takes its place.
     lease_key: ClassVar[str]
 
-    def __init__(self, config: "VllmConfig", role: KVConnectorRole, cache: "KVCacheConfig") -> None:
-        transfer = config.kv_transfer_config
+    def __init__(
+        self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
+    ) -> None:
+        transfer = vllm_config.kv_transfer_config
         if transfer.kv_role not in ("kv_producer", "kv_consumer"):
             raise ValueError(f"kv_role must be kv_producer or kv_consumer; got {transfer.kv_role}")
         if is_conv_state_dim_first():
             raise ValueError(
                 "a handoff needs the default conv state layout: unset VLLM_SSM_CONV_STATE_LAYOUT"
             )
-        self.settings = Settings.of(config)
+        self.settings = Settings.of(vllm_config)
         transfer.kv_connector_extra_config["kv_lease_duration"] = self.settings.kv_lease_duration
         if transfer.kv_role == "kv_consumer":  # Prefill loads nothing.
-            recompute_on_failure(config)
+            recompute_on_failure(vllm_config)
         if role == KVConnectorRole.WORKER:
-            model_id.keep_weights(config)
+            model_id.keep_weights(vllm_config)
         self.events, self.peers = Events(), Peers(self.settings.peers)
         self._prefills = transfer.kv_role == "kv_producer"
         self._refused: set[str] = set()
         self._loading: dict[str, int] = {}
-        super().__init__(config, role, cache)
+        super().__init__(vllm_config, role, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
-            self.identity = Identity.of(config, cache, self.layout())
+            self.identity = Identity.of(vllm_config, kv_cache_config, self.layout())
 
     def layout(self) -> str:
         """Names the order of the bytes in a block."""

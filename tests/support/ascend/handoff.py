@@ -37,6 +37,7 @@ class Side:
         settings=(),
         store=None,
         connector=CONNECTOR,
+        module=None,
         reads_as_on_an_npu=False,
         **options,
     ):
@@ -47,6 +48,7 @@ class Side:
         use_tcp(SETTINGS["transfer_timeout"])
         gc.freeze()  # vLLM collects a dozen times while it starts.
         transfer = {"kv_connector": connector, "kv_role": role, "kv_port": port}
+        transfer["kv_connector_module_path"] = module
         transfer["kv_connector_extra_config"] = SETTINGS | dict(settings)
         if store:
             os.environ["MOONCAKE_CONFIG_PATH"] = str(store)
@@ -62,6 +64,11 @@ class Side:
 
     def generate(self, prompt, tokens, params):
         return self.llm.generate(*request(prompt, tokens, params), use_tqdm=False)[0]
+
+    def generate_each(self, prompts, tokens, params):
+        """As for a request with `n` or a list of prompts, which has one offer."""
+        requests = [request(prompt, tokens, dict(params)) for prompt in prompts]
+        return self.llm.generate(*map(list, zip(*requests, strict=True)), use_tqdm=False)
 
     def add(self, name, prompt, params):
         self.llm.llm_engine.add_request(name, *request(prompt, 1, params))
@@ -109,6 +116,15 @@ class Side:
         """A renewal does nothing to a lease that has over two thirds left."""
         for key in self.leases().delayed_free_requests:
             self.leases().delayed_free_requests[key] -= SETTINGS["kv_lease_duration"] / 2
+
+    def end_leases(self):
+        with (leases := self.leases()).state_lock:
+            for key in leases.delayed_free_requests:
+                leases.delayed_free_requests[key] = 0
+            leases._retrieve_expired_requests_locked()
+
+    def has_leases(self):
+        return bool(self.leases().delayed_free_requests or self.renewed())
 
     def renewed(self):
         return len(self.leases().renewed_requests)
