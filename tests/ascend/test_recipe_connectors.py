@@ -5,16 +5,18 @@ import ctypes
 import json
 import os
 import sys
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.ascend import environment
-from tests.support.ascend.engine import OPTIONS, TEXT, Engine, forked, logprobs
+from tests.support.ascend.engine import OPTIONS, TEXT, Engine, errors, forked, greedy, logprobs
 from tests.support.ascend.startup import config_of, serve_parser
 from tests.support.disaggregation import wait_for
 from tests.support.full_size import on_this_machine
-from tests.support.published import assert_published_outputs
+from tests.support.k3_reference import ReferenceK3
+from tests.support.published import MEAN_ERROR, assert_published_outputs
 from tests.support.serving import complete
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
 from vllm_ascend_k3.kv_transfer import prepare_ascend_model
@@ -64,8 +66,9 @@ def test_the_stock_connector_hands_over_and_contacts_only_its_peers(chip, tiny_k
             return decode.metric("vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
 
         assert_published_outputs(deployment.front, alone=[])
-        assert (before := transferred()) > 100 and "k3_transfer" not in decode.text("/metrics")
+        assert (before := transferred()) > 100
 
+        assert decode.metric("vllm:k3_transfer_tokens_total") == before
         prompt = list(TEXT[19:60])
         right = complete(prefill, prompt, 4).text
         offer = complete(prefill, prompt, 1, kv_transfer_params={"do_remote_decode": True}).reply[
@@ -83,6 +86,7 @@ class ObjectStore:
     """MemCache's client, on a dictionary."""
 
     entries = {}  # noqa: RUF012
+    stalled = None  # While it is a list, a load fails, and its copies wait there.
 
     def init(self, device, init_bm):
         return 0
@@ -99,6 +103,9 @@ class ObjectStore:
         return [0] * len(keys)
 
     def batch_get_into_layers(self, keys, addresses, sizes, *direction):
+        if self.stalled is not None:
+            self.stalled.extend(zip(chain(*addresses), chain(*sizes), strict=True))
+            return [-1] * len(keys)
         for key, places, lengths in zip(keys, addresses, sizes, strict=True):
             for piece in zip(places, self.entries[key], lengths, strict=True):
                 ctypes.memmove(*piece)
@@ -108,7 +115,7 @@ class ObjectStore:
 @pytest.mark.chips("a3")
 @pytest.mark.usefixtures("worker_imports")
 @forked
-def test_memcache_holds_entries_under_the_models_id(tiny_k3):
+def test_memcache_holds_entries_under_the_models_id_and_a_late_copy_does_no_harm(tiny_k3):
     changes = {"roles": {"both": {"tp": 1}}, "store": {"gib_per_npu": 1, "backend": "memcache"}}
     *_, server = processes(loading.read("a3-1node").at(None, [changes]))
     for name, text in server.files.items():
@@ -128,3 +135,20 @@ def test_memcache_holds_entries_under_the_models_id(tiny_k3):
     assert computed.num_cached_tokens == 0 < loaded.num_cached_tokens
     assert (logprobs(computed) - logprobs(loaded)).abs().max() < 0.05
     assert all(key.startswith("k3-v2-") for key in ObjectStore.entries)
+
+    core, pool = engine.llm.llm_engine, engine.core.scheduler.kv_cache_manager.block_pool
+    wait_for(lambda: core.step() or engine.llm.reset_prefix_cache(), "the blocks are free")
+    ObjectStore.stalled, free = [], pool.get_num_free_blocks()
+    core.add_request("stalled", {"prompt_token_ids": list(prompt)}, greedy(4))
+    while not (finished := [output for output in core.step() if output.finished]):
+        for address, size in ObjectStore.stalled:  # The copies land between any two steps.
+            ctypes.memset(address, 0x3F, size)
+    assert (copies := len(ObjectStore.stalled)) and errors(
+        finished[0], ReferenceK3(tiny_k3)
+    ).mean() < MEAN_ERROR
+    assert pool.get_num_free_blocks() < free
+
+    # The store has this prefix, and the engine no longer does.
+    pool.evict_blocks(set(range(1, pool.num_gpu_blocks)))
+    [again] = engine.generate([prompt], 1)
+    assert again.num_cached_tokens == 0 and len(ObjectStore.stalled) == copies

@@ -6,12 +6,16 @@ fails for a model like K3, it logs that and computes on from whatever the blocks
 
 import copy
 import os
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
 from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.ascend_store_connector import (
     AscendStoreConnector,
 )
@@ -19,10 +23,13 @@ from vllm_ascend.distributed.kv_transfer.utils.utils import get_transfer_timeout
 
 from vllm_ascend_k3.kv_transfer import ascend_pages, model_id, store_client
 from vllm_ascend_k3.kv_transfer.handshake import Identity
+from vllm_ascend_k3.kv_transfer.lost_blocks import LostBlocks
 from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
 
 
 class K3StoreConnector(AscendStoreConnector):
+    _lost: LostBlocks | None = None  # With MemCache, in the scheduler.
+
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -54,6 +61,17 @@ class K3StoreConnector(AscendStoreConnector):
         if backend.store is not None:
             backend.store = store_client.bounded(backend.store, timeout)
 
+    def bind_kv_cache_manager(self, manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(manager)
+        if self._kv_transfer_config.get_from_extra_config("backend", "mooncake") == "memcache":
+            concurrency = get_max_concurrency_for_kv_cache_config(self._vllm_config, self._kv_cache_config)
+            self._lost = LostBlocks(manager, concurrency)
+
+    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        if self._lost and num_external_tokens:
+            self._lost.loading.add(request.request_id)
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         """A request whose load has failed goes without the store, which may list what it cannot give."""
         scheduler = self.connector_scheduler
@@ -61,6 +79,9 @@ class K3StoreConnector(AscendStoreConnector):
             request, _ = scheduler._unfinished_requests.get(request_id, (None, None))
             if request is not None and not request.is_finished():
                 scheduler._failed_external_load_req_ids.add(request_id)  # Stock does so only for HiSparse.
+        if self._lost:
+            self._lost.update(connector_output)
+            scheduler.enable_lookup &= not self._lost.count  # Each further failure would cost more blocks.
         super().update_connector_output(connector_output)
 
 
