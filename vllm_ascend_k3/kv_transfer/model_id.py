@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import socket
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,13 +90,49 @@ def _check_fixed_weights(config: "VllmConfig") -> None:
             )
 
 
+def _check_other_nodes(config: "VllmConfig") -> None:
+    """The id is made on the scheduler's node, and a state depends on the stages and experts of all."""
+    import torch.distributed as dist
+    from vllm.distributed import get_world_group
+
+    parallel = config.parallel_config
+    # A worker that joins a running server has nobody to ask, and gets its weights from the others.
+    if parallel.world_size_across_dp == 1 or parallel.enable_elastic_ep:
+        return
+    found: list[Any] = [None] * (world := get_world_group()).world_size
+    dist.all_gather_object(found, (socket.gethostname(), _copies(config)), group=world.cpu_group)
+    first_host, expected = found[0]
+    for rank, (host, copies) in enumerate(found):
+        for name, copy in copies.items():
+            if copy != expected.get(name):
+                raise ValueError(
+                    f"the nodes have different copies of {name}: rank 0 on {first_host} has "
+                    f"{expected.get(name)}, and rank {rank} on {host} has {copy}. Copy it again. {_ADVICE}"
+                )
+
+
+def _copies(config: "VllmConfig") -> dict[str, str]:
+    """Never raises, since the other ranks would be left waiting."""
+    if config.load_config.load_format == "dummy":
+        return {}
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    copies = {}
+    for name, model in (("the model", config.model_config), ("the draft", draft)):
+        try:
+            copies[name] = f"the digest {_checkpoint(model, is_dummy=False)!s:.16}" if model else "none"
+        except (OSError, ValueError):
+            copies[name] = "no files that it can read"
+    return copies
+
+
 def keep_weights(config: "VllmConfig") -> None:
-    """In a worker. From now on it refuses to load other weights under the id that it has started with."""
+    """In a worker. It must have the weights that the id stands for, and from now on it loads no others."""
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     if Settings.of(config).model_id:
         return
     _check_fixed_weights(config)
+    _check_other_nodes(config)
     reload, folder = GPUModelRunner.reload_weights, Path(config.model_config.model)
     loaded = weight_files(folder)
 
