@@ -109,13 +109,7 @@ def build_stage(process, stage, parser, monkeypatch):
     runner = worker.model_runner
     models = [runner.model, *([runner.speculator.model] if runner.speculator else [])]
     held = dict(torch.nn.ModuleList(models).named_parameters())
-    # vllm-ascend also keeps the product of KDA's two gate matrices. `fit` leaves such copies to the reserve.
-    products = [
-        len(x) * held[name.replace("f_b", "f_a")][0].nbytes
-        for name, x in held.items()
-        if "f_b_weight" in name
-    ]
-    return config, layers, sum(parameter.nbytes for parameter in held.values()) - sum(products)
+    return config, layers, sum(parameter.nbytes for parameter in held.values())
 
 
 def in_a_fork(function):

@@ -66,15 +66,19 @@ def run(args: argparse.Namespace) -> None:
     if args.action == "list":
         return _list()
 
-    from vllm_ascend_k3.recipes import loading, placement
+    from vllm_ascend_k3.recipes import loading
 
-    preset = loading.read(args.preset)
+    preset, overrides = loading.read(args.preset), list(map(loading.override, args.set))
 
     def load(settings: list[str]) -> "Recipe":
-        return preset.at(args.point, list(map(loading.override, [*args.set, *settings])))
+        return preset.at(args.point, [*overrides, *map(loading.override, settings)])
 
-    recipe = load([])
+    with preset.naming_the_line(args.point, overrides):
+        _act(load([]), load, args)
 
+
+def _act(recipe: "Recipe", load: "Load", args: argparse.Namespace) -> None:
+    from vllm_ascend_k3.recipes import placement
     from vllm_ascend_k3.recipes.sizes import sizes_of
 
     if (context := getattr(args, "context", None)) is not None and context < 1:
@@ -97,7 +101,7 @@ def _fits(recipe: "Recipe", sizes: "Sizes", context: int | None, load: "Load") -
     try:
         fits = {kind: fit(recipe, kind, sizes, context) for kind in recipe.roles}
     except OutOfMemoryError as error:
-        raise CommandError(f"{error}. {advice(load, sizes)}") from None
+        raise OutOfMemoryError(error.field, f"{error.problem}. {advice(load, sizes)}") from None
     if warnings := [found.warning for found in fits.values() if found.warning]:
         print(f"warning: {'. '.join(warnings)}. {advice(load, sizes)}", file=sys.stderr)
     return fits

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from vllm_ascend_k3.deploy.network import LOOPBACK
-from vllm_ascend_k3.deploy.proxy import REPLY_TIMEOUT_S
+from vllm_ascend_k3.deploy.proxy import REPLY_TIMEOUT_S, RETRY_AFTER_S
 from vllm_ascend_k3.kv_transfer import CONNECTOR, STORE_CONNECTOR
 
 LOADING_TIMEOUT_S = 4 * 3600
@@ -70,9 +70,8 @@ def router_arguments(
     if urls.get("both"):
         # It counts attempts. With its own five, a request that kills an engine would kill five.
         arguments += ["--retry-max-retries", str(1 + retries)]
-        # Until three checks have failed, it would choose the same server again.
-        arguments += ["--retry-initial-backoff-ms", "5000"]
+        arguments += ["--retry-initial-backoff-ms", str(1000 * RETRY_AFTER_S)]
         return [*arguments, "--worker-urls", *urls["both"]]
-    # Its NIXL mode knows no transport: it passes prefill's answer on to decode. It never retries.
+    # Its NIXL mode knows no transport: it passes prefill's answer on to decode. Here nginx does the retries.
     arguments += ["--vllm-pd-disaggregation", "--kv-connector", "nixl", "--decode-policy", decode_policy]
     return arguments + [word for kind, each in urls.items() for url in each for word in (f"--{kind}", url)]

@@ -17,13 +17,17 @@ COMMAND = ("nginx", "-p", ".", "-c", CONFIG_FILE)
 KEY_PATTERN = r"[A-Za-z0-9._~+/=-]{1,1024}"
 KEY_RULE = "an API key is one text of up to 1,024 letters, digits and characters of ._~+/=-"
 REPLY_TIMEOUT_S = 72 * 3600  # A million tokens, at five a second.
+MAX_BODY = "512m"
+# Until three health checks have failed, the router would choose the same server again.
+RETRY_AFTER_S = 5
+MAX_RETRIES = 5  # Each takes two of the ten internal redirects that nginx allows.
 
 INFERENCE = ("/v1/models", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 HEALTH = ("/health", "/liveness", "/readiness")
 
 
-def config(address: str, port: int, router_port: int, api_key: str | None) -> str:
-    """Nothing is buffered, so replies stream and no prompt reaches the disk."""
+def config(address: str, port: int, router_port: int, api_key: str | None, retries: int = 0) -> str:
+    """Replies stream, and no prompt reaches the disk. For `retries`, a request is kept in memory."""
     check = sign = ""
     if api_key:
         check = f'if ($http_authorization != "Bearer {api_key}") {{ return 401; }} '
@@ -31,9 +35,11 @@ def config(address: str, port: int, router_port: int, api_key: str | None) -> st
     # With a path in proxy_pass, the router gets the one that was matched, however the client spelt it.
     locations = "".join(
         f"        location = {path} {{ {first}proxy_pass http://router{path}; }}\n"
-        for paths, first in ((INFERENCE, check), (HEALTH, sign))
+        for paths, first in ((INFERENCE, check + _on_failure(1, retries)), (HEALTH, sign))
         for path in paths
     )
+    locations += _retry_locations(retries)
+    buffering = f"client_body_buffer_size {MAX_BODY}" if retries else "proxy_request_buffering off"
     # nginx makes these folders even if it never uses them, by default where only root may.
     folders = "".join(
         f"    {name}_temp_path k3-nginx.tmp;\n"
@@ -49,10 +55,10 @@ events {{ worker_connections 16384; }}
 http {{
     access_log off;
 {folders}\
-    client_max_body_size 512m;
+    client_max_body_size {MAX_BODY};
     proxy_http_version 1.1;
     proxy_buffering off;
-    proxy_request_buffering off;
+    {buffering};
     proxy_read_timeout {REPLY_TIMEOUT_S}s;
     upstream router {{ server {LOOPBACK}:{router_port}; }}
     server {{
@@ -61,6 +67,26 @@ http {{
         location / {{ return 404; }}
     }}
 }}"""
+
+
+def _on_failure(attempt: int, retries: int) -> str:
+    """The router answers 500 if a server has failed, and 503 if none is left. No reply has begun by then."""
+    if attempt > retries:
+        return ""
+    return f"proxy_intercept_errors on; recursive_error_pages on; error_page 500 503 = @pause{attempt}; "
+
+
+def _retry_locations(retries: int) -> str:
+    """nginx can pause only before it answers 401. So a check that always fails leads to the next attempt."""
+    lines = ["location = /k3-pause { internal; return 401; }"] * bool(retries)
+    for attempt in range(1, retries + 1):
+        lines += [
+            f"location @pause{attempt} {{ auth_request /k3-pause; auth_delay {RETRY_AFTER_S}s; "
+            f"recursive_error_pages on; error_page 401 = @retry{attempt}; }}",
+            f"location @retry{attempt} {{ {_on_failure(attempt + 1, retries)}"
+            "proxy_pass http://router$uri$is_args$args; }",
+        ]
+    return "".join(f"        {line}\n" for line in lines)
 
 
 def local_command(folder: Path) -> list[str]:

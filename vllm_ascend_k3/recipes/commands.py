@@ -118,7 +118,8 @@ class _Renderer:
             port, front, metrics_port, urls, **self.recipe.router.model_dump()
         )
         yield Process("router", "the router", 0, front, port, command, self.key_environment)
-        files = {proxy.CONFIG_FILE: proxy.config(front, self.front_port, port, self.recipe.api_key)}
+        retries = 0 if urls["both"] else self.recipe.router.retries  # There the router itself retries.
+        files = {proxy.CONFIG_FILE: proxy.config(front, self.front_port, port, self.recipe.api_key, retries)}
         yield Process("proxy", "the proxy", 0, front, self.front_port, list(proxy.COMMAND), files=files)
 
     def _server(self, server: Placed, kv_port: int) -> Iterator[Process]:
@@ -127,6 +128,7 @@ class _Renderer:
         ports = {share: self.next_port() if recipe.has_router else self.front_port for share in with_api}
         options = self._parallelism(server) | self._options(server, kv_port)
         shared = {} if options["allowed_media_domains"] == NO_MEDIA_DOMAIN else dict(NO_REDIRECTS)
+        shared |= off_switch.handoff_environment(recipe)
         if role.pp_layer_partition:
             shared[PARTITION_VARIABLE] = ",".join(map(str, role.pp_layer_partition))
         name: str = "the server" if server.kind == "both" else server.kind

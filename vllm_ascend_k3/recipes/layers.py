@@ -45,14 +45,12 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
 def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     role = recipe.roles[kind]
     flags, additional = role.options.given(), role.options.additional_config
-    fine = additional.get("finegrained_tp_config")
-    kda_projections = ("qkv_iproj_tensor_parallel_size", "gproj_tensor_parallel_size")
     return rules.Features(
         chip=recipe.chip.upper(),
         prefix_caching=role.options.enable_prefix_caching,
         only_prefills=kind == "prefill",
         decode_context_parallel=role.dcp > 1,
-        fine_grained_tp=isinstance(fine, dict) and any(fine.get(x, 1) not in (0, 1) for x in kda_projections),
+        fine_grained_tp=role.has_fine_grained_kda,
         conv_state_dim_first=role.environment.get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS",
         flash_mla=flash_mla.is_on(recipe, kind, sizes),
         quantized_cache=role.options.has_quantized_cache,

@@ -39,6 +39,7 @@ class Preset:
     fields: Tree
     points: dict[str, Tree]  # The first is the default.
     lines: dict[Place, str]  # Where the user's files set each field.
+    version: int = schema.VERSION
 
     def at(self, point: str | None = None, overrides: Sequence[Tree] = ()) -> Recipe:
         if point is not None and point not in self.points:
@@ -46,12 +47,24 @@ class Preset:
         tree = self.fields
         for layer in (self.points.get(point or next(iter(self.points), ""), {}), *overrides):
             tree = changed(tree, layer)
-        return validated(tree)
+        return validated(tree).of_version(self.version)
+
+    @contextmanager
+    def naming_the_line(self, point: str | None, overrides: Sequence[Tree]) -> Iterator[None]:
+        """For an error that shows only with the model's sizes, the cluster or the format of the output."""
+        try:
+            yield
+        except RecipeError as error:
+            place = _unspelled(tuple(error.field.split(".")))
+            line = _line_of(error.field, self.lines, point or next(iter(self.points), None))
+            if line is None or any(_sets(tree, place) for tree in overrides):
+                raise
+            raise CommandError(f"{line}: {error}") from None
 
 
 def read(name: str) -> Preset:
     """A shipped preset, or a file. Every operating point is checked."""
-    preset = _read(name, Path(), (), schema.VERSION)
+    preset = _read(name, Path(), (), schema.VERSION, "PRESET")
     for point in preset.points or [None]:
         with _naming_the_line(name, preset.lines, point):
             preset.at(point)
@@ -111,31 +124,35 @@ def _path(name: str, folder: Path, version: int) -> Path:
     return then if version == 1 and then.exists() else PRESETS / then.name
 
 
-def _read(name: str, folder: Path, children: tuple[Path, ...], child_version: int) -> Preset:
+def _read(name: str, folder: Path, children: tuple[Path, ...], child_version: int, named_at: str) -> Preset:
     path = _path(name, folder, child_version)
     try:
         with path.open("rb") as file:
             tree, numbers = yaml_text.parse(file.read(yaml_text.MAX_BYTES + 1), name)
     except (FileNotFoundError, ValueError):
         problem = f"there is no such file, and {unknown(name, shipped(), 'preset')}"
-        raise RecipeError("extends" if children else "PRESET", problem) from None
+        raise RecipeError(named_at, problem) from None
     except OSError as error:
         raise RecipeError(name, str(error.strerror)) from None
     if not isinstance(tree, dict):
         raise RecipeError(name, f"a preset is a YAML mapping that starts with `version: {schema.VERSION}`")
+
+    def at(field: str) -> str:
+        return f"{name}, line {numbers[field,]}: {field}" if (field,) in numbers else f"{name}: {field}"
+
     if (version := tree.pop("version", Empty())) not in _VERSIONS:
         if version in map(str, _VERSIONS):
-            raise RecipeError(f"{name}, line {numbers.get(('version',), 1)}: version", _NO_QUOTES)
+            raise RecipeError(at("version"), _NO_QUOTES)
         found = "it is missing" if isinstance(version, Empty) else f"it is {version!r:.80}"
-        raise RecipeError(f"{name}: version", f"{found}, and this release reads 1 and {schema.VERSION}")
+        raise RecipeError(at("version"), f"{found}, and this release reads 1 and {schema.VERSION}")
 
     below = Preset(_DEFAULTS_V1 if version == 1 else {}, {}, {})
     if (parent := tree.pop("extends", None)) is not None:
         if not isinstance(parent, str) or path.resolve() in children:
-            raise RecipeError(f"{name}: extends", "it must name another preset, and none may lead back here")
+            raise RecipeError(at("extends"), "it must name another preset, and none may lead back here")
         if len(children) >= MAX_PARENTS:
-            raise RecipeError(f"{name}: extends", f"the limit is {MAX_PARENTS} parents in a row")
-        below = _read(parent, path.parent, (*children, path.resolve()), version)
+            raise RecipeError(at("extends"), f"the limit is {MAX_PARENTS} parents in a row")
+        below = _read(parent, path.parent, (*children, path.resolve()), version, at("extends"))
 
     own = {} if name in shipped() else {_unspelled(at): f"{name}, line {n}" for at, n in numbers.items()}
     with _naming_the_line(name, lines := below.lines | own):
@@ -144,7 +161,7 @@ def _read(name: str, folder: Path, children: tuple[Path, ...], child_version: in
         points = below.points if isinstance(points, Empty) else points or {}
         if not isinstance(points, dict) or not all(isinstance(point, dict) for point in points.values()):
             raise RecipeError("points", "each name must hold the fields that it changes, or {}")
-        return Preset(changed(below.fields, tree), points, lines)
+        return Preset(changed(below.fields, tree), points, lines, version)
 
 
 @contextmanager
@@ -152,11 +169,24 @@ def _naming_the_line(name: str, lines: Mapping[Place, str], point: str | None = 
     try:
         yield
     except RecipeError as error:
-        place = tuple(error.field.split("."))
-        places = [place, place[:-1]] if place[-1].isdecimal() else [place]  # A list may be written as text.
-        found = (lines.get(_unspelled(x)) for at in places for x in (("points", point or "", *at), at))
-        where = next(filter(None, found), name)
+        where = _line_of(error.field, lines, point) or name
         raise CommandError(f"{where}{f', at points.{point}' if point else ''}: {error}") from None
+
+
+def _line_of(field: str, lines: Mapping[Place, str], point: str | None) -> str | None:
+    """That of the field itself, or of the shared setting that a role's comes from."""
+    place = tuple(field.split("."))
+    places = [place, place[:-1]] if place[-1].isdecimal() else [place]  # A list may be written as text.
+    places += [place[2:]] * (place[0] == "roles" and len(place) > 3)
+    found = (lines.get(_unspelled(x)) for at in places for x in (("points", point or "", *at), at))
+    return next(filter(None, found), None)
+
+
+def _sets(tree: Any, place: Place) -> bool:
+    """Whether an override changes this field, or the section that it stands in."""
+    if not (place and isinstance(tree, dict)):
+        return True
+    return any(_unspelled((key,)) == place[:1] and _sets(value, place[1:]) for key, value in tree.items())
 
 
 def _unspelled(place: Place) -> Place:

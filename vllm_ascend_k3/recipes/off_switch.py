@@ -4,8 +4,37 @@ from typing import Any
 
 from vllm_ascend_k3.kv_transfer import CONNECTOR
 from vllm_ascend_k3.recipes.merging import merged
-from vllm_ascend_k3.recipes.schema import Recipe
+from vllm_ascend_k3.recipes.schema import Recipe, RecipeError, Role
 from vllm_ascend_k3.recipes.sizes import sizes_of
+
+# The router passes on one offer for a request. With vllm-ascend's connector, every prompt of a list would
+# read it, and all sequences but one might read it after that one has released the blocks.
+ONE_SEQUENCE = {"VLLM_MAX_N_SEQUENCES": "1", "VLLM_MAX_COMPLETION_PROMPTS": "1"}
+_RECOMPUTE = "recompute_scheduler_enable"
+
+
+def handoff_environment(recipe: Recipe) -> dict[str, str]:
+    """For the servers of a handoff that is vllm-ascend's alone. Raises if it would give wrong replies."""
+    if "decode" not in recipe.roles or not any(map(recipe.is_off, recipe.roles)):
+        return {}
+    for kind, role in recipe.roles.items():
+        for name in ONE_SEQUENCE.keys() & role.environment.keys():
+            if role.environment[name] != ONE_SEQUENCE[name]:
+                problem = "without the plugin, a handoff gives wrong text for more than one sequence"
+                raise RecipeError(f"roles.{kind}.environment.{name}", problem)
+    if _recomputes(recipe.roles["decode"]):
+        raise RecipeError(
+            recipe.field_of("decode", "additional_config"),
+            f"{_RECOMPUTE} ends replies early for a proxy to send again, which the router does not do",
+        )
+    return ONE_SEQUENCE
+
+
+def _recomputes(role: Role) -> bool:
+    settings = role.options.additional_config
+    scheduler = settings.get("scheduler_config")
+    value = (settings | (scheduler if isinstance(scheduler, dict) else {})).get(_RECOMPUTE, False)
+    return str(value).lower() not in ("false", "0")
 
 
 def with_stock_connectors(config: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from vllm_ascend_k3 import envs
 from vllm_ascend_k3.deploy.arguments import Kind, Policy
+from vllm_ascend_k3.deploy.proxy import MAX_RETRIES
 from vllm_ascend_k3.deploy.server import KEY_VARIABLE
 from vllm_ascend_k3.errors import CommandError
 
@@ -27,7 +28,7 @@ PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 class RecipeError(CommandError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
-        self.field = field
+        self.field, self.problem = field, problem
 
 
 def unknown(name: str, known: Collection[str], what: str) -> str:
@@ -169,7 +170,7 @@ class Router(Section):
     policy: Policy = "cache_aware"  # Among the servers that prefill.
     # A decode server gets the cache by transfer, so an even load is worth more there than a hit.
     decode_policy: Policy = "round_robin"
-    retries: Annotated[int, Field(ge=0, le=10)] = 1
+    retries: Annotated[int, Field(ge=0, le=MAX_RETRIES)] = 1
 
 
 class Role(Section):
@@ -199,6 +200,13 @@ class Role(Section):
     @property
     def apis(self) -> int:
         return self.count * (self.dp if self.external_lb else 1)
+
+    @property
+    def has_fine_grained_kda(self) -> bool:
+        """Whether vllm-ascend splits KDA's projections over a group of their own."""
+        sizes = self.options.additional_config.get("finegrained_tp_config")
+        names = ("qkv_iproj_tensor_parallel_size", "gproj_tensor_parallel_size")
+        return isinstance(sizes, dict) and any(sizes.get(name, 1) not in (0, 1) for name in names)
 
     @property
     def may_exceed_positions(self) -> bool:
@@ -235,6 +243,18 @@ class Recipe(Section):
     cluster: Cluster = Cluster()
     environment: Environment = {}
     options: Options = Options()
+
+    _version: int = VERSION  # Of the file that the user named.
+
+    def of_version(self, version: int) -> "Recipe":
+        recipe = self.model_copy()
+        recipe._version = version
+        return recipe
+
+    @property
+    def reserve_has_gate(self) -> bool:
+        """In version 1 the reserve stood for KDA's folded gate too, and its users have tuned it so."""
+        return self._version == 1 and "reserve_gib" in self.cluster.model_fields_set
 
     @property
     def npus_per_node(self) -> int:

@@ -4,9 +4,9 @@ import re
 
 from vllm_ascend_k3.checkpoint.footprint import ROUTED_EXPERTS, VISION, Sharding, bytes_per_rank
 from vllm_ascend_k3.checkpoint.headers import ITEMSIZE
-from vllm_ascend_k3.checkpoint.layout import Layout
+from vllm_ascend_k3.checkpoint.layout import Layout, is_kda_layer, text_prefix
 from vllm_ascend_k3.checkpoint.manifest import Manifest
-from vllm_ascend_k3.checkpoint.schemes.base import FLOATS, Field
+from vllm_ascend_k3.checkpoint.schemes.base import FLOATS, PLAIN, Field
 from vllm_ascend_k3.deploy.arguments import Kind
 from vllm_ascend_k3.recipes import dspark
 from vllm_ascend_k3.recipes.schema import Recipe
@@ -40,6 +40,8 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes, stage: int = 0) -> di
         groups.pop(VISION, None)
     routed = groups.pop(ROUTED_EXPERTS, 0)
     totals = {"other weights": sum(groups.values()), ROUTED_EXPERTS: routed}
+    if not recipe.reserve_has_gate and (gate := _folded_gate(recipe, kind, sizes, stage) * ITEMSIZE[dtype]):
+        totals["KDA's folded gate"] = gate
     if sizes.dspark and stage == role.pp - 1:
         with errors_at("draft.path"):
             rotated = bool(sizes.format.rotation)
@@ -49,6 +51,24 @@ def weight_bytes(recipe: Recipe, kind: Kind, sizes: Sizes, stage: int = 0) -> di
             count * ITEMSIZE[dtype]
         )
     return totals
+
+
+def _folded_gate(recipe: Recipe, kind: Kind, sizes: Sizes, stage: int) -> int:
+    """In elements. If only q, k and v are quantised, vllm-ascend keeps `f_b @ f_a` beside its two factors."""
+    role, text = recipe.roles[kind], sizes.text
+    if recipe.chip == "host" or role.has_fine_grained_kda:
+        return 0
+
+    def is_mixed(index: int) -> bool:
+        at = f"{text_prefix(sizes.config)}model.layers.{index}.self_attn"
+        is_plain = {
+            x: sizes.format.scheme(f"{at}.{x}_proj").name == PLAIN.name for x in ("q", "g", "f_a", "b")
+        }
+        return not is_plain.pop("q") and all(is_plain.values())
+
+    layers = sum(is_kda_layer(text, index) and is_mixed(index) for index in sizes.stages(role)[stage])
+    kda = text["linear_attn_config"]
+    return int(layers * kda["num_heads"] // role.tp * kda["head_dim"] * text["hidden_size"])
 
 
 def _of_stage(recipe: Recipe, sizes: Sizes, layers: range) -> Layout:

@@ -6,12 +6,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
 
 from tests.support.disaggregation import wait_for
-from vllm_ascend_k3.deploy import arguments
+from vllm_ascend_k3.deploy import arguments, proxy
 from vllm_ascend_k3.deploy.network import LOOPBACK
 from vllm_ascend_k3.deploy.server import free_port, launch
 from vllm_ascend_k3.recipes.schema import Router
@@ -49,8 +51,8 @@ class StandIn(ThreadingHTTPServer):
 
 
 @contextmanager
-def routed(**counts):
-    """Gives a function from a prompt to the reply's status, and the servers."""
+def routed(retries=0, **counts):
+    """Gives a function from a prompt to the reply's status, and the servers. `retries` adds nginx."""
     with ExitStack() as stack:
         servers = {kind: [StandIn() for _ in range(count)] for kind, count in counts.items()}
         urls = {kind: [f"http://{LOOPBACK}:{x.server_port}" for x in each] for kind, each in servers.items()}
@@ -60,7 +62,15 @@ def routed(**counts):
         for server in (everyone := [server for each in servers.values() for server in each]):
             stack.callback(server.stop)
         router.wait_until_ready()
+        if retries:
+            folder = Path(stack.enter_context(TemporaryDirectory()))
+            config = proxy.config(LOOPBACK, front := free_port(), port, "key", retries)
+            (folder / proxy.CONFIG_FILE).write_text(config)
+            router = stack.enter_context(launch(proxy.local_command(folder), front, {}))
+            router.wait_until_ready()
+            (folder / "k3-nginx.tmp").rmdir()  # So a request that nginx wrote to the disk would fail.
         client = stack.enter_context(httpx.Client(trust_env=False, timeout=60, verify=False))
+        client.headers["Authorization"] = "Bearer key"
         yield (
             lambda prompt: client.post(f"{router.url}/v1/completions", json={"prompt": prompt}).status_code,
             everyone,
@@ -100,3 +110,32 @@ def test_a_dead_prefill_server_loses_its_prefixes():
         assert send([7] * 100) == 200
         next(server for server in prefills if server.prompts).stop()
         wait_for(lambda: send([7] * 100) == 200, "the router has left it out", seconds=50)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dead", ["prefill", "decode"])
+def test_nginx_sends_a_request_again_once_a_dead_prefill_or_decode_server_has_been_left_out(dead):
+    with routed(retries=1, prefill=2, decode=2) as (send, servers):
+        prompt = [7] * 500_000
+        assert send(prompt) == 200
+        # The prefix leads to the same prefill server again, and the other decode server has its turn.
+        side = servers[:2] if dead == "prefill" else servers[2:]
+        victim, other = sorted(side, key=lambda server: bool(server.prompts), reverse=dead == "prefill")
+        victim.stop()
+        other.prompts.clear()
+        assert send(prompt) == 200 and other.prompts == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("retries", "status", "attempts"),
+    [(1, 503, 2), pytest.param(proxy.MAX_RETRIES, 500, 1 + proxy.MAX_RETRIES, marks=pytest.mark.long)],
+)
+def test_nginx_sends_it_again_only_so_often_and_never_for_the_client_s_own_fault(
+    retries, status, attempts, monkeypatch
+):
+    monkeypatch.setattr(proxy, "RETRY_AFTER_S", 0)
+    with routed(retries, prefill=1, decode=1) as (send, [_, decode]):
+        decode.status = 400
+        assert (send([7]), len(decode.prompts)) == (400, 1)
+        decode.status, decode.prompts = status, []
+        assert (send([7]), len(decode.prompts)) == (status, attempts)

@@ -15,6 +15,7 @@ from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.kv_transfer import STOCK_MODULE
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
+from vllm_ascend_k3.recipes.schema import RecipeError
 
 RECORDER = f"""#!{sys.executable} -S
 import json, os, sys
@@ -120,6 +121,42 @@ def test_the_off_switch_gives_both_sides_the_stock_connector(off):
         (x["kv_connector"], x["kv_connector_extra_config"]) for x in handoffs("a3-xpyd", None, off, settings)
     ]
     assert found == [("MooncakeConnectorV2", {"kv_lease_duration": 60})] * 8
+
+
+@pytest.mark.long
+def test_the_off_switch_lets_no_two_sequences_share_an_offer(monkeypatch):
+    from vllm import SamplingParams
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    def decode(name, *changes):
+        return [x for x in processes(loading.read(name).at(None, changes)) if "serve" in x.command][-1]
+
+    for unlimited in (decode("a3-pd"), decode("a3-1node", OFF)):
+        assert not any(name.startswith("VLLM_MAX_") for name in unlimited.environment)
+    for name, text in decode("a3-pd", OFF).environment.items():
+        monkeypatch.setenv(name, text)
+    CompletionRequest(prompt=[1, 2, 3])
+    with pytest.raises(Exception, match="n must be at most 1"):
+        SamplingParams(n=2)
+    with pytest.raises(Exception, match="prompt list length 2"):
+        CompletionRequest(prompt=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"environment": {"VLLM_MAX_N_SEQUENCES": 4}}, "wrong text"),
+        ({"options": {"additional_config": {"recompute_scheduler_enable": True}}}, "ends replies early"),
+        (
+            {"options": {"additional_config": {"scheduler_config": {"recompute_scheduler_enable": "true"}}}},
+            "ends replies early",
+        ),
+    ],
+)
+def test_the_off_switch_refuses_what_would_give_wrong_replies(changes, cause):
+    processes(loading.read("a3-pd").at(None, [changes]))
+    with pytest.raises(RecipeError, match=cause):
+        processes(loading.read("a3-pd").at(None, [OFF, changes]))
 
 
 @pytest.mark.parametrize(

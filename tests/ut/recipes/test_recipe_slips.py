@@ -2,6 +2,7 @@
 
 import pytest
 
+from vllm_ascend_k3.cli import main
 from vllm_ascend_k3.errors import CommandError
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
@@ -57,6 +58,49 @@ def test_a_slip_is_named_with_its_line(read, more, line, message):
     with pytest.raises(CommandError, match=rf"mine\.yaml, line {line}\b") as error:
         read(more)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "start"),
+    [
+        ("roles:\n  decode:\n    tp: 5", [], "line 5: roles.decode.tp: "),
+        (
+            "roles:\n  prefill:\n    pp_layer_partition: [25, 25, 24, 18]",
+            [],
+            "line 5: roles.prefill.pp_layer",
+        ),
+        ("cluster:\n  addresses: [10.0.0.1]", [], "line 4: cluster.addresses: "),
+        ("cluster:\n  port: 65535", [], "line 4: cluster.port: "),
+        (
+            "points:\n  a: {}\n  b:\n    options: {max-model-len: 2M}",
+            ["--point=b"],
+            "line 6: options.max_model",
+        ),
+        (
+            "points:\n  a:\n    options: {max_model_len: 1M}",
+            [],
+            "line 5: options.max_model_len: a request of",
+        ),
+        ("environment:\n  VLLM_PP_LAYER_PARTITION: '1'", [], "line 4: roles.prefill.environment.VLLM_PP"),
+        ("model:\n  path: models/k3", ["--format=compose"], "line 4: model.path: "),
+        ("roles:\n  decode:\n    tp: 16", ["--set=roles.decode.tp=5"], None),  # The file is not at fault.
+    ],
+    ids=lambda x: ascii(x)[:30],
+)
+def test_so_is_one_that_shows_only_with_the_model_or_the_cluster(text, flags, start, tmp_path, capsys):
+    (path := tmp_path / "mine.yaml").write_text(f"version: 2\nextends: a3-8node-pd\n{text}\n")
+    assert main(["recipe", "render", str(path), *flags]) == 1
+    message = capsys.readouterr().err
+    assert f"mine.yaml, {start}" in message if start else "mine.yaml" not in message
+
+
+@pytest.mark.parametrize(
+    "text", ["# Ours\nversion: 3", "version: 2\nextends: a3-9node", "version: 2\nextends: 7"]
+)
+def test_so_is_a_wrong_version_or_parent(text, tmp_path):
+    (path := tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(CommandError, match=r"mine\.yaml, line 2: (version|extends): "):
+        loading.read(str(path))
 
 
 @pytest.mark.parametrize("more", ["options: {api_key:s3cret}", "options:\n  api_key:s3cret"])
