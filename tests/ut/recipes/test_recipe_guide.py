@@ -88,7 +88,8 @@ def test_eight_nodes_have_the_guides_flags_and_variables(chip, point, length):
         *(decode | {"data-parallel-rank": rank} for rank in range(4)),
     ]
     assert [server.node for server in servers] == list(range(8))
-    assert recipe.draft.kind == {"a3": "mla", "a5": "mla-block5"}[chip] and recipe.model.format == "w4a8"
+    assert recipe.draft.kind == {"a3": "mla", "a5": "mla-block5"}[chip]
+    assert recipe.model.format == {"a3": "w4a8", "a5": "w4a8-mxfp"}[chip]
     assert (router.command.count("--prefill"), router.command.count("--decode")) == (1, 4)
 
     for server in servers:

@@ -2,6 +2,10 @@
 version: 2
 extends: a3-8node-pd
 chip: a5
+model: # On this chip, prefill's MegaMoE takes only the MX formats.
+  path: /models/Kimi-K3-w4a8-mxfp
+  format: w4a8-mxfp
+  quarot: false
 draft:
   kind: mla-block5
   path: /models/Kimi-K3-DSpark-Block5
