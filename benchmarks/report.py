@@ -38,6 +38,8 @@ def table_name(case: Case, soc: str) -> str:
     """The table of the page in which this time stands."""
     if case.op in NOT_SERVED:
         return "not served"
+    if case.op == "expert_ffn":
+        return case.op
     if "situ" in case.op:
         return "situ"
     return f"{soc} served" if SERVED_HEADS[soc] in case.name.split("_") else f"{soc} other heads"

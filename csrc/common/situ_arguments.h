@@ -10,6 +10,8 @@
 
 namespace k3 {
 
+constexpr float kLargestInt8 = 127;
+
 // The soft clip b tanh(x / b), as a multiple of x P / Q. With x clamped to [-limit, limit]:
 //   w = x^2 + shift;  Q = w^2 + offset;  P = w + intercept + slope Q
 struct SoftClip {

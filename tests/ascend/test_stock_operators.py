@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.ascend.engine import forked, loaded_worker
 from tests.support.ascend.npu.libraries import DEFINITIONS
 from vllm_ascend_k3 import cli, npu_package, ops
-from vllm_ascend_k3.bench.cases import ascendc, moe_front, triton
+from vllm_ascend_k3.bench.cases import ascendc, expert_ffn, moe_front, triton
 from vllm_ascend_k3.bench.cases.work import Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.diagnostics.selftest import steps, stock
@@ -31,6 +32,7 @@ WORKS = {
     "mla_prolog_v3": (ascendc._mla_prolog_v3, 2, 3, True),
     "rms_norm": (triton._gated_norm, 2, 5),
     "attn_residual": (triton._attn_residual, 2, 3),
+    "expert_ffn": (partial(expert_ffn.work, hidden=128, intermediate=64), [2, 0, 3]),
     "moe_route": (triton._route, 3),
     "moe_front": (moe_front._moe_front, 2, 1, True),
     "mla_decode": (triton._mla_decode, [256, 128], 3),

@@ -174,8 +174,7 @@ def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
 
     model = released.target()["text_config"]
     plan = plan_for(layers, Deployment(model, _RANKS[soc], num_speculative_tokens=7, is_quantized=True))
-    if soc != "a5":
-        plan.pop("situ_mx_quant", None)
+    plan.pop("expert_ffn" if soc == "a5" else "situ_mx_quant", None)  # Each is for the other chip.
     try:
         for operator, result in run.try_all(plan, "npu:0"):
             topic = f"trial of {operator}"

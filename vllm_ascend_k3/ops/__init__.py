@@ -2,6 +2,8 @@
 
 from vllm_ascend_k3.ops import policy
 from vllm_ascend_k3.ops.dispatch import launch_counts
+from vllm_ascend_k3.ops.experts.int4 import pack_int4
+from vllm_ascend_k3.ops.experts.operators import npu_expert_ffn
 from vllm_ascend_k3.ops.kda.causal_conv1d import npu_causal_conv1d
 from vllm_ascend_k3.ops.kda.chunk import npu_chunk_kda_fwd
 from vllm_ascend_k3.ops.kda.decode import npu_kda_decode
@@ -18,4 +20,4 @@ from vllm_ascend_k3.ops.norm.operators import npu_attn_residual, npu_rms_norm
 from vllm_ascend_k3.ops.situ.operators import npu_dequant_situ_quant, npu_situ_and_mul, npu_situ_mx_quant
 from vllm_ascend_k3.ops.state_copy.operators import npu_state_copy
 
-__all__ = ["launch_counts", "pack_nz", *(f"npu_{name}" for name in policy.operators())]
+__all__ = ["launch_counts", "pack_int4", "pack_nz", *(f"npu_{name}" for name in policy.operators())]

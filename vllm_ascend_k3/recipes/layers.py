@@ -63,6 +63,8 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         and role.tp > 1
         and _is_on(additional.get("multistream_overlap_shared_expert"))
         and not _is_on(additional.get("enable_shared_expert_dp")),
+        fused_mc2=_is_on(additional.get("enable_fused_mc2")),
+        expert_ffn="expert_ffn" in support.parse_layers(role.environment.get(envs.LAYERS, "")),
         eplb=_is_on(flags.get("enable_eplb")),
         lora=_is_on(flags.get("enable_lora")),
         offloaded_weights=any(_is_on(flags.get(flag)) for flag in ("cpu_offload_gb", "offload_group_size")),

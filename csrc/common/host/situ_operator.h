@@ -26,20 +26,26 @@ inline bool IsGateAndUp(const gert::Shape& x) {
   return true;
 }
 
+// For an input of [rows, 2 * width], from the attributes beta and linear_beta.
+inline bool ReadClips(SituArguments& situ, const gert::RuntimeAttrs& attributes, int64_t rows, int64_t width,
+                      bool gateFirst) {
+  const float beta = *attributes.GetFloat(kSituBeta), linearBeta = *attributes.GetFloat(kSituLinearBeta);
+  K3_REQUIRE(IsClipBound(beta), "beta: got %f, expected 1/16 to 256", beta);
+  K3_REQUIRE(linearBeta <= 0 || IsClipBound(linearBeta), "linear_beta: got %f, expected 0, or 1/16 to 256",
+             linearBeta);
+  situ = {rows, width, {}, {}, 1.0f, linearBeta > 0, gateFirst};
+  situ.gate = MakeSoftClip(beta, situ.gain);
+  if (situ.clipsUp) situ.up = MakeSoftClip(linearBeta, situ.gain);
+  return true;
+}
+
 inline bool ReadSitu(SituArguments& situ, const gert::TilingContext& context) {
   const gert::Shape& x = context.GetInputShape(0)->GetStorageShape();
   if (!IsGateAndUp(x)) return false;
   const int64_t sizes[] = {x.GetDim(0), x.GetDim(1)};
-  const gert::RuntimeAttrs* attributes = context.GetAttrs();
-  const float beta = *attributes->GetFloat(kSituBeta), linearBeta = *attributes->GetFloat(kSituLinearBeta);
   K3_REQUIRE(AreSizes(sizes, 2), "x: expected sizes from 1 to %ld", kMaxSize);
-  K3_REQUIRE(IsClipBound(beta), "beta: got %f, expected 1/16 to 256", beta);
-  K3_REQUIRE(linearBeta <= 0 || IsClipBound(linearBeta), "linear_beta: got %f, expected 0, or 1/16 to 256",
-             linearBeta);
-  situ = {sizes[0], sizes[1] / 2, {}, {}, 1.0f, linearBeta > 0, *attributes->GetBool(kSituActivateLeft)};
-  situ.gate = MakeSoftClip(beta, situ.gain);
-  if (situ.clipsUp) situ.up = MakeSoftClip(linearBeta, situ.gain);
-  return true;
+  const gert::RuntimeAttrs& attributes = *context.GetAttrs();
+  return ReadClips(situ, attributes, sizes[0], sizes[1] / 2, *attributes.GetBool(kSituActivateLeft));
 }
 
 inline bool HasShape(const gert::TilingContext& context, size_t output, const gert::Shape& shape) {

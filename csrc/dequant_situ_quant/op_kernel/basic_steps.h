@@ -5,37 +5,12 @@
 #pragma once
 
 #include "common/situ_basic.h"
+#include "common/situ_quantize.h"
 #include "dequant_situ_quant_tiling.h"
 #include "operands.h"
 
 namespace k3 {
 namespace dequant_situ {
-
-// The strides of an operand that a tile's rows or columns share, in blocks.
-struct Spread {
-  uint8_t block, repeat, row;
-};
-constexpr Spread kRow{1, kRepeatBlocks, 0};
-constexpr Spread kColumn{0, 0, 1};
-
-// x *= other, or x += other. An instruction runs along the tile's longer side.
-template <bool Adds = false>
-__aicore__ inline void Combine(const Floats& x, const Floats& other, Spread spread, const SituTile& tile) {
-  const uint32_t repeats = tile.Pitch() / kRepeatFloats;
-  const bool alongRows = tile.rows <= repeats;
-  const uint8_t stride = alongRows ? kRepeatBlocks : repeats * kRepeatBlocks;
-  const BinaryRepeatParams strides(1, 1, spread.block, stride, stride,
-                                   alongRows ? spread.repeat : spread.row);
-  for (uint32_t i = 0; i < Lesser(tile.rows, repeats); ++i) {
-    const Floats a = x[i * (alongRows ? tile.Pitch() : kRepeatFloats)];
-    const Floats b = other[i * (alongRows ? spread.row : spread.repeat) * kBlockFloats];
-    if constexpr (Adds) {
-      Add(a, a, b, kRepeatFloats, Greater(tile.rows, repeats), strides);
-    } else {
-      Mul(a, a, b, kRepeatFloats, Greater(tile.rows, repeats), strides);
-    }
-  }
-}
 
 template <typename T>
 class Steps {
@@ -53,11 +28,7 @@ class Steps {
   using ScalesOut = InUb<Weights::kEnd, kVectorBytes, 2>;
 
   __aicore__ inline Steps(const Addresses& at, const DequantSituQuantTiling& tiling, Tiles& tiles)
-      : at_(at), tiling_(tiling), tiles_(tiles) {
-    Duplicate(Gains::Get(), tiling.situ.gain, Tiles::kMaxRows);
-    // Brcb reads whole blocks.
-    Duplicate(Multipliers::Get(), 0.0f, Tiles::kMaxRows);
-  }
+      : at_(at), tiling_(tiling), tiles_(tiles), quantizer_(tiling.situ) {}
 
   __aicore__ inline void Activate(const SituTile& tile, int64_t group) {
     if constexpr (kDequantizes) LoadWeights(tile, group);
@@ -69,65 +40,20 @@ class Steps {
     tiles_.Activate(tile.Count());
   }
 
-  __aicore__ static inline void FindMaxima(const SituTile& tile) {
-    uint32_t side = 0, length = tile.Pitch();
-    Abs(Tiles::Scratch(side), Tiles::Values(), tile.Count());
-    Barrier();
-    // A block's maximum takes a seventh of the cycles of a repeat's.
-    for (; length > kRepeatFloats && length % kRepeatFloats == 0; length /= kBlockFloats, side ^= 1) {
-      BlockReduceMax(Tiles::Scratch(side ^ 1), Tiles::Scratch(side), tile.rows * length / kRepeatFloats,
-                     kRepeatFloats, 1, 1, kRepeatBlocks);
-      Barrier();
-    }
-    const Floats rest = Tiles::Scratch(side), maxima = Maxima::Get();
-    const uint8_t stride = length / kBlockFloats;
-    for (uint32_t first = kRepeatFloats; first < length; first += kRepeatFloats) {
-      Max(rest, rest, rest[first], Lesser(kRepeatFloats, length - first), tile.rows,
-          BinaryRepeatParams(1, 1, 1, stride, stride, stride));
-      Barrier();
-    }
-    const Floats ofTile = tile.column == 0 ? maxima : Tiles::Scratch(side ^ 1);
-    WholeReduceMax(ofTile, rest, Lesser(kRepeatFloats, length), tile.rows, 1, 1, stride,
-                   ReduceOrder::ORDER_ONLY_VALUE);
-    Barrier();
-    if (tile.column == 0) return;
-    Max(maxima, maxima, ofTile, 1);
-    Barrier();
-  }
+  __aicore__ static inline void FindMaxima(const SituTile& tile) { Quantizer::FindMaxima(tile); }
 
   __aicore__ inline void FindScales(const Floats& scales, const SituTile& tile) const {
-    const Floats floor = Tiles::Scratch(0);
-    Muls(scales, Maxima::Get(), tiling_.situ.gain / kLargestInt8, tile.rows);
-    Barrier();
-    // Zeros get the scale 1. For any normal number this floor is negative.
-    Muls(floor, scales, -0x1p127f, tile.rows);
-    Barrier();
-    Adds(floor, floor, 1.0f, tile.rows);
-    Barrier();
-    Max(scales, scales, floor, tile.rows);
-    Barrier();
-    Div(Multipliers::Get(), Gains::Get(), scales, tile.rows);
-    Barrier();
+    quantizer_.FindScales(scales, tile);
   }
 
-  // There is no cast from float32 to int8. Rounding to odd on the way keeps the second rounding exact.
   __aicore__ inline void Round(const SituTile& tile) {
-    const LocalTensor<half> halves = Tiles::Scratch(0).template ReinterpretCast<half>();
-    ToColumn(Tiles::Scratch(0), Multipliers::Get(), tile.rows);
-    Barrier();
-    Combine(Tiles::Values(), Tiles::Scratch(0), kColumn, tile);
-    Barrier();
-    Cast(halves, Tiles::Values(), RoundMode::CAST_ODD, tile.Count());
-    Barrier();
-    Cast(tiles_.template Acquire<int8_t>(), halves, RoundMode::CAST_RINT, tile.Count());
+    Quantizer::Round(tiles_.template Acquire<int8_t>(), tile);
     tiles_.Send(tile);
   }
 
  private:
-  using Maxima = InUb<ScalesOut::kEnd, kVectorBytes>;
-  using Multipliers = InUb<Maxima::kEnd, kVectorBytes>;
-  using Gains = InUb<Multipliers::kEnd, kVectorBytes>;
-  static_assert(Gains::kEnd <= Tiles::kFreeEnd);
+  using Quantizer = SituQuantizer<Tiles, ScalesOut::kEnd, Tiles::kMaxRows>;
+  static_assert(Quantizer::kEnd <= Tiles::kFreeEnd);
 
   __aicore__ inline void LoadWeights(const SituTile& tile, int64_t group) {
     if (weights_.row == group && weights_.column == tile.column) return;
@@ -155,6 +81,7 @@ class Steps {
   const Addresses& at_;
   const DequantSituQuantTiling& tiling_;
   Tiles& tiles_;
+  Quantizer quantizer_;
   // The part of the weights that the UB holds. Its row is the group.
   SituTile weights_{-1, 0, 0, 0};
 };

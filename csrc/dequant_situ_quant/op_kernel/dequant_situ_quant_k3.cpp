@@ -9,7 +9,7 @@
 //   FindMaxima  of |v| in each row, over its tiles so far; a NaN wins
 //   FindScales  from those
 //   Round       stores a tile of y
-#include "groups.h"
+#include "common/groups.h"
 #if K3_VECTOR_REGISTERS
 #include "register_steps.h"
 #else
@@ -31,10 +31,10 @@ class Kernel {
         tiling_(tiling),
         tiles_(at.x, at.y, tiling.situ),
         steps_(at, tiling, tiles_),
-        groups_(at.counts, tiling) {}
+        groups_(at.counts, tiling.hasCounts ? tiling.groups : 0, tiling.situ.rows) {}
 
   __aicore__ inline void Run() {
-    const int64_t rows = tiling_.situ.rows, grouped = Groups(at_.counts, tiling_).Seek(rows - 1);
+    const int64_t rows = tiling_.situ.rows, grouped = Groups(groups_).Seek(rows - 1);
     const RowShare live(0, grouped), rest(grouped, rows);
     for (int64_t row = live.first; row < live.end;) {
       row += Quantize(row, kDequantizes ? Lesser(groups_.Seek(row), live.end) : live.end);

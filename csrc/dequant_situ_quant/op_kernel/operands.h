@@ -6,8 +6,6 @@
 namespace k3 {
 namespace dequant_situ {
 
-constexpr float kLargestInt8 = 127;
-
 struct Addresses {
   GM_ADDR x;
   GM_ADDR weightScale;

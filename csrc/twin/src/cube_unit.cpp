@@ -61,6 +61,14 @@ void Unpack(Sum* out, uint64_t rowStride, uint64_t depthStride, const uint8_t* d
   }
 }
 
+// The low or the high number in each byte of int4.
+template <int Shift>
+struct Nibble {
+  operator int32_t() const { return static_cast<int8_t>(bits << (4 - Shift)) >> 4; }
+
+  uint8_t bits;
+};
+
 // Adds a [m, k] times b [k, 16] to c [m, 16], for m a multiple of 4.
 template <typename Sum>
 #ifdef __x86_64__
@@ -109,6 +117,13 @@ void Multiply(uint8_t* sum, const uint8_t* a, const Tiling& left, const uint8_t*
   for (uint64_t column = 0; column < n; column += kSide) {
     AddProducts(c + column * m, lefts.data(), rights.data() + column, m, k, n);
   }
+}
+
+// The depth counts bytes.
+void MultiplyInt4(uint8_t* sum, const uint8_t* a, const Tiling& left, const uint8_t* b, const Tiling& right,
+                  bool fromZero) {
+  Multiply<Nibble<0>, int32_t>(sum, a, left, b, right, fromZero);
+  Multiply<Nibble<4>, int32_t>(sum, a, left, b, right, false);
 }
 
 template <typename T, typename Sum>
@@ -174,17 +189,20 @@ void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const 
   RequireView(call, "dst", sum, Space::kL0C, kSumBytes);
   RequireView(call, "fm", a, Space::kL0A, kFractalBytes);
   RequireView(call, "filter", b, Space::kL0B, kFractalBytes);
-  RequireType(call, a.type, {kHalf, kBFloat16, kFloat, kInt8});
+  const bool int4 = a.type == kInt4 && machine.launch.chip.architecture == kA3.architecture;
+  if (!int4) RequireType(call, a.type, {kHalf, kBFloat16, kFloat, kInt8});
   RequireType(call, b.type, {a.type});
-  RequireType(call, sum.type, {a.type == kInt8 ? kInt32 : kFloat});
+  RequireType(call, sum.type, {int4 || a.type == kInt8 ? kInt32 : kFloat});
   RequireRange(call, "the largest of m, n and k", std::max({m, n, k}), 0, 4095);
   if (m == 0 || n == 0 || k == 0) return;
   if (m == 1) Refuse(call, "m = 1 switches the cube to GEMV, which the twin does not run");
+  if (int4 && k % 2) Refuse(call, "k is %u, not a multiple of 2", k);
 
+  const uint64_t depth = int4 ? k / 2 : k;
   const uint64_t down = Fractions(m, kSide), across = Fractions(n, kSide);
-  const uint64_t deep = Fractions(k * SizeOf(a.type), kBlockBytes);
-  const Tiling left = machine.launch.chip.l0AIsNz ? Tiling{m, k, 1, down} : Tiling{m, k, deep, 1};
-  const Tiling right{n, k, 1, across};
+  const uint64_t deep = Fractions(depth * SizeOf(a.type), kBlockBytes);
+  const Tiling left = machine.launch.chip.l0AIsNz ? Tiling{m, depth, 1, down} : Tiling{m, depth, deep, 1};
+  const Tiling right{n, depth, 1, across};
   std::vector<Access> accesses;
   AddOperand(accesses, a, left);
   AddOperand(accesses, b, right);
@@ -204,6 +222,7 @@ void MultiplyAccumulate(const Call& call, const View& sum, const View& a, const 
                         : a.type == kBFloat16 ? Multiply<BFloat16, float>
                         : product.hf32        ? Multiply<float, float, true>
                         : a.type == kFloat    ? Multiply<float, float>
+                        : int4                ? MultiplyInt4
                                               : Multiply<int8_t, int32_t>;
   multiply(machine.Data(sum), machine.Data(a), left, machine.Data(b), right, fromZero);
 }

@@ -222,7 +222,11 @@ void Machine::CheckAccess(const Call& call, const Access& access) {
 
 bool Machine::Issue(const Instruction& instruction) {
   if (!instruction.function) RequirePipe(instruction.call, instruction.pipe);
-  for (const Access& access : instruction.accesses) CheckAccess(instruction.call, access);
+  for (const Access& access : instruction.accesses) {
+    if (access.view.type == DType::kInt4 && instruction.pipe != Pipe::kM)
+      Refuse(instruction.call, "dtype int4b_t: the twin runs it only in Mmad, so move it as bytes");
+    CheckAccess(instruction.call, access);
+  }
   if (current_->modes.atomic && instruction.pipe == Pipe::kFix &&
       instruction.accesses.back().view.space == Space::kGm)
     Refuse(instruction.call, "the twin runs atomic modes only for DataCopy and DataCopyPad");

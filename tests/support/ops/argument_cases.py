@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.ops import prolog_case
+from tests.support.ops import expert_case, prolog_case
 from tests.support.ops.front_case import front_case
 from tests.support.ops.kda_case import Case, K, int32, offsets
 
@@ -213,6 +213,12 @@ def npu_dequant_situ_quant():
 
 def npu_situ_mx_quant():
     return [dict(x=4 * bf16(2, 128))], dict(linear_beta=[2.0], dst_type=[35])
+
+
+def npu_expert_ffn():
+    call, other = (expert_case.Case.random(counts).arguments() for counts in ([2, 1], [1, 2]))
+    values = {name: [other[name]] for name in ("x", "group_list", "w13", "w2")}
+    return [call], values | dict(linear_beta=[2.0], out=[bf16(3, 128)])
 
 
 def npu_situ_and_mul():

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.ops import argument_cases
 from tests.support.ops.backends import select
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops import policy
+from vllm_ascend_k3.ops import ascendc, policy
 
 OPERATORS = [name for name in ops.__all__ if name.startswith("npu_")]
 
@@ -40,6 +40,10 @@ EXCEPTIONS = {
     ("npu_mla_prolog_v3", "kr_cache"): always,
     ("npu_kda_decode", "record_pool"): lambda call: call["num_accepted_tokens"] is None,
 }
+
+
+def newest_chip(operator):
+    return max(ascendc.socs_of(operator.removeprefix("npu_")), default="")
 
 
 def other_values(value, listed):
@@ -84,7 +88,7 @@ def neighbours(call, parameters):
     [
         pytest.param(operator, name, marks=[pytest.mark.long] if name == "triton" else [])
         for operator in OPERATORS
-        for name in ("torch", "ascendc-a5", "triton")
+        for name in ("torch", f"ascendc-{newest_chip(operator)}", "triton")
         if name.partition("-")[0] in policy.backends_of(operator.removeprefix("npu_"))
     ],
 )

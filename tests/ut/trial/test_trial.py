@@ -16,7 +16,7 @@ import torch.distributed as dist
 from vllm_ascend_k3 import build_info, envs
 from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.isolated import Isolated, IsolatedError
-from vllm_ascend_k3.ops import dispatch, policy
+from vllm_ascend_k3.ops import ascendc, dispatch, policy
 from vllm_ascend_k3.ops.errors import NotLaunchedError
 from vllm_ascend_k3.ops.triton import settings
 from vllm_ascend_k3.platforms.ascend import support
@@ -39,7 +39,7 @@ def only(*operators):
 def kernel_of(operator, monkeypatch):
     backend = policy.backends_of(operator)[0]
     monkeypatch.setenv(envs.PRIORITY, f"{operator}={backend}")
-    monkeypatch.setenv("VLLM_ASCEND_K3_SOC", "a5")
+    monkeypatch.setenv("VLLM_ASCEND_K3_SOC", max(ascendc.socs_of(operator), default="a5"))
     return backend
 
 

@@ -81,7 +81,8 @@ __global__ __aicore__ void strided(ELEMENTWISE) {
 }
 
 // The operands come as L0A and L0B hold them, and the sums leave row by row or as L0C holds them.
-template <typename T, typename Sum>
+// Factors of int4 move as int8, and k then counts their bytes.
+template <typename T, typename Sum, typename Factor = T>
 __aicore__ inline void Multiply(ELEMENTWISE) {
   JOB;
   const uint32_t m = job.count, n = job.n, k = job.k;
@@ -95,7 +96,8 @@ __aicore__ inline void Multiply(ELEMENTWISE) {
   LoadData(b, l1[m * k], LoadData2DParams(0, n * k * sizeof(T) / 512, 1, 0, 0, false, 0));
   Order<MTE1_M>();
   SetHF32Mode(job.instruction == 2);
-  Mmad(sum, a, b, MmadParams(m, n, k, 0, false, true));
+  Mmad(sum, a.template ReinterpretCast<Factor>(), b.template ReinterpretCast<Factor>(),
+       MmadParams(m, n, std::is_same_v<Factor, int4b_t> ? 2 * k : k, 0, false, true));
   SetHF32Mode(false);
   Order<M_FIX>();
   if (job.instruction != 1) {
@@ -180,4 +182,8 @@ __global__ __aicore__ void product_of_float32(ELEMENTWISE) {
 __global__ __aicore__ void product_of_int8(ELEMENTWISE) {
   ON_THE_CUBE;
   Multiply<int8_t, int32_t>(x, y, out, 0, tiling);
+}
+__global__ __aicore__ void product_of_int4(ELEMENTWISE) {
+  ON_THE_CUBE;
+  Multiply<int8_t, int32_t, int4b_t>(x, y, out, 0, tiling);
 }

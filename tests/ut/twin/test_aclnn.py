@@ -16,6 +16,7 @@ SIGNATURES = {
     "CausalConv1dK3": "t" * 8 + "aa" + "t",
     "ChunkKdaFwdK3": "t" * 15 + "aaaiffbbfaf" + "t",
     "DequantSituQuantK3": "t" * 5 + "ffb" + "tt",
+    "ExpertFfnK3": "t" * 10 + "ff",
     "KdaDecodeK3": "t" * 14 + "aaaaaiff" + "t",
     "KdaGateCumsumK3": "t" * 4 + "aaifi" + "t",
     "KdaLayoutSwap12K3": "t" + "t",

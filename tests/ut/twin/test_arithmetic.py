@@ -120,6 +120,18 @@ def test_the_cube_reads_each_chips_fractals(soc, dtype):
         assert torch.equal(out, laid_out)
 
 
+def test_only_the_cube_of_an_a3_multiplies_int4():
+    m, n, k = 48, 32, 128
+    a, b = (torch.randint(-8, 8, (rows, k), dtype=torch.int8) for rows in (m, n))
+    left, right = ((x[:, 0::2] & 15 | x[:, 1::2] << 4).view(len(x) // 16, 16, -1, 32) for x in (a, b))
+    inputs = {"a": left.permute(0, 2, 1, 3).contiguous(), "b": right.permute(2, 0, 1, 3).contiguous()}
+    out, tiling = torch.empty(m, n, dtype=torch.int32), struct.pack("4i", 0, m, n, k // 2)
+    kernels("a3").launch("product_of_int4", inputs, {"c": out}, tiling=tiling)
+    assert torch.equal(out, a.int() @ b.int().T)
+    with pytest.raises(twin.TwinError, match="dtype int4b_t: on A5"):
+        kernels("a5").launch("product_of_int4", inputs, {"c": out}, tiling=tiling)
+
+
 def test_a5_loads_tiles_with_the_parameters_of_the_vendors_example():
     m, n, k = 48, 32, 64
     a, b = (torch.randint(-100, 100, (16 + rows, 16 + columns)).half() for rows, columns in ((m, k), (k, n)))

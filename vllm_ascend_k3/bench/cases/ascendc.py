@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.bench.cases import moe_front, triton
+from vllm_ascend_k3.bench.cases import expert_ffn, moe_front, triton
 from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
 
 HEAD_DIM = 128
@@ -310,5 +310,6 @@ CASES = [
     Case("dequant_situ_quant", "w384_t8192_g1", partial(_dequant_situ_quant, 384, 8192, 1)),
     *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t)) for t in (128, 8192)),
     *moe_front.CASES,
+    *expert_ffn.CASES,
     *triton.CASES,
 ]

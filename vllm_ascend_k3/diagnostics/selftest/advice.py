@@ -18,6 +18,7 @@ _LAYER_STEPS = {
     "state_copy": (("state_copy",),),
     "moe_front": (("moe_front",),),
     "attn_residual": (("attn_residual",),),
+    "expert_ffn": (("expert_ffn",),),
     "router": (("moe_route",),),
     "mla_decode": (("mla_decode",),),
 }

@@ -31,6 +31,7 @@ _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in
     "dequant_situ_quant": ["w3072_t128", "w384_t8192_g1"],
     "attn_residual": ["e4_t8192"],
     "moe_front": ["t8_int8", "t2"],
+    "expert_ffn": ["e14_t64", "e14_t8192"],
     "moe_route": ["t32"],
     "moe_group": ["t32"],
 }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from vllm_ascend_k3.diagnostics.selftest import stock_experts
 from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 
 Run = Callable[[], object]
@@ -232,6 +233,7 @@ OPERATORS: dict[str, Callable[[Any], Run]] = {
     "state_copy": _state_copy,
     "mla_prolog_v3": _mla_prolog_v3,
     "attn_residual": _attn_residual,
+    "expert_ffn": stock_experts.expert_ffn,
     "moe_route": _moe_route,
     "moe_front": _moe_front,
     "mla_decode": _mla_decode,

@@ -15,8 +15,10 @@ def unavailable_reason(device: str, operator: str | None = None) -> str | None:
         return npu.unavailable_reason()
     if device == "cpu" and not twin.is_built(twin.soc()):
         return NOT_BUILT
-    if operator and (feature := _a5_feature(operator)) and (npu if device == "npu" else twin).soc() != "a5":
-        return f"{feature} needs an A5, and this is an {npu.chip() if device == 'npu' else 'A3'}"
+    for soc, feature in _only_on(operator).items() if operator else ():
+        if (npu if device == "npu" else twin).soc() != soc:
+            chip = npu.chip() if device == "npu" else twin.soc().upper()
+            return f"{feature} needs an {soc.upper()}, and this is an {chip}"
     return None
 
 
@@ -24,12 +26,15 @@ def socs_of(operator: str) -> tuple[str, ...]:
     """The chips that it has a kernel for."""
     if "ascendc" not in policy.backends_of(operator):
         return ()
-    return ("a5",) if _a5_feature(operator) else twin.SOCS
+    return tuple(_only_on(operator)) or twin.SOCS
 
 
 @functools.cache
-def _a5_feature(operator: str) -> str | None:
-    return getattr(policy.backend_module(operator, "ascendc"), "A5_ONLY", {}).get(operator)
+def _only_on(operator: str) -> dict[str, str]:
+    """If only one chip runs it: that chip, and what the other one lacks."""
+    module = policy.backend_module(operator, "ascendc")
+    features = {soc: getattr(module, f"{soc.upper()}_ONLY", {}).get(operator) for soc in twin.SOCS}
+    return {soc: feature for soc, feature in features.items() if feature}
 
 
 def describe(device: str) -> str:

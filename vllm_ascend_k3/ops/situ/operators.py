@@ -30,6 +30,10 @@ class Dequantization(NamedTuple):
 def _situ(x: Tensor, beta: float, linear_beta: float, activate_left: bool) -> Situ:
     if x.dim() == 0 or x.shape[-1] == 0 or x.shape[-1] % 2:
         raise checks.invalid("x", f"shape {list(x.shape)}", "a last axis of two halves, neither empty")
+    return checked_situ(beta, linear_beta, activate_left)
+
+
+def checked_situ(beta: float, linear_beta: float, activate_left: bool = True) -> Situ:
     checks.finite("beta", beta)
     checks.finite("linear_beta", linear_beta)
     if not 0 < beta <= _LARGEST_BOUND:

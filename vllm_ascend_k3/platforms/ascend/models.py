@@ -17,6 +17,7 @@ from vllm_ascend_k3 import kv_transfer
 from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms import status
 from vllm_ascend_k3.platforms.ascend import (
+    expert_ffn,
     kda,
     mla,
     mla_decode,
@@ -38,6 +39,7 @@ _INSTALLERS = {
     "state_copy": (AscendKimiLinearForCausalLM, state.install),
     "attn_residual": (AscendKimiLinearForCausalLM, residual.install),
     "situ": (AscendRoutedExperts, situ.install),
+    "expert_ffn": (AscendRoutedExperts, expert_ffn.install),
     "router": (AscendRoutedExperts, router.install),
     "mla_decode": (AscendKimiMLAAttention, mla_decode.install),
     # After `router`, which then chooses for the steps that this one leaves.

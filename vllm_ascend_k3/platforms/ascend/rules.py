@@ -66,6 +66,8 @@ class Features:
     nz_plain_weights: bool = False  # `weight_nz_mode` is 2.
     # The shared experts' input is gathered on a second stream, beside the latent down projection.
     overlapped_gather: bool = False
+    fused_mc2: bool = False  # MegaMoE, or its forerunner.
+    expert_ffn: bool = False  # That layer is asked for.
     eplb: bool = False
     lora: bool = False
     offloaded_weights: bool = False
@@ -89,6 +91,8 @@ def outcome(layer: str, features: Features) -> Outcome:
         return Outcome("unused", "prefix caching is off")
     if layer == "mla_prolog" and features.only_prefills:
         return Outcome("unused", "this server only prefills")
+    if layer == "situ" and features.expert_ffn:
+        return Outcome("unused", "expert_ffn includes it")
     if reason := first(_fallbacks(features)[layer]):
         return stock(reason)
     if layer == "kda" and (reason := first(_kda_decode_fallbacks(features))):
@@ -142,6 +146,14 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
         },
         "attn_residual": {},
         "situ": {"the experts are not SiTU in W4A8 or MXFP4": on.experts == "other"},
+        "expert_ffn": {
+            "an A5's cube has no int4": on.chip == "A5",
+            "the experts are not SiTU in ModelSlim's W4A8": on.experts != "w4a8",
+            "enable_fused_mc2 fuses the experts with the exchange of tokens": on.fused_mc2,
+            "EPLB is on": on.eplb,
+            "LoRA is on": on.lora,
+            "weights are offloaded": on.offloaded_weights,
+        },
         "router": {"its router also maps experts to their replicas": on.eplb},
         "moe_front": {
             "the latent projections are neither plain nor dynamic int8": on.latent_projections

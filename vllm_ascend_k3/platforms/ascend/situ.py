@@ -12,12 +12,19 @@ from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
 
 # `group_list_type`: each expert's rows, not their running sum.
-_COUNTS = 1
+COUNTS = 1
+
+
+def bounds_of(holder: Any) -> dict[str, Any]:
+    """SiTU's, from the model's configuration or from a step's work."""
+    return {
+        "beta": holder.activation_situ_beta or 1.0,
+        "linear_beta": holder.activation_situ_linear_beta or 0.0,
+    }
 
 
 def _situ(work: Any) -> dict[str, Any]:
-    beta, linear_beta = work.activation_situ_beta or 1.0, work.activation_situ_linear_beta or 0.0
-    return {"beta": beta, "linear_beta": linear_beta, "activate_left": True}
+    return bounds_of(work) | {"activate_left": True}
 
 
 class Int8Experts(AscendW4A8DynamicFusedMoEMethod):
@@ -27,7 +34,7 @@ class Int8Experts(AscendW4A8DynamicFusedMoEMethod):
     def apply_gmm1_act_quant(self, mlp_compute_input: Any) -> tuple[Tensor, Tensor]:
         work = mlp_compute_input
         # With the counts, the rows of other ranks' experts are not even read.
-        counts = work.group_list if work.group_list_type == _COUNTS else None
+        counts = work.group_list if work.group_list_type == COUNTS else None
         return ops.npu_dequant_situ_quant(self.apply_gmm1(work), group_index=counts, **_situ(work))
 
 
@@ -49,11 +56,9 @@ def install(experts: Any, config: VllmConfig) -> rules.Outcome:
     kind, subclass, operator = _OURS[type(scheme)] if is_known else ("other", object, "")
     if (ruled := rules.outcome("situ", features_of(config, experts=kind))) != rules.OURS:
         return ruled
-    spec = {
-        "beta": model.activation_situ_beta or 1.0,
-        "linear_beta": model.activation_situ_linear_beta or 0.0,
-    }
-    if reason := backends.fallback_reason(config, next(experts.parameters()).device.type, {operator: spec}):
+    if reason := backends.fallback_reason(
+        config, next(experts.parameters()).device.type, {operator: bounds_of(model)}
+    ):
         return rules.stock(reason)
     patches.swap_class(scheme, subclass)
     return rules.OURS

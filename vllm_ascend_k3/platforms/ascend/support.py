@@ -15,7 +15,7 @@ _PACKAGES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-asce
 OFF_SWITCH = f"{envs.LAYERS}=none"
 DEFAULT_LAYERS = ("kda", "mla_prolog", "state_copy", "moe_front")
 # vllm-ascend has fused operators for the others, so they are ours only when asked for.
-LAYERS = (*DEFAULT_LAYERS, "attn_residual", "situ", "router", "mla_decode")
+LAYERS = (*DEFAULT_LAYERS, "attn_residual", "situ", "expert_ffn", "router", "mla_decode")
 
 
 def is_off() -> bool:

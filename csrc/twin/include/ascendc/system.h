@@ -98,10 +98,8 @@ inline constexpr twin::BuiltIn<twin::BlockCount> block_num;
 
 namespace AscendC {
 
-// Kernels may name it in a branch that they do not take.
-struct int4b_t {
-  uint8_t bits;
-};
+// Only Mmad takes it.
+using int4b_t = twin::Int4;
 
 inline int64_t GetBlockIdx() { return twin::BlockIndex(); }
 inline int64_t GetBlockNum() { return twin::BlockCount(); }

@@ -36,6 +36,9 @@ constexpr Space SpaceOf(AscendC::TPosition position) {
   return kSpaces[static_cast<int>(position)];
 }
 
+template <typename T>
+constexpr uint64_t kBitsOf = std::is_same_v<T, Int4> ? 4 : 8 * sizeof(T);
+
 // What local and global tensors have in common.
 template <typename T>
 class Tensor {
@@ -56,7 +59,7 @@ class Tensor {
  protected:
   View Shifted(uint64_t elements) const {
     View view = view_;
-    view.address += elements * sizeof(T);
+    view.address += kBitsOf<T> == 4 ? elements / 2 : elements * sizeof(T);
     return view;
   }
 
@@ -73,16 +76,16 @@ class LocalTensor : public twin::Tensor<T> {
   LocalTensor() = default;
   LocalTensor(TPosition pos, uint32_t addr, uint32_t tileSize)
       : LocalTensor(twin::LocalView("LocalTensor", twin::SpaceOf(pos), twin::TypeOf<T>(), addr,
-                                    uint64_t{tileSize} * sizeof(T))) {}
+                                    tileSize * twin::kBitsOf<T> / 8)) {}
   explicit LocalTensor(const twin::View& view) {
     this->view_ = view;
     this->view_.type = twin::TypeOf<T>();
   }
 
   LocalTensor operator[](const uint32_t offset) const { return LocalTensor(this->Shifted(offset)); }
-  uint32_t GetSize() const { return (this->view_.end - this->view_.address) / sizeof(T); }
+  uint32_t GetSize() const { return (this->view_.end - this->view_.address) * 8 / twin::kBitsOf<T>; }
   // Accesses are held to the new size.
-  void SetSize(const uint32_t size) { this->view_.end = this->view_.address + uint64_t{size} * sizeof(T); }
+  void SetSize(const uint32_t size) { this->view_.end = this->view_.address + size * twin::kBitsOf<T> / 8; }
 
   // Of what a kernel does through this pointer, the checks see only a vector function's loads and stores.
   uint64_t GetPhyAddr(const uint32_t offset = 0) const {

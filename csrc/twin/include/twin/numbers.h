@@ -83,7 +83,13 @@ struct Float8 {
 using Float8E4M3 = Float8<3>;
 using Float8E5M2 = Float8<2>;
 
+// A tensor of these holds two in each byte, the first in the low bits. SizeOf counts such a pair.
+struct Int4 {
+  uint8_t bits;
+};
+
 enum class DType : uint8_t {
+  kInt4,
   kFloat8E4M3,
   kFloat8E5M2,
   kInt8,
@@ -104,9 +110,9 @@ constexpr uint32_t SizeOf(DType type) {
 }
 
 constexpr const char* NameOf(DType type) {
-  constexpr const char* kNames[] = {"fp8_e4m3fn_t", "fp8_e5m2_t", "int8_t",     "uint8_t", "int16_t",
-                                    "uint16_t",     "half",       "bfloat16_t", "int32_t", "uint32_t",
-                                    "float",        "int64_t",    "uint64_t"};
+  constexpr const char* kNames[] = {"int4b_t",  "fp8_e4m3fn_t", "fp8_e5m2_t", "int8_t",     "uint8_t",
+                                    "int16_t",  "uint16_t",     "half",       "bfloat16_t", "int32_t",
+                                    "uint32_t", "float",        "int64_t",    "uint64_t"};
   return kNames[static_cast<int>(type)];
 }
 
@@ -120,6 +126,8 @@ constexpr DType TypeOf() {
     return DType::kFloat8E4M3;
   } else if constexpr (std::is_same_v<T, Float8E5M2>) {
     return DType::kFloat8E5M2;
+  } else if constexpr (std::is_same_v<T, Int4>) {
+    return DType::kInt4;
   } else if constexpr (std::is_same_v<T, float>) {
     return DType::kFloat;
   } else {

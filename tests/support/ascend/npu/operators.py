@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 from torch.nn.functional import rms_norm
 
+from tests.support.ascend.npu import w4a8
 from tests.support.ascend.npu.libraries import define
 from tests.support.ascend.npu.mxfp4 import grouped_product
 from tests.support.reference_formats import powers
@@ -98,6 +99,11 @@ def quantize_tokens(x, dst_type=torch.int8):
     return (x / scales[..., None]).round().to(torch.int8), scales
 
 
+@define("_C_ascend.npu_rms_norm_dynamic_quant")
+def norm_and_quantize(x, gamma, epsilon):
+    return quantize_tokens(_normed(x, gamma, epsilon))
+
+
 @define("torch_npu.npu_dynamic_mx_quant")
 def quantize_blocks(x, *, dst_type, scale_alg=0):
     """As the OCP's specification has it. The scales are [tokens, blocks / 2, 2]."""
@@ -132,6 +138,11 @@ def quantized_matmul(x, weight, scale, *, pertoken_scale, output_dtype, bias=Non
         if weight.ndim == 3:  # Laid out for the grouped product, with one group.
             return _mx_matmul(x, pertoken_scale, weight[0], scale[0]).to(output_dtype)[None]
         return _mx_matmul(x, pertoken_scale, weight, scale).to(output_dtype)
+    if weight.dtype == torch.int32:  # Eight of int4 each, in one group.
+        weight, scale = w4a8.integers(weight[0]), scale.int().view(torch.float32)
+    if output_dtype == torch.int32:
+        assert pertoken_scale is None and bias is None
+        return (x.double() @ weight.double()).int()
     out = (x.float() @ weight.float()) * scale.float() * pertoken_scale[..., None]
     return (out if bias is None else out + bias).to(output_dtype)
 
@@ -153,8 +164,10 @@ def route(logits, *, k, bias, group_count, renorm, norm_type, routed_scaling_fac
 
 
 @define("torch_npu.npu_moe_init_routing_v2")
-def sort_by_expert(x, experts, *, active_expert_range, expert_tokens_num_type, quant_mode, **unused):
-    assert expert_tokens_num_type == 1
+def sort_by_expert(
+    x, experts, *, active_expert_range, expert_tokens_num_type=0, quant_mode=-1, scale=None, **unused
+):
+    """`scale` has those of tokens that are already quantised."""
     quantize = {-1: None, 1: "int8", 3: "mxfp8"}[quant_mode]
     first, end = active_expert_range
     flat = experts.flatten().long()
@@ -163,12 +176,18 @@ def sort_by_expert(x, experts, *, active_expert_range, expert_tokens_num_type, q
     rows = order.argsort().where(ours, -1)
     counts = torch.bincount(flat[ours] - first, minlength=end - first)
     tokens, scales = quantize_as(quantize, x[order // experts.shape[1]])
-    return tokens, rows.int(), counts, scales
+    scales = scales if scale is None else scale[order // experts.shape[1]]
+    return tokens, rows.int(), counts if expert_tokens_num_type else counts.cumsum(0), scales
 
 
 @define("torch_npu.npu_grouped_matmul")
 def grouped_matmul(*, x, weight, group_list, split_item, group_type, group_list_type=0, bias=None, **mx):
-    assert (split_item, group_type, bias) == (2, 0, None)
+    assert (split_item, group_type) == (2, 0)
+    if weight[0].dtype == torch.int32 and "scale" in mx:
+        assert group_list_type == 1
+        operands = x, mx["per_token_scale"], weight, mx["scale"], bias
+        return [w4a8.grouped_product(*(each for (each,) in operands), group_list).to(mx["output_dtype"])]
+    assert bias is None
     if mx.get("antiquant_scale"):
         weights, scales = weight[0].transpose(1, 2), mx["antiquant_scale"][0].transpose(1, 2)
         out = grouped_product(x[0], mx["per_token_scale"][0], weights, scales, group_list, group_list_type)

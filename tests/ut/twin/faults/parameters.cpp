@@ -594,6 +594,14 @@ __global__ __aicore__ void mmad(ARGUMENTS) {
   VALUE(false, true, "the twin runs neither * kDirectionAlign", one.kDirectionAlign = v, multiply(one));
 }
 
+__global__ __aicore__ void int4_a3(ARGUMENTS) {
+  TABLE(AIC_ONLY);
+  VALUE(64, 63, "k is 63, not a multiple of 2",
+        Mmad(As<int32_t>(l0c), As<int4b_t>(l0a), As<int4b_t>(l0b), MmadParams(16, 16, v, 0, false, true)));
+  DTYPE(int8_t, int4b_t, "dtype int4b_t: the twin runs it only in Mmad, so move it as bytes",
+        LoadData(As<T>(l0a), As<T>(l1), LoadData2DParams(0, 1, 1, 0, 0, false, 0)));
+}
+
 __global__ __aicore__ void fixpipe(ARGUMENTS) {
   TABLE(AIC_ONLY);
   const auto rows = [&](FixpipeParamsV220 p) { Fixpipe(y, l0c, p); };

@@ -17,6 +17,7 @@ from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.layers.state_copy import StateCopy
+from vllm_ascend_k3.ops.experts.int4 import BLOCK_BYTES, BLOCK_INPUTS
 
 # A function, and its keywords.
 Calls = Iterator[tuple[Callable[..., object], dict[str, Any]]]
@@ -32,6 +33,10 @@ _TOKENS = sum(_PROMPTS)
 
 def _random(*shape: int, dtype: str = "float32", scale: float = 1.0) -> Tensor:
     return (scale * torch.randn(shape)).to(getattr(torch, dtype))
+
+
+def _int8(*shape: int) -> Tensor:
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
 
 
 def _ints(values: Any) -> Tensor:
@@ -234,6 +239,20 @@ def _situ_in_mxfp8(**arguments: Any) -> Tensor:
 def situ_mx_quant(width: int, beta: float, linear_beta: float) -> Calls:
     x = _random(100, 2 * width, dtype="bfloat16", scale=4)
     yield _situ_in_mxfp8, {"x": x, "beta": beta, "linear_beta": linear_beta}
+
+
+def expert_ffn(hidden: int | None, width: int, beta: float, linear_beta: float) -> Calls:
+    """Enough tiles to use the workspace twice, an expert without tokens, and rows that belong to none."""
+    if not hidden or hidden % BLOCK_INPUTS or width % BLOCK_INPUTS:
+        return
+    counts, tokens = torch.tensor([400, 0, 3]), 405
+    arguments = {"x": _int8(tokens, hidden), "x_scale": torch.rand(tokens) / 64, "group_list": counts}
+    for name, inputs, outputs in (("w13", hidden, 2 * width), ("w2", width, hidden)):
+        arguments[name] = _int8(len(counts), inputs // BLOCK_INPUTS, outputs, BLOCK_BYTES)
+        arguments[f"{name}_scale"] = torch.rand(len(counts), outputs) * inputs**-0.5
+        arguments[f"{name}_scale_bias"] = _random(len(counts), outputs, scale=16)
+    out = _random(tokens, hidden, dtype="bfloat16")
+    yield ops.npu_expert_ffn, arguments | {"beta": beta, "linear_beta": linear_beta, "out": out}
 
 
 def moe_route(experts: int, top_k: int) -> Calls:

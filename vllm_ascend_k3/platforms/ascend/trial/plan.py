@@ -65,6 +65,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "state_copy": {"state_copy": heads | taps | state | {"steps": steps}},
         "attn_residual": {"attn_residual": {"width": model["hidden_size"], "dtype": deployment.dtype}},
         "situ": {"dequant_situ_quant": situ, "situ_mx_quant": situ},
+        "expert_ffn": {"expert_ffn": situ | {"hidden": model.get("routed_expert_hidden_size")}},
         "router": {"moe_route": {"experts": model["num_experts"], "top_k": model["num_experts_per_token"]}},
         "mla_decode": {"mla_decode": attention},
         "moe_front": {"moe_front": front},

@@ -1,0 +1,1 @@
+"""The routed experts in W4A8."""
