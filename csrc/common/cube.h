@@ -22,7 +22,7 @@ class CubeOperands {
  public:
   static constexpr uint32_t kMaxBytes = kL0ABytes / 2;
 
-  // The matrices of a batch follow each other.
+  // The matrices of a batch follow each other. A single `a` serves all of `b`.
   template <typename T = bfloat16_t>
   __aicore__ inline void Load(const L1Matrix& a, const L1Matrix& b) {
     // One pair of events covers a slot of L0A and the same slot of L0B.
@@ -30,7 +30,7 @@ class CubeOperands {
     right = Rights::Get<bfloat16_t>(slot_);
     slot_ ^= 1;
     // L0A takes each fractal row by row, and L0B column by column.
-    for (uint32_t i = 0; i < a.batch; ++i)
+    for (uint32_t i = 0; i < b.batch; ++i)
       LoadFractals(left[i * a.Size()], kL0AIsNz ? a[i].T() : a[i], a.transposed);
     if constexpr (sizeof(T) == 1) {
       LoadSquares(right.ReinterpretCast<T>(), b);
