@@ -57,6 +57,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if str(function.overloadpacket) in _READS_BACK and called_by_us():
             raise RuntimeError(f"{function} reads a value back during a capture")
+        if function.overloadpacket is torch.ops.aten.set_ and len(args) > 1 and not len(args[1]):
+            return args[0]  # vllm-ascend frees a tensor in this way. A graph keeps using its memory.
         if function.namespace == "vllm":  # Python functions, which launch operators of their own.
             with self:
                 return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs or {})
