@@ -98,14 +98,13 @@ def test_the_router_and_the_decode_attention_in_triton(tiny_k3, layers):
 )
 @forked
 def test_drafts(tiny_k3, tmp_path, kind):
-    os.environ["VLLM_ASCEND_K3_LAYERS"] = "kda,mla_prolog,state_copy,attn_residual"
     model, options, line = speculation(kind, tiny_k3, tmp_path)
     graphs = {"cudagraph_capture_sizes": [3 * (1 + options["speculative_config"]["num_speculative_tokens"])]}
     engine = Engine(model, compilation_config=graphs, max_num_seqs=3, **options)
     generate_across_a_block(engine, ReferenceK3(tiny_k3))
     assert engine.kinds >= {"prefill+drafts", "drafts+padding"} and Graph.replays
     assert_ours_ran(engine)
-    assert line in engine.log and ("attn_residual", "torch") in ops.launch_counts()
+    assert line in engine.log and ("attn_res_fwd", "ascendc") in ops.launch_counts()
 
 
 def mla_layers(model):

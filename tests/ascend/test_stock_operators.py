@@ -31,6 +31,7 @@ WORKS = {
     "kda_decode": (ascendc._kda_decode, 2, 1, 3, False),
     "mla_prolog_v3": (ascendc._mla_prolog_v3, 2, 3, True),
     "rms_norm": (triton._gated_norm, 2, 5),
+    "attn_res_fwd": (moe_front._attn_res_fwd, 3, 2, 2),
     "attn_residual": (triton._attn_residual, 2, 3),
     "expert_ffn": (partial(expert_ffn.work, hidden=128, intermediate=64), [2, 0, 3]),
     "moe_route": (triton._route, 3),

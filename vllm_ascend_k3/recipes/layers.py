@@ -13,7 +13,7 @@ from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes
 
 # The one limit of our AscendC kernels that a preset can exceed. Their own checks need torch.
-_BFLOAT16_ONLY = ("kda", "mla_prolog", "moe_front")
+_BFLOAT16_ONLY = ("kda", "mla_prolog", "attn_residual", "moe_front")
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
 _PROJECTIONS: dict[str, Literal["int8", "mxfp8"]] = {"W8A8_DYNAMIC": "int8", "W8A8_MXFP8": "mxfp8"}

@@ -1,4 +1,5 @@
 // MoeFront's definition, shape inference and tiling.
+#include "common/host/attn_residual.h"
 #include "common/host/matmul_search.h"
 #include "moe_front/op_kernel/moe_front_tiling.h"
 
@@ -32,6 +33,7 @@ constexpr const char* kOutputNames[kOutputCount] = {"total",  "hidden",  "latent
 // With fewer weights than this, a core costs the others more in waiting than it saves them.
 constexpr int64_t kLeastWeightsPerCore = 128 * 1024;
 constexpr int64_t kMostRouterParts = 4;
+constexpr uint32_t kMaxSums = MoeFrontTiling::kMaxSums, kMaxTopK = MoeFrontTiling::kMaxTopK;
 constexpr int64_t kBlockBytes = 32, kBlockFloats = 8;
 constexpr uint32_t kBatchSchedule = 1;
 
@@ -67,16 +69,11 @@ ge::graphStatus InferDataType(gert::InferDataTypeContext* context) {
   return context->SetOutputDataType(kExperts, ge::DT_INT32);
 }
 
-bool CheckLimits(const Sizes& s, int64_t blocks, int64_t layout, bool isInt8) {
-  K3_REQUIRE(s.hidden % kHiddenUnit == 0 && s.hidden <= kMaxHidden,
-             "sizes: got D = %ld, expected a multiple of %u up to %u", s.hidden, kHiddenUnit, kMaxHidden);
+bool CheckLimits(const Sizes& s, int64_t layout, bool isInt8) {
   K3_REQUIRE(s.latent % kBlockBytes == 0 && s.latent <= kMaxSums,
              "sizes: got L = %ld, expected a multiple of %ld up to %u", s.latent, kBlockBytes, kMaxSums);
   K3_REQUIRE(s.topK <= std::min<int64_t>(s.experts, kMaxTopK) && s.experts <= kMaxSums,
              "sizes: expected up to %u experts, and a top k of at most %u of them", kMaxSums, kMaxTopK);
-  K3_REQUIRE(blocks >= 0 && blocks <= s.bankEntries && s.bankEntries < kMaxEntries,
-             "blocks: got %ld of %ld entries, expected some of up to %u", blocks, s.bankEntries,
-             kMaxEntries - 1);
   const auto last = isInt8 ? WeightLayout::kNd : WeightLayout::kTransposedNz;
   K3_REQUIRE(layout >= 0 && layout <= static_cast<int64_t>(last), "down_layout: got %ld, expected 0 to %d",
              layout, static_cast<int>(last));
@@ -84,19 +81,16 @@ bool CheckLimits(const Sizes& s, int64_t blocks, int64_t layout, bool isInt8) {
 }
 
 bool CheckOperands(const Sizes& s, const gert::TilingContext& context, bool isInt8) {
-  const int64_t rows = s.tokens * s.hidden, delta = ElementsOf(context, kDelta) < 0 ? -1 : rows;
-  const int64_t inputs[kInputCount] = {rows,     rows * s.bankEntries,  s.hidden,  s.hidden,
-                                       s.hidden, s.experts * s.hidden,  s.experts, s.hidden * s.latent,
-                                       delta,    isInt8 ? s.latent : -1};
+  const int64_t rows = s.tokens * s.hidden, delta = ElementsOf(context, kDelta) < 0 ? 0 : rows;
+  const int64_t inputs[kInputCount] = {rows,     rows * s.bankEntries, s.hidden,  s.hidden,
+                                       s.hidden, s.experts * s.hidden, s.experts, s.hidden * s.latent,
+                                       delta,    isInt8 ? s.latent : 0};
   for (size_t i = 0; i < kInputCount; ++i) {
-    const int64_t got =
-        i < kDelta ? context.GetInputShape(i)->GetStorageShape().GetShapeSize() : ElementsOf(context, i);
-    K3_REQUIRE(got == inputs[i], "%s: got %ld elements, expected %ld", kInputNames[i], got, inputs[i]);
+    const auto* shape = i < kDelta ? context.GetInputShape(i) : context.GetOptionalInputShape(i);
+    if (!HasElements(kInputNames[i], shape, inputs[i])) return false;
   }
   for (size_t i = 0; i < kOutputCount; ++i) {
-    const int64_t got = context.GetOutputShape(i)->GetStorageShape().GetShapeSize();
-    K3_REQUIRE(got == s.tokens * s.WidthOf(i), "%s: got %ld elements, expected %ld", kOutputNames[i], got,
-               s.tokens * s.WidthOf(i));
+    if (!HasElements(kOutputNames[i], context.GetOutputShape(i), s.tokens * s.WidthOf(i))) return false;
   }
   return true;
 }
@@ -105,27 +99,26 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const gert::RuntimeAttrs* attributes = context->GetAttrs();
   const int64_t blocks = *attributes->GetInt(kBlocks), layout = *attributes->GetInt(kDownLayout);
   const bool isInt8 = context->GetInputDesc(kDownWeight)->GetDataType() == ge::DT_INT8;
+  MoeFrontTiling& t = *context->GetTilingData<MoeFrontTiling>();
   Sizes s;
-  if (!ReadSizes(s, attributes) || !CheckLimits(s, blocks, layout, isInt8) ||
-      !CheckOperands(s, *context, isInt8))
+  if (!ReadSizes(s, attributes) ||
+      !ReadResidualSizes(t.residual, s.tokens, s.hidden, s.bankEntries, blocks) ||
+      !CheckLimits(s, layout, isInt8) || !CheckOperands(s, *context, isInt8))
     return ge::GRAPH_FAILED;
 
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
   const int64_t weights = s.hidden * (s.experts + s.latent) * DivideUp(s.tokens, MatmulTiling::kMaxTileRows);
   const int64_t cubes = std::min<int64_t>(platform.GetCoreNumAic(), DivideUp(weights, kLeastWeightsPerCore));
   const int64_t parts = std::min(kMostRouterParts, kMaxSums / matmul::RoundUp(s.experts, kBlockFloats));
-  MoeFrontTiling& t = *context->GetTilingData<MoeFrontTiling>();
   t.router = TileSplitK({s.tokens, s.hidden, s.experts, 2, WeightLayout::kTransposedNd}, cubes, parts);
   t.down =
       TileMatmul({s.tokens, s.hidden, s.latent, isInt8 ? 1 : 2, static_cast<WeightLayout>(layout)}, cubes);
-  t.tokens = s.tokens;
-  t.epsilon = *attributes->GetFloat(kEpsilon);
-  t.outEpsilon = *attributes->GetFloat(kOutEpsilon);
+  t.residual.epsilon = *attributes->GetFloat(kEpsilon);
+  t.residual.outEpsilon = *attributes->GetFloat(kOutEpsilon);
+  t.residual.addends = ElementsOf(*context, kDelta) >= 0;
+  t.residual.normalizes = true;
   t.scale = *attributes->GetFloat(kScale);
-  t.bankEntries = s.bankEntries;
-  t.blocks = blocks;
   t.topK = s.topK;
-  t.hasDelta = ElementsOf(*context, kDelta) >= 0;
   t.renormalizes = *attributes->GetBool(kRenormalize);
 
   const int64_t forInt8 = isInt8 ? s.hidden + s.latent * sizeof(int32_t) + kBlockBytes : 0;

@@ -13,9 +13,8 @@
 //   vectors   | residual, norm |       | top k |                  | dequantise |
 //   cubes                      | logits | latent ................ |
 //
-// UB, in KiB: in 4 x 14, out 2 x 14, three float32 rows of 28, and 12 for sums. L1 and L0: common/matmul.h.
+// The UB is that of common/attn_residual_plan.h, with 1 KiB more. L1 and L0 are those of common/matmul.h.
 #include "common/flags.h"
-#include "residual.h"
 #include "top_k.h"
 
 namespace k3 {
@@ -46,6 +45,18 @@ __aicore__ inline void AwaitAllCubes(uint16_t flag, uint16_t meeting) {
   Meet<PIPE_MTE3, PIPE_MTE2>(meeting);
 }
 
+// From the rounded row, as a separate operator would.
+__aicore__ inline void Quantize(const Tensors& tensors, const residual::Narrow& hidden, uint32_t token,
+                                uint32_t width, Queues& queues) {
+  Barrier();
+  Cast(Values::Get(), hidden, RoundMode::CAST_NONE, width);
+  Barrier();
+  QuantizeRow(queues.total.Acquire<int8_t>(), queues.small.Acquire<float>(), Values::Get(), width,
+              Work::Get());
+  queues.total.Send(tensors.Quantized().Slice(token, 1));
+  queues.small.Send(tensors.TokenScales().Slice(token, 1));
+}
+
 // latent = sums * column scales * the token's scale
 __aicore__ inline void Dequantize(const Tensors& tensors, const Floats& columnScales, uint32_t token,
                                   uint32_t width, Queues& queues) {
@@ -65,19 +76,23 @@ __aicore__ inline void Dequantize(const Tensors& tensors, const Floats& columnSc
 
 __aicore__ inline void RunVector(const Addresses& at, const MoeFrontTiling& t) {
   const Tensors tensors(at, t);
-  const uint32_t first = GetBlockIdx(), cores = 2 * GetBlockNum();
+  const uint32_t first = GetBlockIdx(), cores = 2 * GetBlockNum(), tokens = t.residual.tokens;
   Queues queues;
-  for (uint32_t token = first; token < t.tokens; token += cores) Residual(tensors, t, queues, token).Run();
+  residual::AttnResidual residual(at.residual, t.residual, queues, first, cores);
+  for (uint32_t token = first; token < tokens; token += cores) {
+    const residual::Narrow hidden = residual.Run(token);
+    if (IsInt8(t.down)) Quantize(tensors, hidden, token, t.down.depth, queues);
+  }
   PassToCubes(kAllTokensDone, kTokensReady);
 
   AwaitAllCubes(kLogitsDone, kAllLogitsDone);
-  for (uint32_t token = first; token < t.tokens; token += cores) TopK(tensors, t, queues).Run(token);
+  for (uint32_t token = first; token < tokens; token += cores) TopK(tensors, t, queues).Run(token);
   if (!IsInt8(t.down)) return;
 
   const Floats columnScales = Factors::Get();
-  if (first < t.tokens) queues.in.Load(columnScales, tensors.DownScales(), sizeof(float));
+  if (first < tokens) queues.in.Load(columnScales, tensors.DownScales(), sizeof(float));
   AwaitAllCubes(kLatentDone, kAllLatentsDone);
-  for (uint32_t token = first; token < t.tokens; token += cores)
+  for (uint32_t token = first; token < tokens; token += cores)
     Dequantize(tensors, columnScales, token, t.down.width, queues);
 }
 
@@ -94,23 +109,11 @@ extern "C" __global__ __aicore__ void moe_front_k3(GM_ADDR runningSum, GM_ADDR b
   REGISTER_TILING_DEFAULT(k3::MoeFrontTiling);
   GET_TILING_DATA(tiling, tilingData);
   const k3::KernelScope scope;
-  const k3::front::Addresses at{runningSum,
-                                delta,
-                                bank,
-                                normWeight,
-                                projWeight,
-                                outWeight,
-                                gateWeight,
-                                bias,
-                                downWeight,
-                                downScales,
-                                total,
-                                hidden,
-                                latent,
-                                logits,
-                                weights,
-                                experts,
-                                AscendC::GetUserWorkspace(workspace)};
+  const k3::residual::Addresses residual{runningSum, {delta, nullptr}, bank,  normWeight,
+                                         projWeight, outWeight,        total, hidden};
+  const k3::front::Addresses at{
+      residual, gateWeight, bias,    downWeight, downScales,
+      latent,   logits,     weights, experts,    AscendC::GetUserWorkspace(workspace)};
   if ASCEND_IS_AIC {
     k3::front::RunCube(at, tiling);
   } else {

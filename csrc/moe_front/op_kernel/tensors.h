@@ -1,25 +1,30 @@
-// The operands and the workspace, as rows: one for each token, or a single one.
+// The vector core's buffers, and the operands and the workspace as rows: one for each token, or a single one.
 #pragma once
 
+#include "common/attn_residual.h"
 #include "common/matmul.h"
 #include "moe_front_tiling.h"
 
 namespace k3 {
 namespace front {
 
+using residual::Factors;
+using residual::Values;
+using residual::Work;
+// For the scalar unit, a token's weights and its experts. Then the slots in which they leave, and its scale.
+using Choice = InUb<residual::Scalars::kEnd, MoeFrontTiling::kMaxTopK * sizeof(float), 2>;
+using SmallSlots = InUb<Choice::kEnd, Choice::kBytes, 2>;
+
+struct Queues : residual::Queues {
+  OutQueue<SmallSlots, kNextOutEvent> small;
+};
+
 struct Addresses {
-  GM_ADDR runningSum;
-  GM_ADDR delta;
-  GM_ADDR bank;
-  GM_ADDR normWeight;
-  GM_ADDR projWeight;
-  GM_ADDR outWeight;
+  residual::Addresses residual;
   GM_ADDR gateWeight;
   GM_ADDR bias;
   GM_ADDR downWeight;
   GM_ADDR downScales;
-  GM_ADDR total;
-  GM_ADDR hidden;
   GM_ADDR latent;
   GM_ADDR logits;
   GM_ADDR weights;
@@ -31,19 +36,10 @@ class Tensors {
  public:
   __aicore__ inline Tensors(const Addresses& at, const MoeFrontTiling& t) : at_(at), t_(t) {}
 
-  __aicore__ inline GmRows RunningSum() const { return ByToken(at_.runningSum, RowBytes()); }
-  __aicore__ inline GmRows Delta() const { return ByToken(at_.delta, RowBytes()); }
-  __aicore__ inline GmRows Bank(uint32_t entry) const {
-    return {Global(at_.bank)[entry * RowBytes()], t_.tokens, RowBytes(), t_.bankEntries * RowBytes()};
-  }
-  __aicore__ inline GmRows NormWeight() const { return Dense(Global(at_.normWeight), RowBytes()); }
-  __aicore__ inline GmRows ProjWeight() const { return Dense(Global(at_.projWeight), RowBytes()); }
-  __aicore__ inline GmRows OutWeight() const { return Dense(Global(at_.outWeight), RowBytes()); }
   __aicore__ inline GmRows Bias() const { return Dense(Global(at_.bias), t_.router.width * kWord); }
   __aicore__ inline GmRows DownScales() const { return Dense(Global(at_.downScales), t_.down.width * kWord); }
 
-  __aicore__ inline GmRows Total() const { return ByToken(at_.total, RowBytes()); }
-  __aicore__ inline GmRows Hidden() const { return ByToken(at_.hidden, RowBytes()); }
+  __aicore__ inline GmRows Hidden() const { return ByToken(at_.residual.out, t_.residual.width * kBf16); }
   __aicore__ inline GmRows Latent() const { return ByToken(at_.latent, t_.down.width * kBf16); }
   __aicore__ inline GmRows Logits() const { return ByToken(at_.logits, t_.router.width * kWord); }
   __aicore__ inline GmRows Weights() const { return ByToken(at_.weights, t_.topK * kWord); }
@@ -60,13 +56,12 @@ class Tensors {
  private:
   static constexpr uint32_t kBf16 = sizeof(bfloat16_t), kWord = sizeof(float);
 
-  __aicore__ inline uint32_t RowBytes() const { return t_.router.depth * kBf16; }
   __aicore__ inline uint32_t IfInt8(uint32_t bytes) const { return IsInt8(t_.down) ? bytes : 0; }
   __aicore__ inline GmRows ByToken(GM_ADDR address, uint32_t bytes) const {
-    return {Global(address), t_.tokens, bytes, bytes};
+    return {Global(address), t_.residual.tokens, bytes, bytes};
   }
   __aicore__ inline GmRows After(const GmRows& rows, uint32_t bytes) const {
-    return {rows.data[rows.count * rows.stride], t_.tokens, bytes, bytes};
+    return {rows.data[rows.count * rows.stride], t_.residual.tokens, bytes, bytes};
   }
 
   const Addresses& at_;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "tensors.h"
-#include "vector_core.h"
 
 namespace k3 {
 namespace front {
@@ -70,15 +69,15 @@ class TopK {
 
   // Returns its score.
   __aicore__ inline float TakeBest(uint32_t rank) {
-    ReduceMax(Scalars::Get(), keys_, Work::Get(), count_, true);
-    ScalarAwaitsVector();
+    ReduceMax(residual::Scalars::Get(), keys_, Work::Get(), count_, true);
+    residual::ScalarAwaitsVector();
     // Whatever the reduction gives, no address and no expert is out of range.
-    const uint32_t expert = Lesser(Scalars::Get<uint32_t>().GetValue(1), count_ - 1);
+    const uint32_t expert = Lesser(residual::Scalars::Get<uint32_t>().GetValue(1), count_ - 1);
     const float score = scores_.GetValue(expert);
     keys_.SetValue(expert, kTaken);
     weights_.SetValue(rank, score);
     experts_.SetValue(rank, static_cast<int32_t>(expert));
-    VectorAwaitsScalar();
+    residual::VectorAwaitsScalar();
     return score;
   }
 
@@ -88,8 +87,8 @@ class TopK {
   const MoeFrontTiling& t_;
   Queues& queues_;
   const uint32_t count_;  // of experts
-  const Floats scores_ = Values::Get(), keys_ = Factors::Get(), weights_ = Scalars::Get(1);
-  const LocalTensor<int32_t> experts_ = Scalars::Get<int32_t>(2);
+  const Floats scores_ = Values::Get(), keys_ = Factors::Get(), weights_ = Choice::Get(0);
+  const LocalTensor<int32_t> experts_ = Choice::Get<int32_t>(1);
 };
 
 }  // namespace front

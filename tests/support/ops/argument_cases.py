@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.ops import expert_case, prolog_case
-from tests.support.ops.front_case import front_case
+from tests.support.ops.front_case import front_case, residual_case
 from tests.support.ops.kda_case import Case, K, int32, offsets
 
 
@@ -248,12 +248,18 @@ def npu_attn_residual():
     return [plain, plain | tensors], values
 
 
+def npu_attn_res_fwd():
+    full = residual_case(2, addends=2, norm_eps=0.5, output_norm_eps=0.5)
+    full["block_residual"].nan_to_num_()
+    return [full], dict(num_valid_blocks=[1], block_write_idx=[2], output_norm_eps=[2.0])
+
+
 def npu_moe_route():
     return [dict(logits=torch.randn(3, 8), bias=None, top_k=2)], dict(bias=[torch.randn(8)], top_k=[3])
 
 
 def npu_moe_front():
-    sizes = dict(width=128, experts=8, latent=32, top_k=2, blocks=1, epsilon=0.5, out_epsilon=0.5)
+    sizes = dict(experts=8, latent=32, top_k=2, blocks=1, epsilon=0.5, out_epsilon=0.5)
     plain, int8 = front_case(2, **sizes), front_case(2, "int8 rows", **sizes)
     for call in (plain, int8):
         call["bank"].nan_to_num_()

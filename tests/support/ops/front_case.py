@@ -1,35 +1,52 @@
-"""Arguments of `npu_moe_front`, and its definition in float64."""
+"""Arguments of `npu_attn_res_fwd` and `npu_moe_front`, and their definitions in float64."""
 
 import torch
 
 from vllm_ascend_k3 import ops
 
 
+def _new(*shape, scale=1.0, mean=0.0):
+    return (mean + scale * torch.randn(shape)).bfloat16()
+
+
+def residual_case(tokens, *, width=256, blocks=2, addends=1, **options):
+    # The entries differ in size, and the one that takes no part is not read.
+    bank = _new(tokens, blocks + 1, width) * torch.arange(1, blocks + 2)[:, None].bfloat16()
+    bank[:, blocks] = torch.nan
+    call = {
+        "prefix_sum": _new(tokens, width),
+        "addend": _new(tokens, width) if addends > 0 else None,
+        "second_addend": _new(tokens, width) if addends > 1 else None,
+        "block_residual": bank,
+        "proj_weight": _new(1, width, scale=width**-0.5),
+        "norm_weight": _new(width, scale=0.3, mean=1),
+        "norm_eps": 1e-5,
+        "num_valid_blocks": blocks,
+        "output_norm_weight": _new(width, scale=0.3, mean=1),
+    }
+    return call | options
+
+
 def front_case(tokens, weight="linear", *, width=256, experts=24, latent=96, top_k=4, blocks=2, **options):
     """`weight` is the down projection's form: "linear", "rows" or "packed", or the last two after "int8 "."""
-
-    def new(*shape, scale=1.0, mean=0.0):
-        return (mean + scale * torch.randn(shape)).bfloat16()
-
+    residual = residual_case(tokens, width=width, blocks=blocks)
     call = {
-        "running_sum": new(tokens, width),
-        "delta": new(tokens, width),
-        # The entries differ in size, and those that take no part are not read.
-        "bank": new(tokens, blocks + 1, width) * torch.arange(1, blocks + 2)[:, None].bfloat16(),
+        "running_sum": residual["prefix_sum"],
+        "delta": residual["addend"],
+        "bank": residual["block_residual"],
         "blocks": blocks,
-        "norm_weight": new(width, scale=0.3, mean=1),
-        "proj_weight": new(width, scale=width**-0.5),
-        "out_weight": new(width, scale=0.3, mean=1),
-        "gate_weight": new(experts, width, scale=width**-0.5),
+        "norm_weight": residual["norm_weight"],
+        "proj_weight": residual["proj_weight"][0],
+        "out_weight": residual["output_norm_weight"],
+        "gate_weight": _new(experts, width, scale=width**-0.5),
         "bias": 0.1 * torch.randn(experts),
         "top_k": top_k,
     }
-    call["bank"][:, blocks] = torch.nan
     if weight.startswith("int8"):
         down = torch.randint(-127, 128, (width, latent), dtype=torch.int8)
         call["down_scales"] = (0.5 + torch.rand(latent)) * width**-0.5 / 70
     else:
-        down = new(latent, width, scale=width**-0.5).T
+        down = _new(latent, width, scale=width**-0.5).T
     forms = {"linear": lambda x: x, "rows": torch.Tensor.contiguous, "packed": ops.pack_nz}
     return call | {"down_weight": forms[weight.removeprefix("int8 ")](down)} | options
 
@@ -38,16 +55,22 @@ def _rms_norm(x, weight, epsilon):
     return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight.double()
 
 
+def residual_definition(total, entries, norm_weight, proj_weight, out_weight, epsilon, out_epsilon):
+    z = torch.cat([entries, total[:, None]], dim=1).double()
+    scores = _rms_norm(z, norm_weight, epsilon) @ proj_weight.double()
+    mix = (scores.softmax(1)[..., None] * z).sum(1)
+    return mix if out_weight is None else _rms_norm(mix, out_weight, out_epsilon)
+
+
 def assert_front(call, results):
     """Each step is held to the rounded result of the one before, so that its own error shows."""
     total, hidden, latent, logits, weights, experts = results
     delta = call.get("delta")
     assert torch.equal(total, call["running_sum"] if delta is None else call["running_sum"] + delta)
 
-    z = torch.cat([call["bank"][:, : call["blocks"]], total[:, None]], dim=1).double()
-    scores = _rms_norm(z, call["norm_weight"], call.get("epsilon", 1e-5)) @ call["proj_weight"].double()
-    mix = (scores.softmax(1)[..., None] * z).sum(1)
-    want = _rms_norm(mix, call["out_weight"], call.get("out_epsilon", 1e-5))
+    vectors = call["norm_weight"], call["proj_weight"], call["out_weight"]
+    epsilons = call.get("epsilon", 1e-5), call.get("out_epsilon", 1e-5)
+    want = residual_definition(total, call["bank"][:, : call["blocks"]], *vectors, *epsilons)
     torch.testing.assert_close(hidden.double(), want, rtol=2**-8, atol=1e-4)
 
     x, down = hidden.double(), call["down_weight"].double()

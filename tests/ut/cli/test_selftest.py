@@ -113,7 +113,7 @@ def test_the_settings_pick_the_faster(first_backends):
         kda_decode=timed("kda_decode", 40, ascendc=30, triton=20, torch=1),
         chunk_kda_fwd=timed("chunk_kda_fwd", 900, ascendc=500, triton=490),
         mla_prolog_v3=timed("mla_prolog_v3", 30, ascendc=35),
-        attn_residual=timed("attn_residual", 200, triton=100),
+        moe_route=timed("moe_route", 200, triton=100),
     )
     assert first_backends(rows, "kda_decode", "chunk_kda_fwd", "mla_prolog_v3") == [
         "triton",
@@ -122,7 +122,7 @@ def test_the_settings_pick_the_faster(first_backends):
     ]
     assert os.environ["VLLM_ASCEND_K3_LAYERS"].split(",") == [
         *(x for x in support.DEFAULT_LAYERS if x != "mla_prolog"),
-        "attn_residual",
+        "router",
     ]
 
 

@@ -27,7 +27,7 @@ MUTATION_CASES = [
     [
         (1, "linear", {"experts": 8, "top_k": 2, "blocks": 1}),
         (3, "rows", {"experts": 5, "top_k": 5, "blocks": 0, "delta": None}),
-        (2, "packed", {"width": 128, "blocks": 14, "renormalize": False, "scale": 1.5}),
+        (2, "packed", {"blocks": 14, "renormalize": False, "scale": 1.5}),
         (1, "int8 rows", {"epsilon": 0.5, "out_epsilon": 2.0}),
         (17, "int8 packed", WIDE | {"top_k": 16}),
         (7, "linear", WIDE | {"experts": 99, "top_k": 64}),
@@ -44,7 +44,7 @@ def test_it_matches_the_definition(backend, tokens, weight, options):
     [
         (8, "int8 packed", {}),
         (50, "linear", {}),
-        (130, "int8 rows", {"width": 384, "experts": 3584, "latent": 64}),
+        (130, "int8 rows", {"width": 512, "experts": 3584, "latent": 64}),
     ],
 )
 def test_the_released_sizes_and_the_limits(twin_backend, tokens, weight, sizes):
@@ -99,11 +99,11 @@ def test_no_tokens():
     ("sizes", "reason"),
     [
         ({"width": 192}, "hidden width is 192"),
-        ({"width": 7296}, "up to 7168"),
+        ({"width": 7424}, "up to 7168"),
         ({"latent": 48}, "latent width is 48"),
         ({"experts": 3585}, "experts is 3585"),
         ({"experts": 65, "top_k": 65}, "top_k is 65"),
-        ({"blocks": 15}, "entries is 16"),
+        ({"blocks": 15}, "16 entries"),
     ],
 )
 def test_sizes_that_the_kernel_does_not_take(twin_backend, sizes, reason):

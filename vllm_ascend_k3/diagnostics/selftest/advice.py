@@ -17,7 +17,7 @@ _LAYER_STEPS = {
     "mla_prolog": (("mla_prolog_v3",),),
     "state_copy": (("state_copy",),),
     "moe_front": (("moe_front",),),
-    "attn_residual": (("attn_residual",),),
+    "attn_residual": (("attn_res_fwd",),),
     "expert_ffn": (("expert_ffn",),),
     "router": (("moe_route",),),
     "mla_decode": (("mla_decode",),),

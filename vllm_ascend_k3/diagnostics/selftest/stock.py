@@ -169,6 +169,14 @@ def _attn_residual(a: Any) -> Callable[[], Any]:
     )  # fmt: skip
 
 
+def _attn_res_fwd(a: Any) -> Run:
+    return partial(
+        torch.ops._C_ascend.attn_res_fwd_with_expert_add, a.prefix_sum, a.addend, a.second_addend,
+        a.block_residual, a.proj_weight, a.norm_weight, a.norm_eps, a.num_valid_blocks, a.output_norm_weight,
+        a.norm_eps, -1,
+    )  # fmt: skip
+
+
 def _moe_route(a: Any) -> Run:
     import torch_npu
 
@@ -232,6 +240,7 @@ OPERATORS: dict[str, Callable[[Any], Run]] = {
     "rms_norm": _rms_norm,
     "state_copy": _state_copy,
     "mla_prolog_v3": _mla_prolog_v3,
+    "attn_res_fwd": _attn_res_fwd,
     "attn_residual": _attn_residual,
     "expert_ffn": stock_experts.expert_ffn,
     "moe_route": _moe_route,

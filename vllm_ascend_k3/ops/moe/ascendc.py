@@ -4,17 +4,16 @@ import torch
 
 from vllm_ascend_k3.ops.ascendc import aclnn, weights
 from vllm_ascend_k3.ops.moe.front import FrontInputs, FrontResults, FrontSizes
+from vllm_ascend_k3.ops.norm.ascendc import attn_res_fwd_unsupported_reason
 
 
 def moe_front_unsupported_reason(dtype: torch.dtype, sizes: FrontSizes) -> str | None:
-    if dtype != torch.bfloat16:
-        return f"the tokens are {dtype}, and its kernel takes torch.bfloat16"
+    if reason := attn_res_fwd_unsupported_reason(dtype, sizes.hidden, sizes.bank_entries):
+        return reason
     for name, size, unit, most in (
-        ("the hidden width", sizes.hidden, 128, 7168),
         ("the latent width", sizes.latent, 32, 3584),
         ("the number of experts", sizes.experts, 1, 3584),
         ("top_k", sizes.top_k, 1, 64),
-        ("the number of the bank's entries", sizes.bank_entries, 1, 15),
     ):
         if size % unit or not 0 < size <= most:
             accepted = f"multiples of {unit} up to {most}" if unit > 1 else f"1 to {most}"

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend_k3.ops.norm.attn_res_fwd import ResidualInputs
 from vllm_ascend_k3.ops.norm.operators import Norm
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -45,3 +46,11 @@ def attn_residual(
     scores = (normalised(z, norm) * proj_weight).sum(-1, keepdim=True)
     mixed = (scores.softmax(dim=1) * z).sum(dim=1)
     out.copy_(mixed if after.weight is None else normalised(mixed, after))
+
+
+def attn_res_fwd(x: ResidualInputs, total: Tensor, out: Tensor) -> None:
+    delta = x.addends[0] + x.addends[1] if len(x.addends) == 2 else next(iter(x.addends), None)
+    deposit = x.bank[:, x.write_index] if x.write_index >= 0 else None
+    attn_residual(
+        total.copy_(x.running_sum), delta, x.bank, x.blocks, deposit, x.norm, x.proj_weight, x.out_norm, out
+    )

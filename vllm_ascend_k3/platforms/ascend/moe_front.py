@@ -18,7 +18,7 @@ from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8Dynamic
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops.moe.front import FrontResults, FrontSizes
-from vllm_ascend_k3.platforms.ascend import backends, patches, router, rules
+from vllm_ascend_k3.platforms.ascend import backends, patches, residual, router, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
 
 
@@ -105,9 +105,8 @@ class DecoderLayer(AscendKimiDecoderLayer):
 def install(model: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours into all layers with experts if it applies, and says so."""
     layers = [x for x in model.modules() if isinstance(x, AscendKimiDecoderLayer) and x.is_moe_layer]
-    entries = -(-model.model.end_layer // model.config.attn_res_block_size)
     for layer in layers:
-        if reason := _unsupported_reason(layer.mlp, entries, config):
+        if reason := _unsupported_reason(layer.mlp, residual.bank_entries(model), config):
             return rules.stock(reason)
     for layer in layers:
         moe, ahead = layer.mlp, Ahead()

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.utils.math_utils import cdiv
 from vllm_ascend.utils import enable_custom_op
 
-from vllm_ascend_k3.layers.attn_residual import attn_res
+from vllm_ascend_k3 import ops
 from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 
 
@@ -27,23 +28,33 @@ def attn_res_fwd(
     """The result, the running sum, and the mix before its norm, which is only read where there is none."""
     if return_materialized and output_norm_weight is not None:
         raise NotImplementedError("The attention residual gives its mix or that mix's norm, and not both")
-    out = attn_res(
-        prefix_sum, addend, block_residual, norm_weight, proj_weight[0], output_norm_weight, num_valid_blocks,
-        block_write_idx, norm_eps, output_norm_eps,
+    out, total = ops.npu_attn_res_fwd(
+        prefix_sum, addend, block_residual, proj_weight, norm_weight, norm_eps, num_valid_blocks,
+        output_norm_weight, output_norm_eps, block_write_idx,
     )  # fmt: skip
-    return out, prefix_sum, out
+    return out, total, out
 
 
 def attn_res_fwd_with_expert_add(
     prefix_sum: Tensor, shared: Tensor, routed: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor]:
-    return attn_res_fwd(prefix_sum, shared + routed, *others)[:2]
+    return ops.npu_attn_res_fwd(prefix_sum, shared, *others, second_addend=routed)
+
+
+def bank_entries(model: Any) -> int:
+    """Of this stage of the pipeline."""
+    return int(cdiv(model.model.end_layer, model.config.attn_res_block_size))
 
 
 def install(model: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours in if it applies, and says so."""
-    device, spec = next(model.parameters()).device.type, {"width": model.config.hidden_size}
-    if reason := backends.fallback_reason(config, device, {"attn_residual": spec}, breaks_graphs=False):
+    device = next(model.parameters()).device.type
+    spec = {
+        "dtype": config.model_config.dtype,
+        "width": model.config.hidden_size,
+        "bank_entries": bank_entries(model),
+    }
+    if reason := backends.fallback_reason(config, device, {"attn_res_fwd": spec}, breaks_graphs=False):
         return rules.stock(reason)
     enable_custom_op()
     for function in (attn_res_fwd, attn_res_fwd_with_expert_add):

@@ -102,6 +102,18 @@ def _hccl_as_gloo(function):
     return create
 
 
+def _with_fp8(all_gather):
+    """HCCL moves FP8, and gloo only its bytes."""
+
+    @functools.wraps(all_gather)
+    def gather(output, given, *args, **kwargs):
+        if given.dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu):
+            output, given = output.view(torch.uint8), given.view(torch.uint8)
+        return all_gather(output, given, *args, **kwargs)
+
+    return gather
+
+
 def _with_hccl_names(get_backend):
     """An operator that communicates takes its group by name. Here that is torch's own name for it."""
 
@@ -128,6 +140,7 @@ def install():
     torch.distributed.is_backend_available = lambda backend: backend in ("gloo", "hccl")
     for name in ("init_process_group", "new_group"):
         setattr(torch.distributed, name, _hccl_as_gloo(getattr(torch.distributed, name)))
+    torch.distributed.all_gather_into_tensor = _with_fp8(torch.distributed.all_gather_into_tensor)
     groups = torch.distributed.ProcessGroup
     groups._get_backend = _with_hccl_names(groups._get_backend)
 

@@ -210,15 +210,22 @@ def state_copy(heads: int, dim: int, dtype: str, taps: int, state_dtype: str, st
     yield _save_block_ends, step
 
 
-def attn_residual(width: int, dtype: str) -> Calls:
+def attn_res_fwd(width: int, dtype: str) -> Calls:
+    """A layer's call, in which some cores take two tokens, and the model's last."""
     new = partial(_random, dtype=dtype)
-    arguments = {"running_sum": new(33, width), "delta": new(33, width), "bank": new(33, 4, width)}
     weights = {
+        "proj_weight": new(1, width, scale=width**-0.5),
         "norm_weight": new(width),
-        "proj_weight": new(width, scale=width**-0.5),
-        "out_weight": new(width),
+        "norm_eps": _EPSILON,
     }
-    yield ops.npu_attn_residual, arguments | weights | {"blocks": 3, "write_index": 3, "epsilon": _EPSILON}
+    in_layer = {"second_addend": new(67, width), "output_norm_weight": new(width), "block_write_idx": 3}
+    for tokens, options in ((67, in_layer), (2, {})):
+        rows = {
+            "prefix_sum": new(tokens, width),
+            "addend": new(tokens, width),
+            "block_residual": new(tokens, 4, width),
+        }
+        yield ops.npu_attn_res_fwd, rows | weights | options | {"num_valid_blocks": 3}
 
 
 def dequant_situ_quant(width: int, beta: float, linear_beta: float) -> Calls:

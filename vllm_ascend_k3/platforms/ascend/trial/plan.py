@@ -63,7 +63,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         },
         "mla_prolog": {"mla_prolog_v3": {"layers": _prologs(deployment), "dtype": deployment.dtype}},
         "state_copy": {"state_copy": heads | taps | state | {"steps": steps}},
-        "attn_residual": {"attn_residual": {"width": model["hidden_size"], "dtype": deployment.dtype}},
+        "attn_residual": {"attn_res_fwd": {"width": model["hidden_size"], "dtype": deployment.dtype}},
         "situ": {"dequant_situ_quant": situ, "situ_mx_quant": situ},
         "expert_ffn": {"expert_ffn": situ | {"hidden": model.get("routed_expert_hidden_size")}},
         "router": {"moe_route": {"experts": model["num_experts"], "top_k": model["num_experts_per_token"]}},

@@ -1,17 +1,19 @@
-// The vector core's buffers and queues. It works on one token at a time.
+// The buffers and queues of a vector core that computes the attention residual, one token at a time.
+//
+// UB, in KiB: in 4 x 14, out 2 x 14, three float32 rows of 28, and 12 for sums.
 #pragma once
 
+#include "common/attn_residual_arguments.h"
 #include "common/token_row.h"
 #include "common/transfer.h"
-#include "moe_front_tiling.h"
 
 namespace k3 {
-namespace front {
+namespace residual {
 
-constexpr uint32_t kNarrowRow = kMaxHidden * sizeof(bfloat16_t), kWideRow = kMaxHidden * sizeof(float);
-// A sum over a row adds up eight values at each level.
+constexpr uint32_t kNarrowRow = ResidualArguments::kMaxWidth * sizeof(bfloat16_t), kWideRow = 2 * kNarrowRow;
+// A3 sums a row in levels, each an eighth of the last.
 constexpr uint32_t kLevel1 = 1024, kLevel2 = kLevel1 / kBlockFloats, kLevel3 = kLevel2 / kBlockFloats;
-static_assert(kMaxHidden <= kLevel1 * kBlockFloats);
+static_assert(ResidualArguments::kMaxWidth <= kLevel1 * kBlockFloats);
 
 // Against A3's bank conflicts, Values lies in another third of the UB than Factors and Work, and one repeat
 // out of step with them.
@@ -24,16 +26,17 @@ using Factors = InUb<InSlots::kEnd + kBankSkew, kWideRow>;
 using Work = InUb<Factors::kEnd, kWideRow + kRowScratch * sizeof(float)>;
 using Level2 = InUb<Work::kEnd, 2 * kLevel2 * sizeof(float)>;
 using Level3 = InUb<Level2::kEnd, 2 * kLevel3 * sizeof(float)>;
-// What the scalar unit reads and writes.
-using Scalars = InUb<Level3::kEnd, kMaxTopK * sizeof(float), 3>;
-using SmallSlots = InUb<Scalars::kEnd, kMaxTopK * sizeof(float), 2>;
-static_assert(2 * kMaxEntries <= kMaxTopK);
+// What the scalar unit reads and writes. The UB after it is the kernel's own.
+using Scalars = InUb<Level3::kEnd, 2 * ResidualArguments::kMaxEntries * sizeof(float)>;
+
+using Narrow = LocalTensor<bfloat16_t>;
 
 struct Queues {
+  static constexpr int32_t kNextOutEvent = 2;
+
   InQueue<InSlots> in;
   OutQueue<TotalSlot> total;
   OutQueue<OutSlot, 1> out;
-  OutQueue<SmallSlots, 2> small;
 };
 
 __aicore__ inline void ScalarAwaitsVector() {
@@ -46,5 +49,11 @@ __aicore__ inline void VectorAwaitsScalar() {
   WaitFlag<HardEvent::S_V>(0);
 }
 
-}  // namespace front
+// As sqrt(m) / m, so that squares that overflow give NaN and not a row of zeros.
+__aicore__ inline float InverseRms(float squares, uint32_t width, float epsilon) {
+  const float mean = squares / static_cast<int32_t>(width) + epsilon;
+  return sqrt(mean) / mean;
+}
+
+}  // namespace residual
 }  // namespace k3
