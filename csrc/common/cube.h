@@ -64,6 +64,14 @@ class CubeOperands {
       length *= runs;
       runs = 1;
     }
+    if (!kLoadsTiles && length < runs) {
+      // Fewer loads go down the columns.
+      for (uint32_t i = 0; i < length; ++i) {
+        LoadData(target[i * kFractalSize], x.data[i * x.columnStep * kFractalSize],
+                 LoadData2DParams(0, runs, x.rowStep, 0, length - 1, transposeEach, 0));
+      }
+      return;
+    }
     for (uint32_t run = 0; run < runs; ++run) {
       const LocalTensor<bfloat16_t> to = target[run * length * kFractalSize];
       const LocalTensor<bfloat16_t> from = x.data[run * x.rowStep * kFractalSize];
@@ -77,10 +85,19 @@ class CubeOperands {
 
   // The same for an int8 matrix that is not transposed, whose fractals can only be turned in pairs.
   __aicore__ static inline void LoadSquares(const LocalTensor<int8_t>& target, const L1Matrix& x) {
-    const LoadData2dTransposeParams parameters(0, x.columns / kFractalSide, x.columnStep / 2, 1, 0);
-    for (uint32_t row = 0; row < x.rows; row += 2 * kFractalSide) {
-      LoadDataWithTranspose(target[row * 2 * x.columns], x.data[row * kFractalSide].ReinterpretCast<int8_t>(),
-                            parameters);
+    constexpr uint32_t kSquareBytes = 4 * kFractalSize;
+    const LocalTensor<int8_t> source = x.data.ReinterpretCast<int8_t>();
+    const uint32_t down = x.rows / (2 * kFractalSide), across = x.columns / kFractalSide,
+                   step = x.columnStep / 2;
+    // Each load runs along the longer side.
+    for (uint32_t i = 0; i < Lesser(down, across); ++i) {
+      if (down <= across) {
+        LoadDataWithTranspose(target[i * across * kSquareBytes], source[i * kSquareBytes],
+                              LoadData2dTransposeParams(0, across, step, 1, 0));
+      } else {
+        LoadDataWithTranspose(target[i * kSquareBytes], source[i * step * kSquareBytes],
+                              LoadData2dTransposeParams(0, down, 1, 2 * across - 1, 0));
+      }
     }
   }
 

@@ -18,6 +18,7 @@ __aicore__ inline void SignalCube(uint16_t flag) {
 }
 __aicore__ inline void SignalVectors(uint16_t flag) { CrossCoreSetFlag<kWithinCore, PIPE_FIX>(flag); }
 // A3 holds up the whole core, and A5 only pipe `Next`.
+constexpr bool kAwaitStopsCore = !K3_VECTOR_REGISTERS;
 template <pipe_t Next = PIPE_MTE2>
 __aicore__ inline void Await(uint16_t flag) {
   CrossCoreWaitFlag<kWithinCore, Next>(flag);

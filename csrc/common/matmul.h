@@ -86,13 +86,14 @@ class MatmulStep {
   uint32_t k = 0, depth = 0;  // within the part
 
  private:
-  // Cubes that share tokens start at different depths, so that they do not queue at one address. The last
-  // step, which may be short, stays last: little work then follows the last byte.
+  // Cubes that share tokens start at different depths, so that they do not queue at one address. A short
+  // step stays last: little work then follows the last byte.
   __aicore__ inline void Place() {
     const uint32_t partDepth =
         Lesser<uint32_t>(tiling_.partDepth, tiling_.depth - tile.part * tiling_.partDepth);
     last_ = (partDepth - 1) / tiling_.stepDepth;
-    k = (index_ == last_ ? last_ : (index_ + tile.column / tiling_.tileColumns) % last_) * tiling_.stepDepth;
+    const uint32_t whole = partDepth / tiling_.stepDepth, start = tile.column / tiling_.tileColumns;
+    k = (index_ < whole ? (start + index_) % whole : whole) * tiling_.stepDepth;
     depth = Lesser<uint32_t>(tiling_.stepDepth, partDepth - k);
   }
 
@@ -118,14 +119,26 @@ struct Matmul {
         weight(weight),
         sums(sums),
         partStride(tiling.partDepth),
-        unrequested(tiling, tokens.count) {}
+        sumStride(tiling.width),
+        unrequested(tiling, tokens.count),
+        incomplete(unrequested) {}
 
   const MatmulTiling& tiling;
   const GmRows tokens;
   const MatmulWeight weight;
   const GmRows sums;
-  uint32_t partStride;     // in a token's row, from one part's first element to the next one's
-  MatmulStep unrequested;  // the first step whose weights are not on their way
+  uint32_t partStride;  // in a token's row, from one part's first element to the next one's
+  uint32_t sumStride;   // and the same in a row of the sums
+  // Whether a prefetch may load the tokens too. Without them, the product starts only after all that waits in
+  // L1.
+  bool tokensReady = false;
+  // How many steps a prefetch may load without them. After a full ring, the memory rests until they are in.
+  uint32_t mostWaiting = MatmulTiling::kMaxSteps;
+
+  // The first step whose weights are not on their way, and the first whose tokens are not.
+  MatmulStep unrequested, incomplete;
+  // How many steps lie between those two, and the ring's number for the first of them.
+  uint32_t waiting = 0, awaited = 0;
 };
 
 // The ring in L1. A step is allocated, published, received and released, each in the order of the steps.
@@ -146,7 +159,8 @@ class StepRing {
     return At(allocated_++);
   }
 
-  __aicore__ inline bool HasUnpublished() const { return published_ != allocated_; }
+  __aicore__ inline uint32_t Allocated() const { return allocated_; }
+  __aicore__ inline uint32_t Published() const { return published_; }
   __aicore__ inline LocalTensor<bfloat16_t> Unpublished() const { return At(published_); }
   __aicore__ inline void Publish() { SetFlag<HardEvent::MTE2_MTE1>(published_++ % kSteps); }
 
@@ -179,11 +193,13 @@ class StepRing {
 // Int8 matrices are moved and viewed as bfloat16, two columns as one.
 class MatmulCube {
  public:
-  // Requests the weights of the products that run next, as far as L1 has room.
+  // Requests the operands of the products that run next, as far as L1 has room and their tokens are ready.
   template <typename... Products>
   __aicore__ inline void Prefetch(Matmul& product, Products&... later) {
-    while (RequestWeights(product)) {
-    }
+    do {
+      while (product.tokensReady && product.awaited == ring_.Published() && product.waiting > 0)
+        RequestTokens(product);
+    } while (RequestWeights(product));
     if (product.unrequested.Done()) Prefetch(later...);
   }
   __aicore__ inline void Prefetch() {}
@@ -191,11 +207,9 @@ class MatmulCube {
   // A step's products fill the pipes' queues and hold up the scalar unit, so later loads go out before them.
   template <typename... Products>
   __aicore__ inline void Run(Matmul& product, Products&... later) {
-    MatmulStep step(product.tiling, product.tokens.count);
-    for (MatmulStep ahead = step; !step.Done(); step.Next()) {
-      for (; !ahead.Done() && (ring_.HasUnpublished() || RequestWeights(product)); ahead.Next())
-        RequestTokens(product, ahead);
-      if (ahead.Done()) Prefetch(later...);
+    product.tokensReady = true;
+    for (MatmulStep step(product.tiling, product.tokens.count); !step.Done(); step.Next()) {
+      Prefetch(product, later...);
       if (IsInt8(product.tiling)) {
         Accumulate<int8_t>(product.tiling, step);
       } else {
@@ -213,6 +227,8 @@ class MatmulCube {
     MatmulStep& step = product.unrequested;
     const uint32_t bytes = step.WeightBytes() + step.TokenBytes();
     if (step.Done() || !ring_.HasRoom(bytes)) return false;
+    if (!product.tokensReady && product.waiting == product.mostWaiting) return false;
+    if (product.waiting++ == 0) product.awaited = ring_.Allocated();
     const LocalTensor<bfloat16_t> target = ring_.Allocate(bytes);
     const MatmulWeight& weight = product.weight;
     const uint32_t width = product.tiling.width, left = weight.right == nullptr ? width : weight.leftColumns;
@@ -250,7 +266,8 @@ class MatmulCube {
     }
   }
 
-  __aicore__ inline void RequestTokens(const Matmul& product, const MatmulStep& step) {
+  __aicore__ inline void RequestTokens(Matmul& product) {
+    MatmulStep& step = product.incomplete;
     const GmRows& source = product.tokens;
     const uint32_t elementBytes = product.tiling.elementBytes;
     const uint32_t k = step.tile.part * product.partStride + step.k;
@@ -259,6 +276,9 @@ class MatmulCube {
              Nd2NzParams(step.Copies(), step.tile.rows, step.depth * elementBytes / kPair, 0,
                          source.stride / kPair, step.PaddedRows(), 1, kFractalSide));
     ring_.Publish();
+    step.Next();
+    ++product.awaited;
+    --product.waiting;
   }
 
   template <typename T>
@@ -289,9 +309,9 @@ class MatmulCube {
 
   __aicore__ inline void Store(const Matmul& product, const MatmulTile& tile) {
     const MatmulTiling& tiling = product.tiling;
-    const uint32_t sumBytes = product.sums.bytes / (tiling.parts * tiling.width);
+    const uint32_t sumBytes = product.sums.bytes / (tiling.parts * product.sumStride);
     const int64_t corner =
-        tile.row * product.sums.stride + (tile.part * tiling.width + tile.column) * sumBytes;
+        tile.row * product.sums.stride + (tile.part * product.sumStride + tile.column) * sumBytes;
     const GmRows target{product.sums.data[corner], tile.rows, tile.columns * sumBytes, product.sums.stride};
     if (IsInt8(tiling)) {
       cube_.Store<int32_t, int32_t>(target);

@@ -17,6 +17,7 @@ enum class WeightLayout : uint8_t {
 // Tile i goes to cube firstCube + i % cubes. The fields are narrow, since all cores queue for a tiling.
 struct MatmulTiling {
   static constexpr uint32_t kMaxTileRows = 128;
+  static constexpr uint32_t kMaxTileColumns = 768;
   // A tile takes all of A3's L0C: smaller ones would overlap their stores, but ask more of L2 than it gives.
   static constexpr uint32_t kSumBytes = 128 * 1024;
   static constexpr uint32_t kOperandBytes = 32 * 1024;
@@ -26,15 +27,15 @@ struct MatmulTiling {
 
   uint16_t depth;
   uint16_t width;
-  uint16_t parts;
   uint16_t partDepth;
-  uint16_t tileColumns;
   uint16_t stepDepth;  // what L1 takes at a time
+  uint16_t parts : 12;
+  uint16_t elementBytes : 2;  // 1 for int8, and 2 for bfloat16
+  WeightLayout layout : 2;
+  uint16_t tileColumns : 10;
+  uint16_t cubes : 6;
   uint8_t tileRows;
-  uint8_t elementBytes;  // 1 for int8, and 2 for bfloat16
-  WeightLayout layout;
   uint8_t firstCube;
-  uint8_t cubes;
 };
 
 }  // namespace k3

@@ -57,11 +57,13 @@ class MlaProlog:
         hidden_scales: Tensor | None = None,
         sin: Tensor | None = None,
         cos: Tensor | None = None,
+        packed: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Caches each token's key at its slot, and returns the two parts of its absorbed queries.
 
         The caches are [pages, page size, 1, width], and may be two views of one. Slot -1 is padding.
         Int8 down projections need an int8 `hidden`, with a scale for each token. Only drafts rotate.
+        If they are to be `packed`, the first result holds both parts.
         """
         mode = (self.up_q_scales is not None) + (self.down_q_scales is not None)
         query, query_rope, *_ = ops.npu_mla_prolog_v3(
@@ -69,6 +71,6 @@ class MlaProlog:
             kv_cache, kr_cache, cache_index=slots, rmsnorm_epsilon_cq=self.eps, rmsnorm_epsilon_ckv=self.eps,
             weight_quant_mode=mode, dequant_scale_x=hidden_scales,
             dequant_scale_w_dq=self.down_q_scales, dequant_scale_w_dkv_kr=self.down_kv_scales,
-            dequant_scale_w_uq_qr=self.up_q_scales,
+            dequant_scale_w_uq_qr=self.up_q_scales, pack_query=packed,
         )  # fmt: skip
         return query, query_rope

@@ -25,20 +25,27 @@ constexpr int64_t kBlockBytes = 32;
 // Rows load fastest in whole lines of L2, and a shorter row costs as much as one of three lines.
 constexpr int64_t kLineBytes = 128;
 constexpr int64_t kShortestRowBytes = 3 * kLineBytes;
+// Cubes queue for the same tokens in pieces of this size, so two steps should not share one.
+constexpr int64_t kQueueBytes = 512;
 // One step is multiplied while the next two load.
 constexpr int64_t kLeastSteps = 3;
 
 inline int64_t RoundUp(int64_t a, int64_t unit) { return DivideUp(a, unit) * unit; }
 
-// Short steps keep L1 fuller and end sooner after their last byte, but their rows must not be short.
-inline int64_t StepBytes(int64_t rows, int64_t columns) {
+// Short steps keep L1 fuller and end sooner after their last byte, but short rows cost more.
+inline int64_t StepBytes(const MatmulTiling& t) {
+  const int64_t rows = t.tileRows, columns = t.tileColumns;
+  const bool rowsAreFew = rows == kFractalRows && t.layout != WeightLayout::kTransposedNd;
+  const int64_t shortest = rowsAreFew ? kLineBytes : kShortestRowBytes;
   const auto fitting = [&](int64_t steps) { return MatmulTiling::kStepsBytes / steps / (rows + columns); };
-  const int64_t bytes =
-      std::min(std::max(fitting(MatmulTiling::kMaxSteps), kShortestRowBytes), fitting(kLeastSteps));
-  return bytes - bytes % (bytes < kLineBytes ? kBlockBytes : kLineBytes);
+  const int64_t bytes = std::min(std::max(fitting(MatmulTiling::kMaxSteps), shortest), fitting(kLeastSteps));
+  return bytes - bytes % (bytes >= kQueueBytes  ? kQueueBytes
+                          : bytes >= kLineBytes ? kLineBytes
+                                                : kBlockBytes);
 }
 
-// A cube's time goes with the bytes that it moves. Each sum is written, and read again.
+// A cube's time goes with the bytes that it moves. Each sum is written and read again, and the
+// last ones while nothing else happens, so they count double.
 inline int64_t BytesOfBusiestCube(const MatmulTiling& t, int64_t tokens) {
   const int64_t tiles = DivideUp(tokens, t.tileRows) * DivideUp(t.width, t.tileColumns) * t.parts;
   const int64_t stepBytes = t.stepDepth * t.elementBytes, rowBytes = t.tileColumns * t.elementBytes;
@@ -47,10 +54,19 @@ inline int64_t BytesOfBusiestCube(const MatmulTiling& t, int64_t tokens) {
   const int64_t weights = t.layout == WeightLayout::kNd ? t.partDepth * std::max(rowBytes, kShortestRowBytes)
                           : t.layout == WeightLayout::kTransposedNd ? t.tileColumns * inRows
                                                                     : t.tileColumns * dense;
-  return DivideUp(tiles, t.cubes) * (weights + t.tileRows * (inRows + 2 * t.tileColumns * sizeof(float)));
+  return DivideUp(tiles, t.cubes) * (weights + t.tileRows * (inRows + 4 * t.tileColumns * sizeof(float)));
 }
 
 }  // namespace matmul
+
+// How many cubes to launch for products of `tokens` tokens. With few, the memory sets the pace, and on A3 a
+// dozen cubes can take all that it gives. Each further core only lengthens the launch, and the queues.
+inline int64_t CubesToLaunch(const platform_ascendc::PlatformAscendC& platform, int64_t tokens) {
+  const int64_t all = platform.GetCoreNumAic();
+  const bool isA3 = platform.GetCurNpuArch() == NpuArch::DAV_2201;
+  const int64_t enough = tokens <= 16 ? 12 : tokens <= 64 ? 16 : all;
+  return isA3 ? std::min(all, enough) : all;
+}
 
 // For the first `cubes` cubes. `parts` may come out fewer, where the depth is too small for so many.
 inline MatmulTiling TileMatmul(const MatmulShape& shape, int64_t cubes, int64_t parts = 1) {
@@ -68,10 +84,10 @@ inline MatmulTiling TileMatmul(const MatmulShape& shape, int64_t cubes, int64_t 
 
   const int64_t widest =
       std::min<int64_t>({matmul::RoundUp(shape.width, unit), MatmulTiling::kSumBytes / (t.tileRows * 4),
-                         MatmulTiling::kOperandBytes / matmul::kBlockBytes});
+                         MatmulTiling::kMaxTileColumns});
   MatmulTiling best{};
   for (t.tileColumns = unit; t.tileColumns <= widest; t.tileColumns += unit) {
-    t.stepDepth = matmul::StepBytes(t.tileRows, t.tileColumns) / t.elementBytes;
+    t.stepDepth = matmul::StepBytes(t) / t.elementBytes;
     if (!best.cubes ||
         matmul::BytesOfBusiestCube(t, shape.tokens) <= matmul::BytesOfBusiestCube(best, shape.tokens))
       best = t;

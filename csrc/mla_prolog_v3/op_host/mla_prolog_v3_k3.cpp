@@ -35,7 +35,8 @@ enum Attribute : size_t {
   kQEpsilon,
   kKvEpsilon,
   kQScale,
-  kKvScale
+  kKvScale,
+  kPacksQuery
 };
 enum Size : size_t { kTokens, kHidden, kQRank, kKvRank, kHeads, kNopeDim, kRopeDim, kSizeCount };
 constexpr size_t kCacheCount = 6;
@@ -48,21 +49,22 @@ constexpr const char* kInputNames[kInputCount] = {
 constexpr const char* kOutputNames[kOutputCount] = {
     "query", "query_rope", "query_norm", "query_norm_scales", "kv_cache", "kr_cache"};
 
-// Enough tiles for every core, and sums that still fit L2.
-constexpr int64_t kMaxWindow = 1024;
 // With fewer weights than this, a core costs the others more in waiting than it saves them.
 constexpr int64_t kLeastWeightsPerCore = 128 * 1024;
 constexpr int64_t kFractalRows = 16;
 constexpr int64_t kFractalRowBytes = 32;
-// The parts of the workspace start on multiples of this.
-constexpr int64_t kAlignment = 512;
+// Each part of a sum is one more addition for the vector cores.
+constexpr int64_t kMaxParts = 8;
 constexpr uint32_t kBatchSchedule = 1;
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, kSizeCount);
   if (sizes == nullptr) return ge::GRAPH_FAILED;
-  *context->GetOutputShape(kQuery) = gert::Shape({sizes[kTokens], sizes[kHeads], sizes[kKvRank]});
-  *context->GetOutputShape(kQueryRope) = gert::Shape({sizes[kTokens], sizes[kHeads], sizes[kRopeDim]});
+  const bool packs = *context->GetAttrs()->GetBool(kPacksQuery);
+  const int64_t tokens = sizes[kTokens], heads = sizes[kHeads], rope = sizes[kRopeDim];
+  *context->GetOutputShape(kQuery) = gert::Shape({tokens, heads, sizes[kKvRank] + (packs ? rope : 0)});
+  *context->GetOutputShape(kQueryRope) =
+      packs ? gert::Shape({tokens, 1}) : gert::Shape({tokens, heads, rope});
   *context->GetOutputShape(kQLatent) = gert::Shape({sizes[kTokens], sizes[kQRank]});
   *context->GetOutputShape(kQLatentScales) = gert::Shape({sizes[kTokens], 1});
   *context->GetOutputShape(kKvCacheOut) = *context->GetInputShape(kKvCache);
@@ -86,7 +88,7 @@ int64_t ElementsOfInput(const gert::TilingContext& context, Input input) {
                       : ElementsOf(context, input);
 }
 
-bool ReadSizes(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
+bool ReadSizes(StagesTiling& t, const gert::TilingContext& context) {
   const int64_t* sizes = ListOf(context.GetAttrs(), kSizes, kSizeCount);
   K3_REQUIRE(AreSizes(sizes, kSizeCount), "sizes: expected T, He, Hcq, Hckv, N, D and Dr, each from 1 to %ld",
              kMaxSize);
@@ -101,29 +103,30 @@ bool ReadSizes(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
   K3_REQUIRE((sizes[kKvRank] | sizes[kNopeDim] | sizes[kRopeDim]) % kFractalRows == 0 &&
                  (hidden | keyWidth) % downUnit == 0 && (sizes[kQRank] | queryWidth) % upUnit == 0,
              "sizes: expected widths that are multiples of 16, and of 32 for an int8 weight");
-  t.tokens = sizes[kTokens];
-  t.down.depth = hidden;
+  t.hidden = hidden;
   t.qRank = sizes[kQRank];
   t.kvRank = sizes[kKvRank];
   t.heads = sizes[kHeads];
   t.nopeDim = sizes[kNopeDim];
   t.ropeDim = sizes[kRopeDim];
 
-  t.tokenStride = *context.GetAttrs()->GetInt(kTokenStride);
-  K3_REQUIRE(t.tokenStride >= hidden && t.tokenStride <= kMaxMatmulSize &&
-                 t.tokenStride * BytesOf(context, kX) % 2 == 0,
-             "token_stride: got %ld, expected %ld to %ld, and even for int8", t.tokenStride, hidden,
-             kMaxMatmulSize);
-  K3_REQUIRE((t.tokens - 1) * t.tokenStride + hidden <= ElementsOfInput(context, kX),
+  const int64_t stride = *context.GetAttrs()->GetInt(kTokenStride);
+  K3_REQUIRE(stride >= hidden && stride <= kMaxMatmulSize && stride * BytesOf(context, kX) % 2 == 0,
+             "token_stride: got %ld, expected %ld to %ld, and even for int8", stride, hidden, kMaxMatmulSize);
+  K3_REQUIRE((sizes[kTokens] - 1) * stride + hidden <= ElementsOfInput(context, kX),
              "x: its tokens leave its elements");
+  t.products.tokens = sizes[kTokens];
+  t.products.tokenStride = stride;
   return true;
 }
 
-bool ReadDenseInputs(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
+bool ReadDenseInputs(StagesTiling& t, const gert::TilingContext& context) {
   constexpr int64_t kAbsent = -1;
   const bool downIsInt8 = BytesOf(context, kX) == 1, upIsInt8 = BytesOf(context, kWeightUq) == 1;
-  const int64_t hidden = t.down.depth, qRank = t.qRank, keyWidth = t.kvRank + t.ropeDim;
+  const int64_t tokens = t.products.tokens, hidden = t.hidden, qRank = t.qRank,
+                keyWidth = t.kvRank + t.ropeDim;
   const int64_t queryWidth = t.heads * (t.nopeDim + t.ropeDim);
+  t.slotsAreInt64 = ElementsOfInput(context, kSlots) != tokens;
   t.hasRope = ElementsOf(context, kSin) != kAbsent;
   t.hasSmoothing = upIsInt8 && ElementsOf(context, kSmoothing) != kAbsent;
   const std::pair<Input, int64_t> expected[] = {{kWeightDq, hidden * qRank},
@@ -132,10 +135,10 @@ bool ReadDenseInputs(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
                                                 {kWeightDkv, hidden * keyWidth},
                                                 {kQGamma, qRank},
                                                 {kKvGamma, t.kvRank},
-                                                {kSlots, t.tokens},
-                                                {kSin, t.hasRope ? t.tokens * t.ropeDim : kAbsent},
-                                                {kCos, t.hasRope ? t.tokens * t.ropeDim : kAbsent},
-                                                {kXScales, downIsInt8 ? t.tokens : kAbsent},
+                                                {kSlots, t.slotsAreInt64 ? 2 * tokens : tokens},
+                                                {kSin, t.hasRope ? tokens * t.ropeDim : kAbsent},
+                                                {kCos, t.hasRope ? tokens * t.ropeDim : kAbsent},
+                                                {kXScales, downIsInt8 ? tokens : kAbsent},
                                                 {kDqScales, downIsInt8 ? qRank : kAbsent},
                                                 {kUqScales, upIsInt8 ? queryWidth : kAbsent},
                                                 {kDkvScales, downIsInt8 ? keyWidth : kAbsent},
@@ -145,18 +148,20 @@ bool ReadDenseInputs(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
                "%s: got %ld elements, expected %ld (-1 is no tensor)", kInputNames[input],
                ElementsOfInput(context, input), elements);
   }
-  const int64_t perToken[] = {t.heads * t.kvRank, t.heads * t.ropeDim, qRank, 1};
+  const bool packs = *context.GetAttrs()->GetBool(kPacksQuery);
+  t.products.packsQuery = packs;
+  const int64_t perToken[] = {t.heads * (packs ? keyWidth : t.kvRank), packs ? 1 : t.heads * t.ropeDim, qRank,
+                              1};
   for (Output output : {kQuery, kQueryRope, kQLatent, kQLatentScales}) {
-    K3_REQUIRE(
-        context.GetOutputShape(output)->GetStorageShape().GetShapeSize() == t.tokens * perToken[output],
-        "%s: expected %ld elements for each token", kOutputNames[output], perToken[output]);
+    K3_REQUIRE(context.GetOutputShape(output)->GetStorageShape().GetShapeSize() == tokens * perToken[output],
+               "%s: expected %ld elements for each token", kOutputNames[output], perToken[output]);
   }
   return true;
 }
 
 // `given` is the page and token strides. In PA_NZ a dense page holds [width / 16, page size, 16].
-bool ReadCache(CacheStrides& strides, const MlaPrologV3Tiling& t, const gert::TilingContext& context,
-               Input input, const int64_t* given, int64_t width) {
+bool ReadCache(CacheStrides& strides, const StagesTiling& t, const gert::TilingContext& context, Input input,
+               const int64_t* given, int64_t width) {
   const bool nz = *context.GetAttrs()->GetBool(kCacheIsNz);
   strides = {given[0], nz ? kFractalRows : given[1], nz ? t.pageSize * kFractalRows : kFractalRows};
   const int64_t sizes[] = {t.pages, t.pageSize, width / kFractalRows};
@@ -167,7 +172,7 @@ bool ReadCache(CacheStrides& strides, const MlaPrologV3Tiling& t, const gert::Ti
   return true;
 }
 
-bool ReadArguments(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
+bool ReadArguments(StagesTiling& t, const gert::TilingContext& context) {
   const gert::RuntimeAttrs* attributes = context.GetAttrs();
   const int64_t* cache = ListOf(attributes, kCache, kCacheCount);
   K3_REQUIRE(AreSizes(cache, 2), "cache: expected the pages, the page size and four strides");
@@ -182,32 +187,43 @@ bool ReadArguments(MlaPrologV3Tiling& t, const gert::TilingContext& context) {
          ReadCache(t.krCache, t, context, kKrCache, cache + 4, t.ropeDim);
 }
 
+int64_t MostParts(int64_t width) { return std::min<int64_t>(kMaxParts, kMaxRow / width * kRowsOfSums); }
+
+void TileProducts(ProductsTiling& p, const StagesTiling& t, const gert::TilingContext& context,
+                  int64_t cubes) {
+  const auto shape = [&](Input weight, int64_t depth, int64_t width) {
+    const WeightLayout layout = weight == kWeightUk ? WeightLayout::kNd : WeightLayout::kNz;
+    return MatmulShape{p.window, depth, width, BytesOf(context, weight), layout};
+  };
+  p.downQ = TileSplitK(shape(kWeightDq, t.hidden, t.qRank), cubes, MostParts(t.qRank));
+  p.downKv =
+      TileSplitK(shape(kWeightDkv, t.hidden, t.kvRank + t.ropeDim), cubes, MostParts(t.kvRank + t.ropeDim));
+  p.up = TileMatmul(shape(kWeightUq, t.qRank, t.heads * (t.nopeDim + t.ropeDim)), cubes);
+  p.absorb = TileMatmul(shape(kWeightUk, t.heads * t.nopeDim, t.kvRank), cubes, t.heads);
+}
+
+// As the kernel's Window lays it out.
+int64_t WorkspaceBytes(const ProductsTiling& p) {
+  const auto sums = [](const MatmulTiling& product) { return product.parts * product.width * sizeof(float); };
+  const int64_t queries = p.up.width * sizeof(uint16_t) + (p.up.elementBytes == 1 ? sums(p.up) : 0);
+  return DivideUp(p.window, kWindowUnit) * kWindowUnit * (queries + sums(p.downQ) + 2 * sums(p.downKv));
+}
+
 ge::graphStatus Tile(gert::TilingContext* context) {
-  MlaPrologV3Tiling& t = *context->GetTilingData<MlaPrologV3Tiling>();
-  if (!ReadArguments(t, *context)) return ge::GRAPH_FAILED;
+  MlaPrologV3Tiling& tiling = *context->GetTilingData<MlaPrologV3Tiling>();
+  if (!ReadArguments(tiling.vector, *context)) return ge::GRAPH_FAILED;
 
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
-  const int64_t window = DivideUp(t.tokens, DivideUp(t.tokens, kMaxWindow));
+  ProductsTiling& p = tiling.vector.products;
+  const int64_t atOnce = std::min(p.tokens, kMaxWindow);
   int64_t weights = 0;
   for (Input weight : {kWeightDq, kWeightUq, kWeightUk, kWeightDkv})
-    weights += ElementsOfInput(*context, weight);
-  const int64_t cores = std::min<int64_t>(
-      platform.GetCoreNumAic(),
-      DivideUp(weights * DivideUp(window, MatmulTiling::kMaxTileRows), kLeastWeightsPerCore));
-  t.window = window;
-  const int64_t latentWidth = t.qRank + t.kvRank + t.ropeDim, queryWidth = t.heads * (t.nopeDim + t.ropeDim);
-  t.down = TileSplitK({window, t.down.depth, latentWidth, BytesOf(*context, kX), WeightLayout::kNz}, cores,
-                      kMaxSplits);
-  t.up = TileMatmul({window, t.qRank, queryWidth, BytesOf(*context, kWeightUq), WeightLayout::kNz}, cores);
-  t.absorb =
-      TileMatmul({window, t.heads * t.nopeDim, t.kvRank, BytesOf(*context, kWeightUk), WeightLayout::kNd},
-                 cores, t.heads);
-
-  const int64_t queries = DivideUp(window * t.up.width, kAlignment) * kAlignment;
-  t.querySumsOffset = queries * sizeof(uint16_t);
-  t.latentSumsOffset = t.querySumsOffset + (t.up.elementBytes == 1 ? queries * sizeof(int32_t) : 0);
-  const int64_t latentSums = std::min(t.tokens, 2 * window) * t.down.parts * t.down.width * sizeof(float);
-  context->GetWorkspaceSizes(1)[0] = platform.GetLibApiWorkSpaceSize() + t.latentSumsOffset + latentSums;
+    weights += ElementsOfInput(*context, weight) * DivideUp(atOnce, MatmulTiling::kMaxTileRows);
+  const int64_t cores = std::min(CubesToLaunch(platform, atOnce), DivideUp(weights, kLeastWeightsPerCore));
+  p.window = DivideUp(p.tokens, DivideUp(p.tokens, std::min<int64_t>(kMaxWindow, 2 * cores * kMaxOwnTokens)));
+  TileProducts(p, tiling.vector, *context, cores);
+  tiling.cube = p;
+  context->GetWorkspaceSizes(1)[0] = platform.GetLibApiWorkSpaceSize() + WorkspaceBytes(p);
   // The cores wait for each other, so all of them must run at once.
   context->SetScheduleMode(kBatchSchedule);
   return context->SetBlockDim(cores);
@@ -228,7 +244,7 @@ class MlaPrologV3K3 : public OpDef {
  public:
   explicit MlaPrologV3K3(const char* name) : OpDef(name) {
     // The dtypes for bfloat16 weights, for an int8 up projection, and for int8 throughout.
-    const k3::Types bf16(3, ge::DT_BF16), fp32(3, ge::DT_FLOAT), int64(3, ge::DT_INT64);
+    const k3::Types bf16(3, ge::DT_BF16), fp32(3, ge::DT_FLOAT), int32(3, ge::DT_INT32);
     const k3::Types down = {ge::DT_BF16, ge::DT_BF16, ge::DT_INT8};
     const k3::Types up = {ge::DT_BF16, ge::DT_INT8, ge::DT_INT8};
     k3::Declare(Input("x"), down);              // [T, He]
@@ -240,7 +256,7 @@ class MlaPrologV3K3 : public OpDef {
     k3::Declare(Input("gamma_ckv"), bf16);
     k3::Declare(Input("kv_cache"), bf16);
     k3::Declare(Input("kr_cache"), bf16);
-    k3::Declare(Input("slots"), int64);  // [T]
+    k3::Declare(Input("slots"), int32);  // [T], or int64 viewed as [2 T]
     k3::Declare(Input("sin"), bf16, OPTIONAL);
     k3::Declare(Input("cos"), bf16, OPTIONAL);
     k3::Declare(Input("x_scales"), fp32, OPTIONAL);
@@ -262,6 +278,8 @@ class MlaPrologV3K3 : public OpDef {
     Attr("epsilon_ckv").AttrType(REQUIRED).Float();
     Attr("scale_cq").AttrType(REQUIRED).Float();
     Attr("scale_ckv").AttrType(REQUIRED).Float();
+    // Then `query` is [T, N, Hckv + Dr], and `query_rope` is [T, 1] and not written.
+    Attr("packs_query").AttrType(REQUIRED).Bool();
     SetInferShape(k3::prolog::InferShape).SetInferDataType(k3::prolog::InferDataType);
     AICore().SetTiling(k3::prolog::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }

@@ -1,17 +1,19 @@
 // MlaPrologV3: from hidden states to MLA's absorbed queries and cached keys.
 //
-//   cubes     down:    [cq, ckv, kr] = x [Wdq, Wdkv]
-//   vectors            cq = RMSNorm(cq), rounded or quantised
-//   cubes     up:      [q, qr] = cq Wuq, by head       vectors  cache RMSNorm(ckv) and RoPE(kr)
-//   vectors            q is dequantised, if Wuq is int8
-//   cubes     absorb:  query = q Wuk, by head          vectors  query_rope = RoPE(qr)
+//   cubes                                   vectors
+//   1. cq = x Wdq
+//   2. [ckv, kr] = x Wdkv                   cq = RMSNorm(cq), rounded or quantised
+//   3. [q, qr] = cq Wuq, by head
+//                                           q is dequantised, if Wuq is int8
+//   4. query = q Wuk, by head               cache RMSNorm(ckv) and RoPE(kr); query_rope = RoPE(qr)
 //
-// The tokens pass in windows, so that the workspace stays small and in L2. All cores share each line, and
-// meet between lines. With few tokens the time is that of reading the weights, so every cube takes an equal
-// share of them, and loads those of its next product while it waits.
+// The tokens pass in windows, so that the workspace stays small and in L2. All cores share each line. With
+// few tokens the time is that of reading the weights, so every cube takes an equal share of them, and loads
+// those of its next products while it waits. The keys have a product of their own, which hides the queries'
+// norm.
 //
-// UB, in KiB: in 4 x 16, out 2 x 8, four float32 rows of 16, and 2 for angles and reductions.
-// L1 and L0 belong to common/matmul.h.
+// UB, in KiB: in 3 x 16, out 2 x 8, six float32 rows of 16, and 19 for the tokens' scales, angles and
+// reductions. L1 and L0 belong to common/matmul.h.
 #include "common/flags.h"
 #include "token_stages.h"
 
@@ -22,20 +24,31 @@ constexpr uint16_t kCubesDone = 0;
 constexpr uint16_t kVectorsDone = 1;
 constexpr uint16_t kSumsReady = 2;
 constexpr uint16_t kTokensReady = 3;
+constexpr uint32_t kFewTokens = 64;
 
-__aicore__ inline void RunCube(const Addresses& at, const MlaPrologV3Tiling& t) {
+__aicore__ inline void RunCube(const Addresses& at, const ProductsTiling& t) {
   MatmulCube cube;
   for (Window window(at, t); !window.Done(); window.Next()) {
-    Matmul down(t.down, window.X(), {at.weightDq, at.weightDkv, t.qRank}, window.LatentSums());
+    Matmul downQ(t.downQ, window.X(), {at.weightDq}, window.QLatentSums());
+    Matmul downKv(t.downKv, window.X(), {at.weightDkv}, window.KeySums());
     Matmul up(t.up, window.QLatent(), {at.weightUq}, window.QuerySums());
-    Matmul absorb(t.absorb, window.Queries(), {at.weightUk}, window.Of(at.query, t.heads * t.kvRank * kBf16));
-    absorb.partStride = t.nopeDim + t.ropeDim;
+    Matmul absorb(t.absorb, window.Queries(), {at.weightUk}, window.Query());
+    absorb.partStride = t.up.width / t.absorb.parts;
+    absorb.sumStride = window.QueryStride();
+    downKv.tokensReady = true;
 
-    cube.Run(down, up, absorb);
+    // 1.
+    cube.Run(downQ, downKv, up);
     PassToVectors(kCubesDone, kSumsReady);
-    Await(kTokensReady);
+    // 2. A core that would stop for the norm does so now, if that is over before these weights have come.
+    up.tokensReady = kAwaitStopsCore && t.window <= kFewTokens;
+    if (up.tokensReady) Await(kTokensReady);
+    cube.Run(downKv, up);
+    if (!up.tokensReady) Await(kTokensReady);
+    // 3.
     cube.Run(up, absorb);
     PassToVectors(kCubesDone, kSumsReady);
+    // 4.
     if (IsInt8(t.up)) {
       Await(kTokensReady);
     } else {
@@ -46,21 +59,24 @@ __aicore__ inline void RunCube(const Addresses& at, const MlaPrologV3Tiling& t) 
   }
 }
 
-__aicore__ inline void RunVector(const Addresses& at, const MlaPrologV3Tiling& t) {
-  Window window(at, t);
-  TokenStages stages(at, t, window);
-  for (; !window.Done(); window.Next()) {
-    stages.LoadQueryWeights();
+__aicore__ inline void RunVector(const Addresses& at, const StagesTiling& t) {
+  const bool upIsInt8 = IsInt8(t.products.up);
+  Row row;
+  for (Window window(at, t.products); !window.Done(); window.Next()) {
+    TokenStages stages(at, t, window, row);
+    stages.PrepareNorms();
+    // 2.
     Await(kSumsReady);
     stages.NormalizeQueryLatents();
     PassToCubes(kVectorsDone, kTokensReady);
-    stages.CacheKeys();
-
+    if (upIsInt8) stages.PrepareQueries();
+    // 4.
     Await(kSumsReady);
-    if (IsInt8(t.up)) {
+    if (upIsInt8) {
       stages.DequantizeQueries();
       PassToCubes(kVectorsDone, kTokensReady);
     }
+    stages.CacheKeys();
     stages.WriteRopeQueries();
   }
 }
@@ -76,16 +92,18 @@ extern "C" __global__ __aicore__ void mla_prolog_v3_k3(
     GM_ADDR workspace, GM_ADDR tilingData) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
   REGISTER_TILING_DEFAULT(k3::MlaPrologV3Tiling);
-  GET_TILING_DATA(tiling, tilingData);
-  const k3::KernelScope scope;
   GM_ADDR user = AscendC::GetUserWorkspace(workspace);
   const k3::prolog::Addresses at{x,         weightDq,   weightUq,      weightUk,  weightDkv, qGamma,
                                  kvGamma,   kvCacheOut, krCacheOut,    slots,     sin,       cos,
                                  xScales,   dqScales,   uqScales,      dkvScales, smoothing, query,
                                  queryRope, qLatent,    qLatentScales, user};
   if ASCEND_IS_AIC {
+    GET_TILING_DATA_MEMBER(k3::MlaPrologV3Tiling, cube, tiling, tilingData);
+    const k3::KernelScope scope;
     k3::prolog::RunCube(at, tiling);
   } else {
+    GET_TILING_DATA_MEMBER(k3::MlaPrologV3Tiling, vector, tiling, tilingData);
+    const k3::KernelScope scope;
     k3::prolog::RunVector(at, tiling);
   }
 }

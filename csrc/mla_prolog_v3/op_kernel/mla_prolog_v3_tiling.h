@@ -10,7 +10,26 @@ namespace prolog {
 constexpr uint32_t kMaxRow = 4096;
 // Half of a rotated head fits one repeat.
 constexpr uint32_t kMaxRopeDim = 128;
-constexpr uint32_t kMaxSplits = 4;
+// The parts of a down projection's sums must fit this many rows.
+constexpr uint32_t kRowsOfSums = 3;
+// Enough tiles for every core, and sums that still fit L2.
+constexpr uint32_t kMaxWindow = 1024;
+// Of a window, for each vector core.
+constexpr uint32_t kMaxOwnTokens = 256;
+// The workspace holds a multiple of this many tokens, so that each of its parts starts on 512 bytes.
+constexpr uint32_t kWindowUnit = 16;
+
+struct ProductsTiling {
+  uint32_t tokens;
+  uint16_t tokenStride;
+  uint16_t window : 15;
+  uint16_t packsQuery : 1;  // whether each head's RoPE part follows its absorbed one, in one tensor
+  MatmulTiling downQ;
+  MatmulTiling downKv;
+  MatmulTiling up;
+  MatmulTiling absorb;
+};
+static_assert(sizeof(ProductsTiling) <= 64, "a cube reads it as one line of its cache");
 
 // In elements. A chunk is 16 values of one token.
 struct CacheStrides {
@@ -19,34 +38,34 @@ struct CacheStrides {
   int64_t chunk;
 };
 
-}  // namespace prolog
-
-// The workspace holds a window's bfloat16 queries, their int32 sums if the weight is int8, and the sums of
-// the down projection for two windows.
-struct MlaPrologV3Tiling {
-  int64_t tokens;
-  int64_t tokenStride;
+struct StagesTiling {
+  ProductsTiling products;
   int64_t pages;
   int64_t pageSize;
-  prolog::CacheStrides kvCache;
-  prolog::CacheStrides krCache;
-  int64_t querySumsOffset;
-  int64_t latentSumsOffset;
-  MatmulTiling down;
-  MatmulTiling up;
-  MatmulTiling absorb;
-  uint32_t window;
+  CacheStrides kvCache;
+  CacheStrides krCache;
+  uint32_t hidden;
   uint32_t qRank;
   uint32_t kvRank;
   uint32_t heads;
   uint32_t nopeDim;
   uint32_t ropeDim;
+  int32_t slotsAreInt64;
   int32_t hasRope;
   int32_t hasSmoothing;
   float qEpsilon;
   float kvEpsilon;
   float qScale;
   float kvScale;
+};
+
+}  // namespace prolog
+
+// Cores queue for addresses within 512 bytes of each other, and the cubes must not wait behind the vectors.
+struct MlaPrologV3Tiling {
+  prolog::ProductsTiling cube;
+  uint8_t gap[512];
+  prolog::StagesTiling vector;
 };
 
 }  // namespace k3

@@ -9,15 +9,19 @@
 namespace k3 {
 namespace prolog {
 
-using InSlots = InUb<0, kMaxRow * kFloat, kMaxSplits>;
+using InSlots = InUb<0, kMaxRow * kFloat, kRowsOfSums>;
 using OutSlots = InUb<InSlots::kEnd, kMaxRow * kBf16, 2>;
 using Values = InUb<OutSlots::kEnd + kBankSkew, kMaxRow * kFloat>;
 using Scratch = InUb<Values::kEnd + kBankSkew, (kMaxRow + kRowScratch) * kFloat>;
 using Gamma = InUb<Scratch::kEnd, kMaxRow * kFloat>;
 using WeightScales = InUb<Gamma::kEnd, kMaxRow * kFloat>;
-using Cosines = InUb<WeightScales::kEnd, kMaxRopeDim * kFloat>;
+using KeyGamma = InUb<WeightScales::kEnd, kMaxRow * kFloat>;
+using KeyScales = InUb<KeyGamma::kEnd, kMaxRow * kFloat>;
+using Cosines = InUb<KeyScales::kEnd, kMaxRopeDim * kFloat>;
 using Sines = InUb<Cosines::kEnd, kMaxRopeDim * kFloat>;
-using TokenScale = InUb<Sines::kEnd, kBlockBytes>;
+// A factor for each of this core's tokens: the scale of x, and that of the query's latent.
+using XScales = InUb<Sines::kEnd, kMaxOwnTokens * kBlockBytes>;
+using QScales = InUb<XScales::kEnd, kMaxOwnTokens * kBlockBytes>;
 
 class Row {
  public:
@@ -35,42 +39,44 @@ class Row {
     Barrier();
   }
 
-  // Takes the total of the `parts` oldest requests.
+  // Takes the total of a token's `parts` sums, which follow each other.
   template <typename Sum>
-  __aicore__ inline void AddUp(uint32_t parts, uint32_t count) {
+  __aicore__ inline void AddUp(const Bytes& sums, uint32_t parts, uint32_t count) {
+    const uint32_t inSlot = kMaxRow / count;
+    for (uint32_t first = 0; first < parts; first += inSlot)
+      inQueue.Request(Dense(sums[first * count * kFloat], Lesser(inSlot, parts - first) * count * kFloat));
     const LocalTensor<Sum> total = values.ReinterpretCast<Sum>();
-    for (uint32_t part = 0; part < parts; ++part) {
-      if (part == 0) {
-        DataCopy(total, inQueue.Receive<Sum>(), count);
-      } else {
-        Add(total, total, inQueue.Receive<Sum>(), count);
+    for (uint32_t first = 0; first < parts; first += inSlot) {
+      const LocalTensor<Sum> terms = inQueue.Receive<Sum>();
+      for (uint32_t part = first; part < Lesser(first + inSlot, parts); ++part) {
+        if (part == 1 && first == 0) {
+          Add(total, terms, terms[count], count);
+        } else if (part > 0) {
+          Barrier();
+          Add(total, total, terms[(part - first) * count], count);
+        } else if (Lesser(inSlot, parts) == 1) {
+          DataCopy(total, terms, count);
+        }
       }
       inQueue.Release();
-      Barrier();
     }
+    Barrier();
   }
 
-  // From int32 sums, with a scale for each column in WeightScales, and one for the token.
-  __aicore__ inline void Dequantize(const GmRows& tokenScale, uint32_t count) {
-    inQueue.Request(tokenScale);
-    Brcb(Scratch::Get(), inQueue.Receive<float>(), 1, BrcbRepeatParams(1, kRepeatBlocks));
+  __aicore__ inline void LoadFactors(const Floats& factors, const GmRows& source) {
+    inQueue.Request(Dense(source.data, source.count * kFloat));
+    ToColumn(factors, inQueue.Receive<float>(), source.count);
     inQueue.Release();
-    Cast(values, values.ReinterpretCast<int32_t>(), RoundMode::CAST_RINT, count);
-    Barrier();
-    Mul(values, values, WeightScales::Get(), count);
-    Barrier();
-    ApplyFactor<false>(values, Scratch::Get(), count);
   }
 
-  __aicore__ inline void Normalize(uint32_t count, float epsilon) {
-    RmsNormRow(values, Gamma::Get(), count, epsilon, Scratch::Get());
-  }
-
-  __aicore__ inline void StoreQuantized(const GmRows& target, const GmRows& scale) {
-    QuantizeRow(outQueue.Acquire<int8_t>(), TokenScale::Get(), values, target.bytes, Scratch::Get());
+  __aicore__ inline void StoreFactors(const GmRows& target, const Floats& factors) {
+    DataCopy(outQueue.Acquire<float>(), factors, target.count * kBlockFloats);
     outQueue.Send(target);
-    DataCopy(outQueue.Acquire<float>(), TokenScale::Get(), kBlockFloats);
-    outQueue.Send(scale);
+  }
+
+  __aicore__ inline void StoreQuantized(const GmRows& target, const Floats& scale) {
+    QuantizeRow(outQueue.Acquire<int8_t>(), scale, values, target.bytes, Scratch::Get());
+    outQueue.Send(target);
   }
 
   // RoPE on `heads` heads from column `first`: pairs (a, b) become halves [a cos - b sin, b cos + a sin].

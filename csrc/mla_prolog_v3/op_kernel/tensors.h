@@ -38,7 +38,7 @@ struct Addresses {
 // Each function gives one row per token.
 class Window {
  public:
-  __aicore__ inline Window(const Addresses& at, const MlaPrologV3Tiling& tiling) : at_(at), t_(tiling) {}
+  __aicore__ inline Window(const Addresses& at, const ProductsTiling& tiling) : at_(at), t_(tiling) {}
 
   __aicore__ inline bool Done() const { return first_ >= t_.tokens; }
   __aicore__ inline void Next() { first_ += t_.window; }
@@ -49,29 +49,46 @@ class Window {
     return {Global(tensor)[first_ * rowBytes], Count(), rowBytes, rowBytes};
   }
   __aicore__ inline GmRows X() const {
-    const int64_t stride = t_.tokenStride * t_.down.elementBytes;
-    return {Global(at_.x)[first_ * stride], Count(), uint32_t{t_.down.depth} * t_.down.elementBytes, stride};
+    const int64_t stride = int64_t{t_.tokenStride} * t_.downQ.elementBytes;
+    return {Global(at_.x)[first_ * stride], Count(), uint32_t{t_.downQ.depth} * t_.downQ.elementBytes,
+            stride};
   }
-  __aicore__ inline GmRows QLatent() const { return Of(at_.qLatent, t_.qRank * t_.up.elementBytes); }
+  __aicore__ inline GmRows QLatent() const { return Of(at_.qLatent, t_.up.depth * t_.up.elementBytes); }
 
-  __aicore__ inline GmRows Queries() const { return Scratch(0, t_.up.width * kBf16); }
+  // In the outputs, from one head's absorbed query to the next one's, and the same for the RoPE part.
+  __aicore__ inline uint32_t QueryStride() const { return t_.absorb.width + (t_.packsQuery ? RopeDim() : 0); }
+  __aicore__ inline uint32_t RopeStride() const { return t_.packsQuery ? QueryStride() : RopeDim(); }
+  __aicore__ inline GmRows Query() const { return Of(at_.query, t_.absorb.parts * QueryStride() * kBf16); }
+  __aicore__ inline GmRows QueryRope() const {
+    return Of(t_.packsQuery ? at_.query + t_.absorb.width * kBf16 : at_.queryRope,
+              t_.absorb.parts * RopeStride() * kBf16);
+  }
+
+  // The workspace holds these, in this order.
+  __aicore__ inline GmRows Queries() const {
+    return {Global(at_.workspace), Count(), t_.up.width * kBf16, t_.up.width * kBf16};
+  }
   // Without scales to apply, the cube rounds its sums itself.
   __aicore__ inline GmRows QuerySums() const {
-    return IsInt8(t_.up) ? Scratch(t_.querySumsOffset, t_.up.width * kFloat) : Queries();
+    return IsInt8(t_.up) ? SumsAfter(Queries(), t_.up) : Queries();
   }
-  // The cubes may fill the next window's while the vector cores still cache this one's.
-  __aicore__ inline GmRows LatentSums() const {
-    const uint32_t rowBytes = t_.down.parts * t_.down.width * kFloat;
-    return Scratch(t_.latentSumsOffset + first_ / t_.window % 2 * t_.window * rowBytes, rowBytes);
+  __aicore__ inline GmRows QLatentSums() const { return SumsAfter(QuerySums(), t_.downQ); }
+  // Twice, since the cubes may fill the next window's while the vector cores still cache this one's.
+  __aicore__ inline GmRows KeySums() const {
+    const GmRows even = SumsAfter(QLatentSums(), t_.downKv);
+    return first_ / t_.window % 2 == 0 ? even : SumsAfter(even, t_.downKv);
   }
 
  private:
-  __aicore__ inline GmRows Scratch(int64_t offset, uint32_t rowBytes) const {
-    return {Global(at_.workspace)[offset], Count(), rowBytes, rowBytes};
+  __aicore__ inline uint32_t RopeDim() const { return t_.downKv.width - t_.absorb.width; }
+  __aicore__ inline GmRows SumsAfter(const GmRows& last, const MatmulTiling& product) const {
+    const uint32_t rows = DivideUp<uint32_t>(t_.window, kWindowUnit) * kWindowUnit;
+    const uint32_t rowBytes = product.parts * product.width * kFloat;
+    return {last.data[rows * last.stride], Count(), rowBytes, rowBytes};
   }
 
   const Addresses& at_;
-  const MlaPrologV3Tiling& t_;
+  const ProductsTiling& t_;
   int64_t first_ = 0;
 };
 

@@ -1,4 +1,7 @@
-// The vector cores' stages. The cores take a window's tokens in turn.
+// The vector cores' stages. Each core has the same run of a window's tokens in all of them.
+//
+// All cores read the same norms and scales, and queue for them. So a stage's are loaded apart from it, while
+// the cubes still multiply.
 #pragma once
 
 #include "row.h"
@@ -8,13 +11,22 @@ namespace prolog {
 
 class TokenStages {
  public:
-  __aicore__ inline TokenStages(const Addresses& at, const MlaPrologV3Tiling& tiling, const Window& window)
-      : at_(at), t_(tiling), window_(window), core_(GetBlockIdx()), cores_(2 * GetBlockNum()) {}
+  __aicore__ inline TokenStages(const Addresses& at, const StagesTiling& tiling, const Window& window,
+                                Row& row)
+      : at_(at), t_(tiling), products_(tiling.products), window_(window), row_(row) {
+    const uint32_t share = DivideUp<uint32_t>(window.Count(), 2 * GetBlockNum());
+    first_ = Lesser<uint32_t>(GetBlockIdx() * share, window.Count());
+    count_ = Lesser(share, window.Count() - first_);
+  }
 
-  // Apart from its stage, so that it is done while the cubes still multiply.
-  __aicore__ inline void LoadQueryWeights() {
-    if (core_ >= window_.Count()) return;
-    LoadWeights(at_.qGamma, t_.qRank, t_.qScale, at_.dqScales, t_.qRank);
+  __aicore__ inline void PrepareNorms() {
+    if (count_ == 0) return;
+    LoadGamma(Gamma::Get(), at_.qGamma, t_.qRank, t_.qScale);
+    LoadDownScales(WeightScales::Get(), at_.dqScales, products_.downQ);
+    LoadGamma(KeyGamma::Get(), at_.kvGamma, t_.kvRank, t_.kvScale);
+    LoadDownScales(KeyScales::Get(), at_.dkvScales, products_.downKv);
+    if (IsInt8(products_.downQ)) row_.LoadFactors(XScales::Get(), Own(window_.Of(at_.xScales, kFloat)));
+    firstSlot_ = Slot(0);
     if (!t_.hasSmoothing) return;
     row_.Load(row_.values, Dense(Global(at_.smoothing), t_.qRank * kFloat), kFloat);
     Mul(Gamma::Get(), Gamma::Get(), row_.values, t_.qRank);
@@ -22,29 +34,25 @@ class TokenStages {
   }
 
   __aicore__ inline void NormalizeQueryLatents() {
-    const GmRows out = window_.QLatent(), scales = window_.Of(at_.qLatentScales, kFloat);
-    for (uint32_t token = core_; token < window_.Count(); token += cores_) {
-      LoadLatent(token, 0, t_.qRank);
-      row_.Normalize(t_.qRank, t_.qEpsilon);
-      if (IsInt8(t_.up)) {
-        row_.StoreQuantized(out.Slice(token, 1), scales.Slice(token, 1));
+    for (uint32_t i = 0; i < count_; ++i) {
+      LoadLatent(products_.downQ, window_.QLatentSums(), WeightScales::Get(), i);
+      RmsNormRow(row_.values, Gamma::Get(), t_.qRank, t_.qEpsilon, Scratch::Get());
+      if (IsInt8(products_.up)) {
+        row_.StoreQuantized(Token(window_.QLatent(), i), QScales::Get()[i * kBlockFloats]);
       } else {
-        row_.Store(out.Slice(token, 1));
+        row_.Store(Token(window_.QLatent(), i));
       }
     }
   }
 
   __aicore__ inline void CacheKeys() {
-    if (core_ >= window_.Count()) return;
-    const uint32_t width = t_.kvRank + t_.ropeDim;
-    LoadWeights(at_.kvGamma, t_.kvRank, t_.kvScale, at_.dkvScales, width);
-    for (uint32_t token = core_; token < window_.Count(); token += cores_) {
-      const int64_t slot = Global<int64_t>(at_.slots).GetValue(window_.First() + token);
+    for (uint32_t i = 0; i < count_; ++i) {
+      const int64_t slot = i == 0 ? firstSlot_ : Slot(i);
       if (slot < 0 || slot >= t_.pages * t_.pageSize) continue;
-      LoadLatent(token, t_.qRank, width);
-      row_.Normalize(t_.kvRank, t_.kvEpsilon);
-      Rotate(token, t_.kvRank, 1);
-      Cast(row_.outQueue.Acquire<bfloat16_t>(), row_.values, RoundMode::CAST_RINT, width);
+      LoadLatent(products_.downKv, window_.KeySums(), KeyScales::Get(), i);
+      RmsNormRow(row_.values, KeyGamma::Get(), t_.kvRank, t_.kvEpsilon, Scratch::Get());
+      Rotate(i, t_.kvRank, 1);
+      Cast(row_.outQueue.Acquire<bfloat16_t>(), row_.values, RoundMode::CAST_RINT, t_.kvRank + t_.ropeDim);
       Barrier();
       row_.outQueue.Publish();
       const LocalTensor<uint8_t> key = row_.outQueue.Receive<uint8_t>();
@@ -54,45 +62,66 @@ class TokenStages {
     }
   }
 
-  // The part of each head that the cubes go on to absorb.
+  // Only for an int8 up projection. The queries' norm is done with its buffers.
+  __aicore__ inline void PrepareQueries() {
+    if (count_ == 0) return;
+    row_.StoreFactors(Own(window_.Of(at_.qLatentScales, kFloat)), QScales::Get());
+    LoadScales(Absorbed(), 0);
+    LoadScales(Rotated(), 0);
+  }
+
   __aicore__ inline void DequantizeQueries() {
-    FinishHeads(0, t_.nopeDim, window_.Queries(), t_.nopeDim + t_.ropeDim, false);
+    FinishHeads(Absorbed(), window_.Queries(), t_.nopeDim + t_.ropeDim);
   }
 
   __aicore__ inline void WriteRopeQueries() {
-    FinishHeads(t_.nopeDim, t_.ropeDim, window_.Of(at_.queryRope, t_.heads * t_.ropeDim * kBf16), t_.ropeDim,
-                true);
+    FinishHeads(Rotated(), window_.QueryRope(), window_.RopeStride());
   }
 
  private:
   static constexpr uint32_t kChunk = kBlockBytes / kBf16;
   static constexpr uint32_t kMaxRepeats = 255;
 
-  __aicore__ inline void LoadWeights(GM_ADDR gamma, uint32_t rank, float scale, GM_ADDR weightScales,
-                                     uint32_t width) {
-    row_.Load(Gamma::Get(), Dense(Global(gamma), rank * kBf16), kBf16);
-    Muls(Gamma::Get(), Gamma::Get(), scale, rank);
-    if (IsInt8(t_.down)) row_.Load(WeightScales::Get(), Dense(Global(weightScales), width * kFloat), kFloat);
+  // Some columns of each head, and the buffer for their scales.
+  struct HeadPart {
+    uint32_t column;
+    uint32_t width;
+    Floats scales;
+
+    __aicore__ inline uint32_t HeadsInRow() const { return Lesser(kMaxRow / width, kMaxRepeats); }
+  };
+  __aicore__ inline HeadPart Absorbed() const { return {0, t_.nopeDim, WeightScales::Get()}; }
+  __aicore__ inline HeadPart Rotated() const { return {t_.nopeDim, t_.ropeDim, Gamma::Get()}; }
+
+  __aicore__ inline int64_t Slot(uint32_t i) const {
+    const int64_t token = window_.First() + first_ + i;
+    return t_.slotsAreInt64 ? Global<int64_t>(at_.slots).GetValue(token)
+                            : Global<int32_t>(at_.slots).GetValue(token);
+  }
+  __aicore__ inline GmRows Own(const GmRows& rows) const { return rows.Slice(first_, count_); }
+  __aicore__ inline GmRows Token(const GmRows& rows, uint32_t i) const { return rows.Slice(first_ + i, 1); }
+
+  __aicore__ inline void LoadGamma(const Floats& target, GM_ADDR gamma, uint32_t rank, float scale) {
+    row_.Load(target, Dense(Global(gamma), rank * kBf16), kBf16);
+    Muls(target, target, scale, rank);
   }
 
-  __aicore__ inline void LoadLatent(uint32_t token, uint32_t column, uint32_t width) {
-    const Bytes sums = window_.LatentSums().Slice(token, 1).data;
-    for (uint32_t part = 0; part < t_.down.parts; ++part) {
-      row_.inQueue.Request(Dense(sums[(part * t_.down.width + column) * kFloat], width * kFloat));
-    }
-    if (IsInt8(t_.down)) {
-      row_.AddUp<int32_t>(t_.down.parts, width);
-      row_.Dequantize(window_.Of(at_.xScales, kFloat).Slice(token, 1), width);
-    } else {
-      row_.AddUp<float>(t_.down.parts, width);
-    }
+  __aicore__ inline void LoadDownScales(const Floats& target, GM_ADDR scales, const MatmulTiling& down) {
+    if (IsInt8(down)) row_.Load(target, Dense(Global(scales), down.width * kFloat), kFloat);
   }
 
-  __aicore__ inline void Rotate(uint32_t token, uint32_t column, uint32_t heads) {
+  __aicore__ inline void LoadLatent(const MatmulTiling& down, const GmRows& sums, const Floats& scales,
+                                    uint32_t i) {
+    if (!IsInt8(down)) return row_.AddUp<float>(Token(sums, i).data, down.parts, down.width);
+    row_.AddUp<int32_t>(Token(sums, i).data, down.parts, down.width);
+    DequantizeRow(row_.values, row_.values.ReinterpretCast<int32_t>(), scales,
+                  XScales::Get()[i * kBlockFloats], down.width);
+  }
+
+  __aicore__ inline void Rotate(uint32_t i, uint32_t column, uint32_t heads) {
     if (!t_.hasRope) return;
     const uint32_t bytes = t_.ropeDim * kBf16;
-    row_.Rotate(column, heads, window_.Of(at_.cos, bytes).Slice(token, 1),
-                window_.Of(at_.sin, bytes).Slice(token, 1));
+    row_.Rotate(column, heads, Token(window_.Of(at_.cos, bytes), i), Token(window_.Of(at_.sin, bytes), i));
   }
 
   __aicore__ inline GmRows InCache(GM_ADDR cache, const CacheStrides& strides, int64_t slot,
@@ -101,40 +130,48 @@ class TokenStages {
     return {Global(cache)[element * kBf16], width / kChunk, kBlockBytes, strides.chunk * kBf16};
   }
 
-  // Takes `width` columns of each head from the up projection to `out`, as many heads at a time as fit a row.
-  __aicore__ inline void FinishHeads(uint32_t column, uint32_t width, const GmRows& out, uint32_t outHeadDim,
-                                     bool rotates) {
-    if (core_ >= window_.Count()) return;
-    const uint32_t headDim = t_.nopeDim + t_.ropeDim, group = Lesser(kMaxRow / width, kMaxRepeats);
-    const GmRows sums = window_.QuerySums();
-    for (uint32_t head = 0; head < t_.heads; head += group) {
-      const uint32_t heads = Lesser(group, t_.heads - head), first = head * headDim + column;
-      if (IsInt8(t_.up)) {
-        const GmRows scales{Global(at_.uqScales)[first * kFloat], heads, width * kFloat, headDim * kFloat};
-        row_.Load(WeightScales::Get(), scales, kFloat);
-      }
-      for (uint32_t token = core_; token < window_.Count(); token += cores_) {
-        const Bytes source = sums.Slice(token, 1).data;
-        if (IsInt8(t_.up)) {
-          row_.inQueue.Request({source[first * kFloat], heads, width * kFloat, headDim * kFloat});
-          row_.AddUp<int32_t>(1, heads * width);
-          row_.Dequantize(window_.Of(at_.qLatentScales, kFloat).Slice(token, 1), heads * width);
+  // Of a vector with all columns of the up projection: the part of as many heads as fit a row.
+  __aicore__ inline GmRows Heads(const Bytes& all, uint32_t elementBytes, const HeadPart& part,
+                                 uint32_t head) const {
+    const uint32_t headDim = t_.nopeDim + t_.ropeDim;
+    return {all[(head * headDim + part.column) * elementBytes], Lesser(part.HeadsInRow(), t_.heads - head),
+            part.width * elementBytes, headDim * elementBytes};
+  }
+
+  __aicore__ inline void LoadScales(const HeadPart& part, uint32_t head) {
+    row_.Load(part.scales, Heads(Global(at_.uqScales), kFloat, part, head), kFloat);
+  }
+
+  // Takes a part of each head from the up projection to `out`.
+  __aicore__ inline void FinishHeads(const HeadPart& part, const GmRows& out, uint32_t outHeadDim) {
+    const bool isInt8 = IsInt8(products_.up);
+    for (uint32_t head = 0; head < t_.heads && count_ > 0; head += part.HeadsInRow()) {
+      if (isInt8 && head > 0) LoadScales(part, head);
+      for (uint32_t i = 0; i < count_; ++i) {
+        const GmRows sums = Heads(Token(window_.QuerySums(), i).data, isInt8 ? kFloat : kBf16, part, head);
+        if (isInt8) {
+          row_.inQueue.Request(sums);
+          DequantizeRow(row_.values, row_.inQueue.Receive<int32_t>(), part.scales,
+                        QScales::Get()[i * kBlockFloats], sums.count * part.width);
+          row_.inQueue.Release();
         } else {
-          row_.Load(row_.values, {source[first * kBf16], heads, width * kBf16, headDim * kBf16}, kBf16);
+          row_.Load(row_.values, sums, kBf16);
         }
-        if (rotates) Rotate(token, 0, heads);
-        row_.Store(
-            {out.Slice(token, 1).data[head * outHeadDim * kBf16], heads, width * kBf16, outHeadDim * kBf16});
+        if (part.column > 0) Rotate(i, 0, sums.count);
+        row_.Store({Token(out, i).data[head * outHeadDim * kBf16], sums.count, part.width * kBf16,
+                    outHeadDim * kBf16});
       }
     }
   }
 
   const Addresses& at_;
-  const MlaPrologV3Tiling& t_;
+  const StagesTiling& t_;
+  const ProductsTiling& products_;
   const Window& window_;
-  const uint32_t core_;
-  const uint32_t cores_;
-  Row row_;
+  Row& row_;
+  uint32_t first_;
+  uint32_t count_;
+  int64_t firstSlot_ = 0;
 };
 
 }  // namespace prolog

@@ -50,6 +50,7 @@ WIDTHS = {
     "more heads than one row holds": ((32, 64, 32, 70, 64, 64), 1),
     "more heads than repeats": ((32, 32, 48, 260, 32, 16), 0),
     "deepest": ((65520, 16, 16, 1, 16, 16), 0),
+    "whole registers": ((256, 256, 128, 2, 128, 64), 2),
     "more weights than L1 prefetches": ((32, 4096, 16, 1, 176, 16), 0),
 }
 
@@ -148,6 +149,14 @@ def test_caches_without_pages_have_a_row_for_each_token(backend, tokens, strided
     for name, cache in (("kv_cache", kv), ("kr_cache", kr)):
         assert torch.equal(cache.flatten(0, -2), by_slot(a[name], "PA_BSND")[a["cache_index"]])
     assert not strided or (~pool.isnan()).sum() == kv.numel() + kr.numel()
+
+
+@MODES
+@pytest.mark.parametrize("tokens", [1, 19, 530])
+def test_a_packed_query_has_both_parts(backend, tokens, mode):
+    a = packed(inputs(tokens, (32, 32, 48, 2, 48, 16), mode=mode, rope=True))
+    query, nothing, *_ = ops.npu_mla_prolog_v3(**a, pack_query=True)
+    assert torch.equal(query, torch.cat(ops.npu_mla_prolog_v3(**a)[:2], dim=-1)) and nothing.shape == (0,)
 
 
 def test_empty_angles_turn_rope_off(backend):

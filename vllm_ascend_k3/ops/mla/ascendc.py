@@ -52,6 +52,9 @@ def mla_prolog_v3_unsupported_reason(
 def mla_prolog_v3(p: Prolog, cache: PagedCache, out: PrologOutputs) -> None:
     x = _readable(p.x)
     optional = (p.sin, p.cos, p.x_scales, p.down_q.scales, p.up.scales, p.down_kv.scales, p.smoothing)
+    queries = (
+        (out.query, out.query_rope) if out.packed is None else (out.packed, out.packed.new_empty(len(x), 1))
+    )
     aclnn.call(
         "MlaPrologV3K3",
         x.device,
@@ -64,7 +67,7 @@ def mla_prolog_v3(p: Prolog, cache: PagedCache, out: PrologOutputs) -> None:
         p.kv_norm.gamma.contiguous(),
         Flat(cache.kv),
         Flat(cache.kr),
-        cache.slots.long().contiguous(),
+        cache.slots.contiguous().view(torch.int32),
         *(None if tensor is None else tensor.contiguous() for tensor in optional),
         (x.shape[0], *p.widths),
         x.stride(0),
@@ -74,5 +77,8 @@ def mla_prolog_v3(p: Prolog, cache: PagedCache, out: PrologOutputs) -> None:
         p.kv_norm.epsilon,
         p.q_norm.scale,
         p.kv_norm.scale,
-        *out,
+        out.packed is not None,
+        *queries,
+        out.q_latent,
+        out.q_latent_scales,
     )

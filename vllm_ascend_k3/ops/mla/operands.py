@@ -62,6 +62,7 @@ class PrologOutputs(NamedTuple):
     query_rope: Tensor  # [T, heads, rope_dim]
     q_latent: Tensor  # [T, q_rank], in the dtype of the up projection
     q_latent_scales: Tensor  # [T, 1], written if that is int8
+    packed: Tensor | None  # [T, heads, kv_rank + rope_dim], if the first two are views of it
 
 
 class LatentCache(NamedTuple):

@@ -45,6 +45,7 @@ def npu_mla_prolog_v3(
     tile_size: int = 128,
     qc_qr_scale: float = 1.0,
     kc_scale: float = 1.0,
+    pack_query: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Projects hidden states to MLA's absorbed queries, and writes each token's key to the caches.
 
@@ -89,6 +90,8 @@ def npu_mla_prolog_v3(
         tile_size: Must be 128.
         qc_qr_scale: A factor on the query's normalised latent.
         kc_scale: A factor on the key's normalised latent.
+        pack_query: Whether to return both parts of the query as one tensor, as FlashMLA takes it. `query` is
+            then [T, N, Hckv + Dr], and `query_rope` is empty.
 
     Returns:
         `query`, float [T, N, Hckv]; `query_rope`, float [T, N, Dr]; `dequant_scale_q_nope`, always empty;
@@ -150,14 +153,16 @@ def npu_mla_prolog_v3(
             kv_cache, kr_cache, cache_index, cache_mode, tokens, widths, weight_uk
         )
 
-    query, query_rope = (weight_uk.new_empty(*tokens, heads, width) for width in (kv_rank, rope_dim))
+    query = weight_uk.new_empty(*tokens, heads, kv_rank + rope_dim * pack_query)
+    query_rope = weight_uk.new_empty((0,) if pack_query else (*tokens, heads, rope_dim))
     q_latent = weight_uq_qr.new_empty(*tokens, q_rank)
     q_latent_scales = x.new_empty(count, 1, dtype=torch.float32)
     if has_values(query):
         mla_checks.separate_caches(kv_cache, kr_cache)  # Fake tensors have no addresses.
-        out = PrologOutputs(
-            query.flatten(0, -3), query_rope.flatten(0, -3), q_latent.flatten(0, -2), q_latent_scales
-        )
+        rows = query.flatten(0, -3)
+        rope = rows[..., kv_rank:] if pack_query else query_rope.flatten(0, -3)
+        latents = q_latent.flatten(0, -2), q_latent_scales
+        out = PrologOutputs(rows[..., :kv_rank], rope, *latents, rows if pack_query else None)
         spec = {"dtype": dtype, "widths": widths, "weight_quant_mode": weight_quant_mode}
         dispatch.launch("mla_prolog_v3", device, spec, prolog, cache, out)
     return (

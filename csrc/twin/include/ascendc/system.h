@@ -80,8 +80,10 @@ inline int64_t Block() { return BlockIndex() / SubBlockCount(); }
 #endif
 #define TILING_KEY_IS(key) (TWIN_REQUIRE_NUMBER(key), TWIN_DECLARE(kKey, key, {}), TWIN_TILING_KEY == (key))
 
-#define REGISTER_TILING_DEFAULT(Tiling) using TwinDefaultTiling = Tiling
+#define REGISTER_TILING_DEFAULT(Tiling) using TwinDefaultTiling [[maybe_unused]] = Tiling
 #define GET_TILING_DATA_WITH_STRUCT(Tiling, name, address) Tiling name = twin::ReadTiling<Tiling>(address)
+#define GET_TILING_DATA_MEMBER(Tiling, member, name, address) \
+  GET_TILING_DATA_WITH_STRUCT(decltype(Tiling::member), name, address + __builtin_offsetof(Tiling, member))
 #define GET_TILING_DATA(name, address) GET_TILING_DATA_WITH_STRUCT(TwinDefaultTiling, name, address)
 
 // Unlike GetBlockIdx, it is the same for all the cores of a mixed kernel's block.
