@@ -42,6 +42,8 @@ def table_name(case: Case, soc: str) -> str:
         return case.op
     if case.op in ("attn_res_fwd", "moe_front"):
         return "moe front"
+    if case.op == "moe_tail":
+        return case.op
     if "situ" in case.op:
         return "situ"
     return f"{soc} served" if SERVED_HEADS[soc] in case.name.split("_") else f"{soc} other heads"

@@ -16,6 +16,7 @@ from vllm_ascend_k3.ops.mla.fractal_nz import pack_nz
 from vllm_ascend_k3.ops.mla.prolog import npu_mla_prolog_v3
 from vllm_ascend_k3.ops.moe.front import npu_moe_front
 from vllm_ascend_k3.ops.moe.operators import npu_moe_combine, npu_moe_group, npu_moe_route
+from vllm_ascend_k3.ops.moe.tail import npu_moe_tail
 from vllm_ascend_k3.ops.norm.attn_res_fwd import npu_attn_res_fwd
 from vllm_ascend_k3.ops.norm.operators import npu_attn_residual, npu_rms_norm
 from vllm_ascend_k3.ops.situ.operators import npu_dequant_situ_quant, npu_situ_and_mul, npu_situ_mx_quant

@@ -277,3 +277,10 @@ def npu_moe_combine():
     call = dict(y=bf16(4, 32), rows=rows, weights=torch.rand(2, 2))
     calls = [call | dict(norm_weight=norm_weight), call]
     return calls, dict(rows=[rows.flip(0)], norm_weight=[norm_weight], epsilon=[0.5])
+
+
+def npu_moe_tail():
+    integers = torch.randint(-128, 128, (32, 64), dtype=torch.int8)
+    call = dict(x=bf16(2, 32), norm_weight=bf16(32), epsilon=0.5)
+    calls = [call | dict(weight=bf16(32, 64)), call | dict(weight=integers, weight_scale=torch.rand(64))]
+    return calls, {}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.bench.cases import expert_ffn, moe_front, triton
+from vllm_ascend_k3.bench.cases import expert_ffn, moe_front, moe_tail, triton
 from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
 
 HEAD_DIM = 128
@@ -299,7 +299,7 @@ CASES = [
     *(
         Case("mla_prolog_v3", f"t{t}_h{h}{'_int8' * int8}", partial(_mla_prolog_v3, t, h, int8))
         for int8 in (False, True)
-        for t, h in ((1, 6), (32, 6), (32, 12), (32, 96), (256, 6), (8192, 6))
+        for t, h in ((1, 6), (32, 6), (32, 12), (32, 96), (128, 6), (128, 12), (256, 6), (8192, 6))
     ),
     # An expert is 3072 wide, and the shared MLP 384 at TP16.
     *(
@@ -310,6 +310,7 @@ CASES = [
     Case("dequant_situ_quant", "w384_t8192_g1", partial(_dequant_situ_quant, 384, 8192, 1)),
     *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t)) for t in (128, 8192)),
     *moe_front.CASES,
+    *moe_tail.CASES,
     *expert_ffn.CASES,
     *triton.CASES,
 ]

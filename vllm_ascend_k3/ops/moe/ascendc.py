@@ -1,10 +1,12 @@
 """The MoE's AscendC kernels: their limits and their launches."""
 
 import torch
+from torch import Tensor
 
 from vllm_ascend_k3.ops.ascendc import aclnn, weights
 from vllm_ascend_k3.ops.moe.front import FrontInputs, FrontResults, FrontSizes
 from vllm_ascend_k3.ops.norm.ascendc import attn_res_fwd_unsupported_reason
+from vllm_ascend_k3.ops.norm.operators import Norm
 
 
 def moe_front_unsupported_reason(dtype: torch.dtype, sizes: FrontSizes) -> str | None:
@@ -38,3 +40,18 @@ def moe_front(x: FrontInputs, out: FrontResults) -> None:
         x.routing.scale,
         *out,
     )
+
+
+def moe_tail_unsupported_reason(dtype: torch.dtype, latent: int, hidden: int) -> str | None:
+    if dtype != torch.bfloat16:
+        return f"x is {dtype}, and its kernel takes torch.bfloat16"
+    for name, width, most in (("latent", latent, 4096), ("hidden", hidden, 65504)):
+        if width % 32 or not 0 < width <= most:
+            return f"the {name} width is {width}, and its kernel takes multiples of 32 up to {most}"
+    return None
+
+
+def moe_tail(x: Tensor, norm: Norm, weight: Tensor, weight_scale: Tensor | None, y: Tensor) -> None:
+    stored, layout = weights.with_layout(weight)
+    inputs = map(aclnn.dense, (x, norm.weight, stored, weight_scale))
+    aclnn.call("MoeTailK3", x.device, *inputs, y.shape[1], layout, norm.epsilon, y)

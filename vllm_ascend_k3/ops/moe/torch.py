@@ -50,3 +50,12 @@ def moe_combine(y: Tensor, rows: Tensor, weights: Tensor, norm: Norm, out: Tenso
     terms = y[rows.where(held, 0)] * weights.float()[..., None]
     total = terms.masked_fill_(~held[..., None], 0).sum(dim=1)
     out.copy_(total if norm.weight is None else normalised(total, norm))
+
+
+def moe_tail(x: Tensor, norm: Norm, weight: Tensor, weight_scale: Tensor | None, y: Tensor) -> None:
+    latent, up = normalised(x.float(), norm), as_matrix(weight).float()
+    if weight_scale is None:
+        y.copy_(latent.to(x.dtype).float() @ up)
+    else:
+        scales = (latent.abs().amax(1, keepdim=True) / 127).clamp_min(checks.SMALLEST)
+        y.copy_((latent / scales).round() @ up * weight_scale * scales)
