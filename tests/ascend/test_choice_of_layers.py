@@ -31,7 +31,7 @@ CASES = {
     "prefill context parallel": (
         {"prefill_context_parallel_size": 2},
         {},
-        dict.fromkeys(("kda", "mla_prolog", "state_copy"), "context parallelism"),
+        dict.fromkeys(("kda", "mla_prolog", "state_copy", "kda_sublayer"), "context parallelism"),
     ),
     "float16 without prefix caching": (
         {"dtype": "float16", "enable_prefix_caching": False},
@@ -40,6 +40,7 @@ CASES = {
             "kda": "float16",
             "mla_prolog": "float16",
             "state_copy": "prefix caching is off",
+            "kda_sublayer": "float16",
             "moe_front": "float16",
         },
     ),
@@ -50,17 +51,22 @@ CASES = {
             "kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"},
         },
         {},
-        {"kda": "up to 16 steps", "mla_prolog": "enable_kv_nz"},
+        {"kda": "up to 16 steps", "kda_sublayer": "up to 16 steps", "mla_prolog": "enable_kv_nz"},
     ),
     "a prefill server with channel-first conv states": (
         {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_producer"}},
         {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"},
-        {"kda": "is DS", "mla_prolog": "only prefills", "state_copy": "is DS"},
+        {
+            "kda": "is DS",
+            "mla_prolog": "only prefills",
+            "state_copy": "is DS",
+            "kda_sublayer": "only prefills",
+        },
     ),
     "torch under graphs": (
         {},
         {"VLLM_ASCEND_K3_BACKEND": "torch"},
-        dict.fromkeys(("kda", "mla_prolog"), "a graph cannot capture"),
+        dict.fromkeys(("kda", "mla_prolog", "kda_sublayer"), "a graph cannot capture"),
     ),
 }
 
@@ -72,6 +78,7 @@ def classes(worker):
         "kda": type(kda),
         "mla_prolog": type(mla),
         "state_copy": type(state),
+        "kda_sublayer": type(kda) if type(kda).__name__ == "Sublayer" else object,
         "moe_front": type(layers[1].mlp.gate),
     }
 

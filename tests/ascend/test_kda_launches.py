@@ -1,5 +1,6 @@
 """What the KDA layer launches inside vllm-ascend's runner, with the longest drafts that it takes."""
 
+import os
 from collections import Counter
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ pytestmark = [pytest.mark.usefixtures("worker_imports"), pytest.mark.chips("a3")
 def test_fifteen_drafts_take_one_launch_a_layer_and_nothing_needs_triton(tiny_k3):
     from vllm_ascend_k3.platforms.ascend.kda import DeltaAttention
 
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "kda,mla_prolog,state_copy"
     forward, captured = DeltaAttention._forward, []
 
     def watched(layer, *arguments, **options):

@@ -38,7 +38,7 @@ def assert_right(results, folder, bound):
     mean = torch.cat([errors(result, reference) for result in results]).mean()
     assert mean < bound
     launched = {operator for operator, backend in ops.launch_counts() if backend == "ascendc"}
-    assert launched >= {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
+    assert launched >= {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "kda_sublayer", "mla_prolog_v3"}
 
 
 @pytest.mark.chips("a3")

@@ -30,6 +30,7 @@ WORKS = {
     "causal_conv1d": (ascendc._causal_conv1d, 1, 9),
     "kda_decode": (ascendc._kda_decode, 2, 1, 3, False),
     "mla_prolog_v3": (ascendc._mla_prolog_v3, 2, 3, True),
+    "kda_sublayer": (ascendc._kda_sublayer, 2, 1, 3, True),
     "rms_norm": (triton._gated_norm, 2, 5),
     "attn_res_fwd": (moe_front._attn_res_fwd, 3, 2, 2),
     "attn_residual": (triton._attn_residual, 2, 3),

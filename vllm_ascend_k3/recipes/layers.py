@@ -13,7 +13,7 @@ from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes
 
 # The one limit of our AscendC kernels that a preset can exceed. Their own checks need torch.
-_BFLOAT16_ONLY = ("kda", "mla_prolog", "attn_residual", "moe_front")
+_BFLOAT16_ONLY = ("kda", "kda_sublayer", "mla_prolog", "attn_residual", "moe_front")
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
 _PROJECTIONS: dict[str, Literal["int8", "mxfp8"]] = {"W8A8_DYNAMIC": "int8", "W8A8_MXFP8": "mxfp8"}
@@ -35,6 +35,8 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
         ruled = rules.outcome(layer, features)
         if not ruled.runs_ours:
             return ruled
+        if layer == "kda_sublayer" and "kda" not in wanted:
+            return rules.stock(rules.NEEDS_KDA)
         if layer in _BFLOAT16_ONLY and role.options.dtype not in ("auto", "bfloat16"):
             return rules.stock(f"the dtype is {role.options.dtype}, and its kernels take bfloat16")
         return ruled
@@ -45,12 +47,16 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
 def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     role = recipe.roles[kind]
     flags, additional = role.options.given(), role.options.additional_config
+    fine = additional.get("finegrained_tp_config")
     return rules.Features(
         chip=recipe.chip.upper(),
         prefix_caching=role.options.enable_prefix_caching,
         only_prefills=kind == "prefill",
         decode_context_parallel=role.dcp > 1,
         fine_grained_tp=role.has_fine_grained_kda,
+        o_proj_tp=isinstance(fine, dict) and fine.get("oproj_tensor_parallel_size", 1) not in (0, 1),
+        replay=recipe.replays(kind),
+        kda_projections=_kda_projections(sizes),
         conv_state_dim_first=role.environment.get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS",
         flash_mla=flash_mla.is_on(recipe, kind, sizes),
         quantized_cache=role.options.has_quantized_cache,
@@ -70,6 +76,13 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         offloaded_weights=any(_is_on(flags.get(flag)) for flag in ("cpu_offload_gb", "offload_group_size")),
         batch_invariant=_is_on(role.environment.get("VLLM_BATCH_INVARIANT")),
     )
+
+
+def _kda_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:
+    query, *others = (_scheme(sizes, is_kda_layer, f"self_attn.{name}_proj") for name in ("q", "g", "o"))
+    if set(others) != {PLAIN.name}:
+        return "other"
+    return "plain" if query == PLAIN.name else _PROJECTIONS.get(query, "other")
 
 
 def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:

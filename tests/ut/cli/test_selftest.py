@@ -158,3 +158,15 @@ def test_a_failed_replay_costs_nothing_on_an_npu():
     rows = default_layers() + timed("kda_decode", None, "b32_h6_t8_replay", ascendc=None)
     assert not advise(rows, "npu")[0]
     assert advise(rows, "cpu")[0] == {"VLLM_ASCEND_K3_DENY": "kda_decode=ascendc"}
+
+
+def test_the_sublayer_goes_with_the_layer_that_it_needs():
+    """A server that names it alone would refuse to start."""
+    faster = [row for op in ("kda_sublayer", "attn_residual") for row in timed(op, 100, ascendc=10)]
+    rows = default_layers(kda_decode=timed("kda_decode", 1, ascendc=300)) + faster
+    settings, layers = advise(rows, "npu")
+    assert not layers["kda"].ours and not layers["kda_sublayer"].ours
+    assert (
+        "attn_residual" in settings["VLLM_ASCEND_K3_LAYERS"]
+        and "kda" not in settings["VLLM_ASCEND_K3_LAYERS"]
+    )

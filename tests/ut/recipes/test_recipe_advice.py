@@ -78,6 +78,9 @@ def test_two_roles_that_are_too_small_are_mended_together(fit):
         ("options.additional_config.enable_kv_nz=true", "mla_prolog", "stock", "enable_kv_nz"),
         ("environment.VLLM_SSM_CONV_STATE_LAYOUT=DS", "state_copy", "stock", "DS"),
         ("environment.VLLM_ASCEND_K3_LAYERS=stock", "kda", "stock", "VLLM_ASCEND_K3_LAYERS is stock"),
+        ("draft.tokens=7", "kda_sublayer", "ours", ""),
+        ("draft.replay=true", "kda_sublayer", "unused", "replay"),
+        ("environment.VLLM_ASCEND_K3_LAYERS=kda_sublayer", "kda_sublayer", "stock", "needs the layer kda"),
         ("draft.tokens=7", "moe_front", "ours", ""),
         ("options.additional_config.weight_nz_mode=2", "moe_front", "stock", "weight_nz_mode"),
         (

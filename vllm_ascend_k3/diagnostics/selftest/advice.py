@@ -16,6 +16,7 @@ _LAYER_STEPS = {
     "kda": (("causal_conv1d", "chunk_kda_fwd"), ("kda_decode",)),
     "mla_prolog": (("mla_prolog_v3",),),
     "state_copy": (("state_copy",),),
+    "kda_sublayer": (("kda_sublayer",),),
     "moe_front": (("moe_front",),),
     "attn_residual": (("attn_res_fwd",),),
     "expert_ffn": (("expert_ffn",),),
@@ -73,6 +74,8 @@ def advise(rows: list[Row], device: str, soc: str = "a3") -> tuple[dict[str, str
         for layer in _LAYER_STEPS
         if device == "npu" and by_operator.keys() & LAYER_OPERATORS[layer]
     }
+    if "kda_sublayer" in layers and "kda" in layers and not layers["kda"].ours:
+        layers["kda_sublayer"] = Layer(False, False, rules.NEEDS_KDA)
 
     # A layer with no backend is vllm-ascend's. Naming the other layers would do that too, but then a server
     # to which one of those does not apply would refuse to start.
@@ -80,6 +83,8 @@ def advise(rows: list[Row], device: str, soc: str = "a3") -> tuple[dict[str, str
     denied |= {(row.op, row.backend): None for x in dropped for row in rows if row.op in LAYER_OPERATORS[x]}
     added = [name for name, layer in layers.items() if layer.ours and name not in defaults]
     named = [name for name in defaults if name not in dropped] + added
+    if "kda" not in named:
+        named = [name for name in named if name != "kda_sublayer"]
 
     priorities = [
         f"{op}={best.backend}"

@@ -26,6 +26,7 @@ from vllm_ascend_k3.platforms.ascend import support
 _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in CASES} | {
     "chunk_kda_fwd": ["h6_t8192_norm"],
     "kda_decode": ["b32_h6_t1", "b32_h6_t8", "b32_h6_t8_replay"],
+    "kda_sublayer": ["b8_h6_t4_int8"],
     "recurrent_kda": ["b32_h6_t1"],
     "mla_prolog_v3": ["t32_h6", "t32_h6_int8"],
     "dequant_situ_quant": ["w3072_t128", "w384_t8192_g1"],

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
+from vllm_ascend_k3 import ops
 from vllm_ascend_k3.diagnostics.selftest import stock_experts
 from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 
@@ -101,6 +102,32 @@ def _kda_decode(a: Any) -> Run:
             num_accepted_tokens=accepted,
         )  # fmt: skip
         return rms_norm_gated(out, a.output_gate, a.norm_weight, None, "sigmoid", eps=1e-5)
+
+    return run
+
+
+def _kda_sublayer(a: Any) -> Run:
+    """Its projections around our decode, which is what runs without that layer."""
+    import torch_npu
+
+    decode, heads = dict(vars(a)), len(a.b_weight)
+    names = "x", "qkv_weight", "g_weight", "f_a_weight", "f_b_weight", "b_weight", "o_weight"
+    x, qkv, g, f_a, f_b, b, o = (decode.pop(name) for name in names)
+    scales = decode.pop("qkv_scales", None)
+    plain = [g, f_a, b] if scales is not None else [g, f_a, b, qkv]
+    packed, widths = torch.cat(plain), [len(weight) for weight in plain]
+    if scales is not None:
+        qkv = torch_npu.npu_format_cast(as_matrix(qkv).contiguous(), _FRACTAL_NZ)
+
+    def run() -> object:
+        output_gate, low_rank, beta, *rest = linear(x, packed).split(widths, dim=1)
+        if scales is not None:
+            integers, steps = torch_npu.npu_dynamic_quant(x)
+            rest = [
+                torch_npu.npu_quant_matmul(integers, qkv, scales, pertoken_scale=steps, output_dtype=x.dtype)
+            ]
+        gate, output_gate = (each.unflatten(1, (heads, -1)) for each in (linear(low_rank, f_b), output_gate))
+        return linear(ops.npu_kda_decode(rest[0], gate, beta, output_gate, **decode).flatten(1), o)
 
     return run
 
@@ -237,6 +264,7 @@ OPERATORS: dict[str, Callable[[Any], Run]] = {
     "recurrent_kda": _recurrent_kda,
     "causal_conv1d": _causal_conv1d,
     "kda_decode": _kda_decode,
+    "kda_sublayer": _kda_sublayer,
     "rms_norm": _rms_norm,
     "state_copy": _state_copy,
     "mla_prolog_v3": _mla_prolog_v3,

@@ -36,6 +36,7 @@ def features_of(config: VllmConfig, **of_layer: Any) -> Features:
         and not ascend.enable_shared_expert_dp,
         "fused_mc2": bool(ascend.enable_fused_mc2),
         "expert_ffn": "expert_ffn" in support.wanted_layers(),
+        "replay": config.cache_config.use_kda_recoverssm,
         "lora": config.lora_config is not None,
         "offloaded_weights": not isinstance(get_offloader(), NoopOffloader),
         "batch_invariant": envs.VLLM_BATCH_INVARIANT,

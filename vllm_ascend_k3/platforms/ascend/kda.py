@@ -16,16 +16,31 @@ from vllm_ascend_k3.layers.kda import CHUNK_SIZE, KdaCore
 from vllm_ascend_k3.layers.kda_step import KdaStep
 from vllm_ascend_k3.platforms.ascend import backends, kda_step, patches, replay, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
+from vllm_ascend_k3.platforms.ascend.kda_gates import GateFactors
 
 
 class DeltaAttention(patches.WholeKdaCore):
     record_pool: Tensor | None = None
+    factors_gate = False
+    gate_factors: GateFactors | None = None
 
     def process_weights_after_loading(self, act_dtype: torch.dtype | None = None) -> None:
         """The operators take both small weights in float32, and the convolution's tap by tap."""
         super().process_weights_after_loading(act_dtype)
         refill_derived(self, "conv_taps", self.conv1d.weight.squeeze(1).T.float().contiguous())
         refill_derived(self, "norm_weight", self.o_norm.weight.float().clone())
+        if self.gate_factors is not None:
+            self.gate_factors.refill()
+        elif self.factors_gate:
+            self.gate_factors = GateFactors(self.fused_bfg_proj, self.local_num_heads)
+
+    def project_gates(self, hidden: Tensor) -> Tensor:
+        factors = self.gate_factors
+        return super().project_gates(hidden) if factors is None else factors.project(hidden)
+
+    def split_gates(self, projected: Tensor) -> tuple[Tensor, ...]:
+        factors = self.gate_factors
+        return super().split_gates(projected) if factors is None else factors.split(projected)
 
     def attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, out: Tensor) -> None:
         batches = get_forward_context().attn_metadata
@@ -75,7 +90,8 @@ class ChunkDeltaAttention(patches.ChunkKdaOnly):
 def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outcome:
     """Puts in as much of ours as applies, and says what that is."""
     dtype, device = config.model_config.dtype, layer.A_log.device.type
-    ruled = rules.outcome("kda", features_of(config, fine_grained_tp=layer.qkv_layout is not None))
+    features = features_of(config, fine_grained_tp=layer.qkv_layout is not None)
+    ruled = rules.outcome("kda", features)
     if ruled.served_by == "vllm-ascend's":
         return ruled
     chunk = {"dtype": dtype, "k_dim": layer.head_dim, "v_dim": layer.head_dim}
@@ -85,9 +101,7 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
     if reason := reason or backends.failed_trial(related):
         return rules.stock(reason)
 
-    dtypes, channels = (dtype, layer.get_state_dtype()[0]), 3 * layer.local_projection_size
-    conv = {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
-    decode = {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **conv}
+    conv, decode = _conv_spec(layer, config), decode_spec(layer, config)
     commits_across_blocks = layer.use_recoverssm and config.cache_config.enable_prefix_caching
     copy = {"state_copy": None} if commits_across_blocks else {}
     if ruled == rules.OURS and (
@@ -96,6 +110,18 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
     ):
         ruled = rules.prefill_only(reason)
     patches.swap_class(layer, DeltaAttention if ruled == rules.OURS else ChunkDeltaAttention)
+    if ruled == rules.OURS and layer.uses_mixed_projection:
+        layer.factors_gate = not rules.first(rules.hidden_weights(features))
     if ruled == rules.OURS and layer.use_recoverssm:
         replay.install(layer, config.scheduler_config.max_num_seqs)
     return ruled
+
+
+def decode_spec(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> dict[str, Any]:
+    return {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **_conv_spec(layer, config)}
+
+
+def _conv_spec(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> dict[str, Any]:
+    dtypes = config.model_config.dtype, layer.get_state_dtype()[0]
+    channels = 3 * layer.local_projection_size
+    return {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}

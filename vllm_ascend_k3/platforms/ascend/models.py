@@ -19,6 +19,7 @@ from vllm_ascend_k3.platforms import status
 from vllm_ascend_k3.platforms.ascend import (
     expert_ffn,
     kda,
+    kda_sublayer,
     mla,
     mla_decode,
     moe_front,
@@ -37,6 +38,7 @@ _INSTALLERS = {
     "kda": (AscendKimiK3DeltaAttention, kda.install),
     "mla_prolog": (AscendKimiMLAAttention, mla.install),
     "state_copy": (AscendKimiLinearForCausalLM, state.install),
+    "kda_sublayer": (AscendKimiK3DeltaAttention, kda_sublayer.install),
     "attn_residual": (AscendKimiLinearForCausalLM, residual.install),
     "situ": (AscendRoutedExperts, situ.install),
     "expert_ffn": (AscendRoutedExperts, expert_ffn.install),

@@ -98,13 +98,23 @@ def replace_routing(
 
 
 class WholeKdaCore(AscendKimiK3DeltaAttention):
-    """Hands all that lies between the projections to `attend`."""
+    """Hands all that lies between the projections to `attend`.
+
+    Where q, k and v are quantised, `project_gates` and `split_gates` give the others, on a second stream.
+    """
 
     # The runner would compile kernels that copy each prefill's state out of the pool and back.
     _requires_kda_state_copy = False
 
     def attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, output_gate: Tensor, out: Tensor) -> None:
         raise NotImplementedError
+
+    def project_gates(self, hidden: Tensor) -> Tensor:
+        projected: Tensor = super()._project_bfg(hidden)
+        return projected
+
+    def split_gates(self, projected: Tensor) -> tuple[Tensor, ...]:
+        return tuple(projected.split(self._fused_bfg_output_sizes, dim=-1))
 
     @eager_break_during_capture
     def _forward(
@@ -119,9 +129,12 @@ class WholeKdaCore(AscendKimiK3DeltaAttention):
     ) -> None:
         self.attend(mixed_qkv, g1[0], beta[0], g2, core_attn_out[0])
 
+    def _project_bfg(self, hidden_states: Tensor) -> Tensor:
+        return self.project_gates(hidden_states)
+
     def _postprocess_bfg(self, fused_bfg: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """With int8 projections. Our kernels take the raw beta and strided gates, so these are only views."""
-        beta, gate, output_gate = fused_bfg.split(self._fused_bfg_output_sizes, dim=-1)
+        """Our kernels take the raw beta and strided gates, so nothing is cast or copied."""
+        beta, gate, output_gate = self.split_gates(fused_bfg)
         heads = (self.local_num_heads, self.head_dim)
         return beta[None], gate.unflatten(-1, heads)[None], output_gate.unflatten(-1, heads)
 

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 OURS = Outcome("ours")
+NEEDS_KDA = "it needs the layer kda to be wholly ours"
 
 
 def stock(reason: str) -> Outcome:
@@ -55,12 +56,15 @@ class Features:
     prefill_context_parallel: bool = False
     decode_context_parallel: bool = False
     fine_grained_tp: bool = False  # Of KDA's projections.
+    o_proj_tp: bool = False  # Fine-grained too.
+    replay: bool = False
     conv_state_dim_first: bool = False
     flash_mla: bool = False  # See `uses_flash_mla`.
     quantized_cache: bool = False
     nz_cache: bool = False
     # "int8" is the dynamic scheme, and the static one is "other". Neither 8-bit kind covers the output gate.
     mla_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
+    kda_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"  # 8 bits only for q, k and v.
     experts: Literal["w4a8", "mxfp4", "other"] = "w4a8"
     latent_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
     nz_plain_weights: bool = False  # `weight_nz_mode` is 2.
@@ -85,14 +89,16 @@ def uses_flash_mla(chip: str, heads: int, decode_context_parallel_size: int, met
 
 def outcome(layer: str, features: Features) -> Outcome:
     """For a name in `support.LAYERS`."""
-    if features.k31 and layer not in ("kda", "state_copy"):
+    if features.k31 and layer not in ("kda", "kda_sublayer", "state_copy"):
         return stock("this is K3.1, which shares only KDA with K3")
     if layer == "state_copy" and not features.prefix_caching:
         return Outcome("unused", "prefix caching is off")
-    if layer == "mla_prolog" and features.only_prefills:
+    if layer in ("mla_prolog", "kda_sublayer") and features.only_prefills:
         return Outcome("unused", "this server only prefills")
     if layer == "situ" and features.expert_ffn:
         return Outcome("unused", "expert_ffn includes it")
+    if layer == "kda_sublayer" and features.replay:
+        return Outcome("unused", "with replay, the layer kda decodes")
     if reason := first(_fallbacks(features)[layer]):
         return stock(reason)
     if layer == "kda" and (reason := first(_kda_decode_fallbacks(features))):
@@ -144,6 +150,14 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
             **every_token,
             "VLLM_SSM_CONV_STATE_LAYOUT is DS": on.conv_state_dim_first,
         },
+        "kda_sublayer": {
+            **every_token,
+            **_kda_decode_fallbacks(on),
+            "fine-grained TP exchanges the input of o_proj": on.o_proj_tp,
+            "its projections are neither plain nor dynamic int8": on.kda_projections not in ("plain", "int8"),
+            **hidden_weights(on),
+            "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
+        },
         "attn_residual": {},
         "situ": {"the experts are not SiTU in W4A8 or MXFP4": on.experts == "other"},
         "expert_ffn": {
@@ -169,6 +183,15 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
             "decode context parallelism is on": on.decode_context_parallel,
             "FlashMLA is on": on.flash_mla,
         },
+    }
+
+
+def hidden_weights(on: Features) -> dict[str, object]:
+    """Why a linear layer's `weight` is not simply the rows that it multiplies by."""
+    return {
+        "weight_nz_mode is 2": on.nz_plain_weights,
+        "LoRA is on": on.lora,
+        "weights are offloaded": on.offloaded_weights,
     }
 
 

@@ -142,6 +142,30 @@ def kda_decode(
         yield ops.npu_kda_decode, arguments | padding | {"cu_seqlens": _ints([0] * (requests + 1))}
 
 
+def _sublayer(qkv_weight: Tensor, **arguments: Any) -> Tensor:
+    return ops.npu_kda_sublayer(qkv_weight=_as_served(qkv_weight), **arguments)
+
+
+def kda_sublayer(hidden: int, is_quantized: bool, heads: int, dim: int, dtype: str, **decode: Any) -> Calls:
+    """Whether the checkpoint's q, k and v are plain or int8 is not known until its layers are built."""
+    *_, (_, arguments) = kda_decode(heads, dim, dtype, **decode)
+    tokens, channels = len(arguments["qkv"]), heads * dim
+    arguments = {x: arguments[x] for x in arguments.keys() - {"qkv", "gate", "beta", "output_gate", "out"}}
+    rows = {"qkv_weight": 3 * channels, "g_weight": channels, "f_a_weight": dim, "b_weight": heads}
+    packed = _random(sum(rows.values()), hidden, dtype=dtype, scale=hidden**-0.5)
+    arguments |= dict(zip(rows, packed.split(list(rows.values())), strict=True))
+    arguments |= {"f_b_weight": _random(channels, dim, dtype=dtype, scale=dim**-0.5)}
+    arguments |= {
+        "o_weight": _random(hidden, channels, dtype=dtype),
+        "x": _random(tokens, hidden, dtype=dtype),
+    }
+    yield _sublayer, arguments
+    if is_quantized:
+        integers = torch.randint(-127, 128, (hidden, 3 * channels), dtype=torch.int8)
+        scales = (1 + torch.rand(3 * channels)) * hidden**-0.5 / 100
+        yield _sublayer, arguments | {"qkv_weight": integers, "qkv_scales": scales}
+
+
 def _prolog(weights: dict[str, Any], **step: Any) -> object:
     return MlaProlog(**weights)(**step)
 

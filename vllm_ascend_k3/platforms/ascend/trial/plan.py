@@ -55,6 +55,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "is_quantized": deployment.is_quantized,
         "dtype": deployment.dtype,
     }
+    sublayer = {"steps": steps, "hidden": model["hidden_size"], "is_quantized": deployment.is_quantized}
     operators: dict[str, Plan] = {
         "kda": {
             "chunk_kda_fwd": heads | state | gate,
@@ -63,6 +64,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         },
         "mla_prolog": {"mla_prolog_v3": {"layers": _prologs(deployment), "dtype": deployment.dtype}},
         "state_copy": {"state_copy": heads | taps | state | {"steps": steps}},
+        "kda_sublayer": {"kda_sublayer": heads | taps | state | gate | sublayer},
         "attn_residual": {"attn_res_fwd": {"width": model["hidden_size"], "dtype": deployment.dtype}},
         "situ": {"dequant_situ_quant": situ, "situ_mx_quant": situ},
         "expert_ffn": {"expert_ffn": situ | {"hidden": model.get("routed_expert_hidden_size")}},
