@@ -63,6 +63,8 @@ class Gate {
     Exp(g, g, rows * kKeyDim);
   }
 
+  __aicore__ inline const GateArguments& Arguments() const { return arguments_; }
+
   const TokenTensor input;
 
  private:

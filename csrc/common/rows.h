@@ -52,6 +52,19 @@ __aicore__ inline void AddOuterProduct(const Floats& tile, const Floats& column,
 // The scratch floats that Dots needs for each row.
 constexpr uint32_t kDotScratch = kRepeatFloats + kBlockFloats;
 
+// sums[r] = the sum of repeat r of `scratch`.
+__aicore__ inline void SumRepeats(const Floats& sums, const Floats& scratch, uint32_t rows) {
+  if (rows % kBlockFloats != 0) {
+    WholeReduceSum(sums, scratch, kRepeatFloats, rows, 1, 1, kRepeatBlocks);
+    return;
+  }
+  // Two block sums take a sixth of the cycles of one sum over the repeat.
+  const Floats partial = scratch[rows * kRepeatFloats];
+  BlockReduceSum(partial, scratch, rows, kRepeatFloats, 1, 1, kRepeatBlocks);
+  Barrier();
+  BlockReduceSum(sums, partial, rows / kBlockFloats, kRepeatFloats, 1, 1, kRepeatBlocks);
+}
+
 // dots[r] = <a[r], b[r]>, where the rows of b are `bStride` blocks apart: 0 for one row that all share.
 __aicore__ inline void Dots(const Floats& dots, const Floats& a, const Floats& b, uint8_t bStride,
                             uint32_t rows, const Floats& scratch) {
@@ -60,15 +73,7 @@ __aicore__ inline void Dots(const Floats& dots, const Floats& a, const Floats& b
   Barrier();
   MulAddDst(scratch, a[kRepeatFloats], b[kRepeatFloats], kRepeatFloats, rows, strides);
   Barrier();
-  if (rows % kBlockFloats != 0) {
-    WholeReduceSum(dots, scratch, kRepeatFloats, rows, 1, 1, kRepeatBlocks);
-    return;
-  }
-  // Two block sums take a sixth of the cycles of one sum over the repeat.
-  const Floats partial = scratch[rows * kRepeatFloats];
-  BlockReduceSum(partial, scratch, rows, kRepeatFloats, 1, 1, kRepeatBlocks);
-  Barrier();
-  BlockReduceSum(dots, partial, rows / kBlockFloats, kRepeatFloats, 1, 1, kRepeatBlocks);
+  SumRepeats(dots, scratch, rows);
 }
 
 // The most rows that Normalise takes, and the scratch that it needs for them.

@@ -184,6 +184,8 @@ inline const VectorRate& RateNamed(std::string_view name) {
 
 // A5's vector functions. [issue]: two instructions a cycle, and two loads, or a load and a store.
 constexpr int kArithmeticPorts = 2, kUbAccesses = 2;
+// [peaks], [issue]: a load of strided blocks has half the rate of a dense one, and issues alone.
+constexpr int kStridedLoadCycles = 2;
 // [vfsim]. A register is free again kRegisterRelease cycles after its last reader starts.
 constexpr int kDispatchWidth = 5, kRegisterQueueDepth = 58, kInFlightOnPort = 7;
 constexpr int kPhysicalRegisters = 68, kRegisterRelease = 4;

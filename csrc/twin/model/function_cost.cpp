@@ -31,6 +31,7 @@ Job JobOf(const RegisterStep& step) {
   const auto found = std::ranges::find(kRegisterTimings, step.call.name, &RegisterTiming::name);
   const RegisterTiming& timing = found == std::end(kRegisterTimings) ? kRegisterTimings[0] : *found;
   const bool ofFloats = step.type == DType::kFloat || step.type == DType::kBFloat16;
+  if (step.bankDepth) return {&step, &timing, std::max<int>(kStridedLoadCycles, step.bankDepth)};
   if (step.kind != RegisterStep::kCompute) return {&step, &timing, step.registers};
   const double cycles =
       !ofFloats && timing.slowerOnIntegers ? kA5IntegerCycles : RateNamed(timing.name).a5Wide;
@@ -49,7 +50,7 @@ class Schedule {
   int64_t Run() {
     for (; next_ < jobs_.size() || !queue_.empty(); ++now_) {
       freeRegisters_ += std::erase(releases_, now_);
-      accesses_ = kUbAccesses;
+      accesses_ = ubFree_ > now_ ? 0 : kUbAccesses;
       std::erase_if(queue_, [&](Job* job) { return TryToStart(*job); });
       for (int i = 0; i < kDispatchWidth && TryToDispatch(); ++i) ++next_;
     }
@@ -100,10 +101,11 @@ class Schedule {
 
   bool TakeUb(const Job& job) {
     const bool stores = job.step->kind == RegisterStep::kStore;
-    const int accesses = stores ? 1 : job.cycles;
+    const int accesses = stores ? 1 : job.step->bankDepth ? kUbAccesses : job.cycles;
     if (accesses_ < accesses || (stores && storeFree_ > now_)) return false;
     accesses_ -= accesses;
     if (stores) storeFree_ = now_ + job.cycles;
+    if (job.step->bankDepth) ubFree_ = now_ + job.cycles;
     return true;
   }
 
@@ -130,7 +132,7 @@ class Schedule {
   std::vector<int64_t> releases_;
   std::array<ArithmeticPort, kArithmeticPorts> ports_;
   int accesses_ = 0;  // left in this cycle
-  int64_t now_ = 0, end_ = 0, storeFree_ = 0;
+  int64_t now_ = 0, end_ = 0, storeFree_ = 0, ubFree_ = 0;
 };
 
 }  // namespace

@@ -145,7 +145,8 @@ void Recorder::Return(const Core& core, const Call& call, const Function& functi
   Key key(Step::kWork, call, Pipe::kV);
   for (const RegisterStep& step : function.steps) {
     const auto [a, b, c, d] = step.sources;
-    key.Add(reinterpret_cast<uint64_t>(step.call.site), uint64_t{a} << 32 | b, uint64_t{c} << 32 | d);
+    key.Add(reinterpret_cast<uint64_t>(step.call.site), uint64_t{a} << 32 | b, uint64_t{c} << 32 | d,
+            step.bankDepth);
   }
   Append(core, key, [&] { return Step{Step::kWork, Pipe::kV, call, CostOfFunction(function, constants_)}; });
 }

@@ -47,8 +47,8 @@ void RequireWidth(const Call& call, Layout layout, DType type) {
 
 // Of a whole register in the UB.
 uint32_t BytesOf(Layout layout) {
-  constexpr uint32_t kBytes[] = {kRepeatBytes,     kLaneBytes, kBlockBytes, 2 * kLanes, kLanes,
-                                 2 * kRepeatBytes, 2};
+  constexpr uint32_t kBytes[] = {kRepeatBytes, kLaneBytes,       kBlockBytes, 2 * kLanes,
+                                 kLanes,       2 * kRepeatBytes, 2,           kBlockBytes};
   return kBytes[static_cast<int>(layout)];
 }
 
@@ -169,6 +169,8 @@ void LoadRegister(const Call& call, Layout layout, DType type, const void* addre
                               *reinterpret_cast<const uint16_t*>(data)));
     case Layout::kOnePerBlock:
       return each(first, uint32_t(), [](uint32_t i) { return i * kLaneBytes / kBlockBytes; });
+    case Layout::kOneBlock:
+      return each(first, uint32_t(), [](uint32_t i) { return i % (kBlockBytes / kLaneBytes); });
     case Layout::kLowHalves:
       return each(first, uint16_t(), std::identity());
     case Layout::kAlternating:
@@ -177,6 +179,24 @@ void LoadRegister(const Call& call, Layout layout, DType type, const void* addre
     default:
       return each(first, uint32_t(), std::identity());
   }
+}
+
+void LoadBlocks(const Call& call, DType type, const void* address, uint32_t stride, Register& target,
+                const Mask& mask) {
+  constexpr uint32_t kBlocks = kRepeatBytes / kBlockBytes, kBanks = 16;
+  Function& function = Function::Running(call);
+  RequireWidth(call, Layout::kDense, type);
+  RequireRange(call, "dataBlockStride", stride, 0, UINT16_MAX);
+  if (!std::ranges::equal(mask.bits, Prefix(SizeOf(type), kRepeatBytes / SizeOf(type)).bits))
+    Refuse(call, "the twin loads strided blocks only with a full mask");
+  const View view = Locate(call, function, address, type, kBlockBytes);
+  uint8_t banks[kBanks] = {};
+  for (uint32_t i = 0; i < kBlocks; ++i) ++banks[i * stride % kBanks];
+  target.origin = function.Append(
+      {call, RegisterStep::kLoad, type, 1, {function.Source(call, mask.origin)}, std::ranges::max(banks)});
+  const uint8_t* data = Touch(call, function, {view, kRead, kBlockBytes, kBlocks, stride * kBlockBytes});
+  for (uint32_t i = 0; data && i < kBlocks; ++i)
+    std::memcpy(target.bytes + i * kBlockBytes, data + i * stride * kBlockBytes, kBlockBytes);
 }
 
 void LoadMask(const Call& call, const void* address, Mask& mask) {

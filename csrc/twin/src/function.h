@@ -17,6 +17,8 @@ struct RegisterStep {
   uint8_t registers;  // that it writes, or stores
   // The steps whose results it reads, or 0.
   std::array<uint32_t, 4> sources;
+  // Of a load of strided blocks, how many of them lie in the fullest of the 16 banks. Otherwise 0.
+  uint8_t bankDepth = 0;
 };
 
 struct Function {

@@ -110,6 +110,10 @@ __simd_vf__ inline void Step(__ubuf__ float* out, __ubuf__ float* x, int32_t ste
       }
       return StoreAlign(out + 64, b, all);
     }
+    case 22:
+      LoadAlign<float, DataCopyMode::DATA_BLOCK_COPY>(a, x + 8, 2, all);
+      LoadAlign<float, LoadDist::DIST_BLK>(b, x + 16);
+      break;
   }
   StoreAlign(out, a, all);
   StoreAlign(out + 64, b, all);

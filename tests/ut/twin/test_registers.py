@@ -13,7 +13,7 @@ from vllm_ascend_k3 import twin
 STEPS = [
     "masked product", "MulDstAdd", "Axpy", "Div", "ExpSub", "Select", "maxima", "Interleave", "DeInterleave",
     "load alternating", "store alternating", "broadcasts", "widen", "saturate", "Sub and Sqrt", "merge",
-    "sum and minimum", "pairs and Arange", "whole numbers", "masks", "halves", "packed",
+    "sum and minimum", "pairs and Arange", "whole numbers", "masks", "halves", "packed", "blocks",
 ]  # fmt: skip
 MASK = torch.arange(64) < 40
 
@@ -108,6 +108,7 @@ def test_layouts(operands):
     for step in ("DeInterleave", "load alternating"):
         assert_same(run(step, a, b), (x[:, ::2], x[:, 1::2]))
     assert_same(run("broadcasts", a, b), (a[:, 3:4].expand(-1, 64), a[:, 8:16].repeat_interleave(8, 1)))
+    assert_same(run("blocks", a, b), (x.unflatten(1, (16, 8))[:, 1::2].flatten(1), a[:, 16:24].repeat(1, 8)))
 
 
 def test_casts_to_float():

@@ -48,7 +48,16 @@ enum class RegLayout { UNKNOWN = -1, ZERO };
 enum class SatMode { UNKNOWN = -1, NO_SAT, SAT };
 enum class MaskMergeMode { UNKNOWN, MERGING, ZEROING };
 enum class MaskPattern { ALL, VL1, VL2, VL3, VL4, VL8, VL16, VL32, VL64, VL128 };
-enum class LoadDist { DIST_NORM, DIST_BRC_B32, DIST_E2B_B32, DIST_UNPACK_B16, DIST_BRC_B16, DIST_DINTLV_B32 };
+enum class LoadDist {
+  DIST_NORM,
+  DIST_BRC_B32,
+  DIST_E2B_B32,
+  DIST_UNPACK_B16,
+  DIST_BRC_B16,
+  DIST_BLK,
+  DIST_DINTLV_B32
+};
+enum class DataCopyMode { DATA_BLOCK_COPY };
 enum class StoreDist { DIST_NORM, DIST_FIRST_ELEMENT_B32, DIST_PACK4_B32, DIST_PACK_B32, DIST_INTLV_B32 };
 enum class MaskDist { DIST_NORM };
 enum class PostLiteral { POST_MODE_NORMAL, POST_MODE_UPDATE };
@@ -109,8 +118,9 @@ inline void LocalMemBar() {
 template <typename T = DefaultType, LoadDist dist = LoadDist::DIST_NORM, typename U>
 inline void LoadAlign(U& dstReg, __ubuf__ T* srcAddr) {
   static_assert(dist != LoadDist::DIST_DINTLV_B32, "this mode loads two registers");
-  constexpr twin::Layout kLayouts[] = {twin::Layout::kDense, twin::Layout::kOne, twin::Layout::kOnePerBlock,
-                                       twin::Layout::kLowHalves, twin::Layout::kOneHalf};
+  constexpr twin::Layout kLayouts[] = {twin::Layout::kDense,       twin::Layout::kOne,
+                                       twin::Layout::kOnePerBlock, twin::Layout::kLowHalves,
+                                       twin::Layout::kOneHalf,     twin::Layout::kOneBlock};
   twin::LoadRegister("LoadAlign", kLayouts[static_cast<int>(dist)], TwinType<T, U>(), (T*)srcAddr, dstReg,
                      nullptr);
 }
@@ -120,6 +130,11 @@ inline void LoadAlign(U& dstReg0, U& dstReg1, __ubuf__ T* srcAddr) {
   static_assert(dist == LoadDist::DIST_DINTLV_B32, "this mode loads one register");
   twin::LoadRegister("LoadAlign", twin::Layout::kAlternating, TwinType<T, U>(), (T*)srcAddr, dstReg0,
                      &dstReg1);
+}
+
+template <typename T = DefaultType, DataCopyMode dataMode, typename U>
+inline void LoadAlign(U& dstReg, __ubuf__ T* srcAddr, uint32_t dataBlockStride, MaskReg& mask) {
+  twin::LoadBlocks("LoadAlign", TwinType<T, U>(), (T*)srcAddr, dataBlockStride, dstReg, mask);
 }
 
 template <typename T = DefaultType, StoreDist dist = StoreDist::DIST_NORM, typename U>

@@ -43,13 +43,17 @@ enum class Layout : uint8_t {
   kLowHalves,  // of lanes of 32 bits
   kLowBytes,
   kAlternating,  // between two registers
-  kOneHalf       // as kOne, in lanes of 16 bits
+  kOneHalf,      // as kOne, in lanes of 16 bits
+  kOneBlock      // a load repeats it in every block
 };
 void LoadRegister(const Call& call, Layout layout, DType type, const void* address, Register& first,
                   Register* second);
 void StoreRegister(const Call& call, Layout layout, DType type, void* address, const Register& first,
                    const Register* second, const Mask& mask);
 
+// Eight blocks whose starts are `stride` blocks apart.
+void LoadBlocks(const Call& call, DType type, const void* address, uint32_t stride, Register& target,
+                const Mask& mask);
 void LoadMask(const Call& call, const void* address, Mask& mask);
 
 Mask FirstLanes(const Call& call, DType type, uint32_t count);
