@@ -5,7 +5,9 @@
 // A task is a tile of 32 tokens by 256 channels, and the vector cores take tasks in turn. Only a sequence's
 // first tile reads the old conv state, so that task also writes the new one, and no cores race for the slot.
 //
-// UB, in KiB: in 2 x 22 (taps, three earlier tokens and the tile), out 2 x 16, x 35, y 32.
+// UB, in KiB: in 2 x 25 (taps, the inputs for two conv states, three earlier tokens and the tile), out 2 x
+// 16,
+//             and on A3 the tile as float32 before and after the convolution, 35 and 32.
 #include "causal_conv1d_tiling.h"
 #include "common/conv.h"
 #include "common/sequences.h"
@@ -17,7 +19,12 @@ namespace conv {
 
 constexpr uint32_t kTokens = kConvTileTokens;
 constexpr uint32_t kChannels = kConvTileChannels;
-constexpr uint32_t kRawRows = kTaps * kChannels * sizeof(float);
+// A sequence's first tile writes two conv states: after the last token, and at the checkpoint.
+constexpr uint32_t kSaves = 2;
+// Byte offsets in a slot of In, which starts with the taps.
+constexpr uint32_t kSavedBytes = kConvStateRows * kChannels * sizeof(bfloat16_t);
+constexpr uint32_t kRawSaved = kTaps * kChannels * sizeof(float);
+constexpr uint32_t kRawRows = kRawSaved + kSaves * kSavedBytes;
 
 using In = InUb<0, kRawRows + (kConvStateRows + kTokens) * kChannels * sizeof(bfloat16_t), 2>;
 using Out = InUb<In::kEnd, kTokens * kChannels * sizeof(bfloat16_t), 2>;
@@ -63,55 +70,62 @@ class Kernel {
     return x_.Rows(sequence_.Tokens(0, first, limit), width_, column_);
   }
 
-  __aicore__ inline void RunTile(int64_t first) {
-    const TokenRange range = sequence_.Tokens(0, first, kTokens);
-    const uint32_t earlier = kConvStateRows * width_, count = range.count * width_;
-    const int64_t index = sequence_.Index();
-    const bool fresh = first == 0 && !table_.Resumes(index);
-    const Raw raw = inQueue_.Acquire<uint8_t>();
-    const Raw tile = raw[kRawRows + earlier * sizeof(bfloat16_t)];
-    const uint32_t tapBytes = width_ * sizeof(float);
-    CopyIn(raw,
-           {weight_[column_ * sizeof(float)], kTaps, tapBytes, tiling_.channels * int64_t{sizeof(float)}});
-    if (first > 0) {
-      CopyIn(raw[kRawRows], Inputs(first - kConvStateRows, kConvStateRows + kTokens));
-    } else {
-      if (!fresh)
-        CopyIn(raw[kRawRows], table_.pool.Rows(table_.Slot(index), 0, 0, kConvStateRows, width_, column_));
-      CopyIn(tile, Inputs(0, kTokens));
-    }
-    inQueue_.HandOver();
+  __aicore__ inline GmRows ConvState(int64_t slot) const {
+    return table_.pool.Rows(slot, 0, 0, kConvStateRows, width_, column_);
+  }
+  __aicore__ inline uint32_t RowBytes() const { return width_ * sizeof(bfloat16_t); }
 
-    const Floats x = X::Get(), y = Y::Get();
-    if (fresh) {
-      Duplicate(x, 0.0f, earlier);
-      ToFloats(x[earlier], tile, sizeof(bfloat16_t), count);
-    } else {
-      ToFloats(x, raw[kRawRows], sizeof(bfloat16_t), earlier + count);
-    }
-    Convolve(y, width_, x, raw.ReinterpretCast<float>(), range.count, width_);
-    inQueue_.Recycle();
-    if (first == 0) {
-      SaveConvState(sequence_.Length(), table_.Slot(index));
-      SaveConvState(table_.Checkpoint(index), table_.CheckpointSlot(index));
-    }
-    Barrier();
-    MulBySigmoid(y, y, count, x);
-    Barrier();
-    outQueue_.Store(out_.Rows(range, width_, column_), y, sizeof(bfloat16_t));
+  // The conv state after `tokens` of the sequence goes to `slot`. There is none to write if `tokens` is 0.
+  struct Save {
+    int64_t tokens, slot;
+  };
+
+  __aicore__ inline Save Checked(int64_t tokens, int64_t slot) const {
+    return {tokens > 0 && tokens <= sequence_.Length() && table_.pool.Holds(slot) ? tokens : 0, slot};
   }
 
-  // The three inputs that end after `tokens` of the sequence, while its first tile is in x.
-  __aicore__ inline void SaveConvState(int64_t tokens, int64_t slot) {
-    if (tokens <= 0 || tokens > sequence_.Length() || !table_.pool.Holds(slot)) return;
-    const GmRows target = table_.pool.Rows(slot, 0, 0, kConvStateRows, width_, column_);
-    if (tokens <= kTokens) {
-      outQueue_.Store(target, X::Get()[tokens * width_], sizeof(bfloat16_t));
-      return;
+  __aicore__ inline void RunTile(int64_t first) {
+    const TokenRange range = sequence_.Tokens(0, first, kTokens);
+    const Raw raw = inQueue_.Acquire<uint8_t>();
+    CopyIn(raw, {weight_[column_ * sizeof(float)], kTaps, 2 * RowBytes(),
+                 tiling_.channels * int64_t{sizeof(float)}});
+    if (first == 0) {
+      StartSequence(raw);
+    } else {
+      CopyIn(raw[kRawRows], Inputs(first - kConvStateRows, kConvStateRows + kTokens));
+      inQueue_.HandOver();
     }
-    inQueue_.Request(Inputs(tokens - kConvStateRows, kConvStateRows));
-    inQueue_.Unpack(outQueue_.Acquire<float>(), sizeof(float), kConvStateRows * target.bytes / sizeof(float));
-    outQueue_.Send(target);
+    ConvolveSilu(outQueue_.Acquire<uint8_t>(), raw[kRawRows], raw.ReinterpretCast<float>(), range.count,
+                 width_, X::Get(), Y::Get());
+    inQueue_.Recycle();
+    outQueue_.Send(out_.Rows(range, width_, column_));
+  }
+
+  // Loads the first tile behind the old conv state, and writes the new ones.
+  __aicore__ inline void StartSequence(const Raw& raw) {
+    const int64_t index = sequence_.Index();
+    const Save saves[kSaves] = {Checked(sequence_.Length(), table_.Slot(index)),
+                                Checked(table_.Checkpoint(index), table_.CheckpointSlot(index))};
+    const uint32_t stateFloats = kConvStateRows * RowBytes() / sizeof(float);
+    const bool resumes = table_.Resumes(index);
+    if (resumes) CopyIn(raw[kRawRows], ConvState(table_.Slot(index)));
+    CopyIn(raw[kRawRows + kConvStateRows * RowBytes()], Inputs(0, kTokens));
+    for (uint32_t i = 0; i < kSaves; ++i) {
+      if (saves[i].tokens > kTokens)
+        CopyIn(raw[kRawSaved + i * kSavedBytes], Inputs(saves[i].tokens - kConvStateRows, kConvStateRows));
+    }
+    inQueue_.HandOver();
+    if (!resumes) {
+      Duplicate(raw[kRawRows].ReinterpretCast<float>(), 0.0f, stateFloats);
+      Barrier();
+    }
+    for (uint32_t i = 0; i < kSaves; ++i) {
+      if (saves[i].tokens == 0) continue;
+      const uint32_t at =
+          saves[i].tokens > kTokens ? kRawSaved + i * kSavedBytes : kRawRows + saves[i].tokens * RowBytes();
+      DataCopy(outQueue_.Acquire<float>(), raw[at].ReinterpretCast<float>(), stateFloats);
+      outQueue_.Send(ConvState(saves[i].slot));
+    }
   }
 
   const CausalConv1dTiling& tiling_;

@@ -9,6 +9,8 @@ enum Attribute : size_t { kSizes, kStrides };
 // Where the inputs and attributes of decode_layer.h start.
 constexpr size_t kLayerInputs = kOutputGate + 1, kLayerAttributes = kStrides + 1;
 
+constexpr int64_t kMaxLayers = 1024;
+
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, 3);
   if (sizes == nullptr) return ge::GRAPH_FAILED;
@@ -42,19 +44,32 @@ bool ReadTokens(KdaDecodeTiling& tiling, const gert::TilingContext& context, int
          ReadLayout(a.out, "out", outElements, ge::DT_BF16, shape, dense, kKeyDim);
 }
 
+bool ReadLayers(DecodeBatch& batch, const gert::TilingContext& context) {
+  const int64_t offsets = ElementsOf(context, kLayerInputs + decode::kAccepted + 1);
+  if (offsets < 0) return true;
+  K3_REQUIRE(batch.recordSlots > 0 && offsets > 0 && offsets % 3 == 0 && offsets / 3 <= kMaxLayers,
+             "layers: expected the replay form, and three offsets for each of up to %ld layers", kMaxLayers);
+  batch.layers = offsets / 3;
+  return true;
+}
+
 ge::graphStatus Tile(gert::TilingContext* context) {
   KdaDecodeTiling& tiling = *context->GetTilingData<KdaDecodeTiling>();
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, 3);
   if (!decode::ReadLayer(tiling, *context, sizes, kLayerInputs, kLayerAttributes) ||
-      !ReadTokens(tiling, *context, sizes[0])) {
+      !ReadTokens(tiling, *context, sizes[0]) || !ReadLayers(tiling.batch, *context)) {
     return ge::GRAPH_FAILED;
   }
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
-  const int64_t cores =
-      std::min<int64_t>(platform.GetCoreNumAiv(), tiling.kda.packing.sequences * tiling.kda.heads);
-  const int64_t bytes = decode::WorkspaceBytes(tiling, cores);
-  context->GetWorkspaceSizes(1)[0] = bytes > 0 ? platform.GetLibApiWorkSpaceSize() + bytes : 0;
-  return context->SetBlockDim(cores);
+  const bool replay = tiling.batch.recordSlots > 0;
+  const bool onCube = replay && platform.GetSocVersion() != platform_ascendc::SocVersion::ASCEND950;
+  const int64_t blocks = std::min<int64_t>(
+      onCube ? platform.GetCoreNumAic() : platform.GetCoreNumAiv(),
+      std::max<int64_t>(tiling.batch.layers, 1) * tiling.batch.sequences * tiling.batch.heads);
+  context->GetWorkspaceSizes(1)[0] =
+      onCube ? platform.GetLibApiWorkSpaceSize() + decode::WorkspaceBytes(tiling, 2 * blocks) : 0;
+  context->SetTilingKey(replay);
+  return context->SetBlockDim(blocks);
 }
 
 }  // namespace
@@ -68,26 +83,31 @@ namespace ops {
 // by slot, head and row, and the null slot. `record_pool` selects the replay form. There `slots` is [N], or
 // [N, 2] if the records have slots of their own. In the other forms `records` is any placeholder, since CANN
 // has no optional operand that is updated in place.
+//
+// `layers` makes the call a commit for several layers, which reads no tokens and writes no `out`. It holds
+// each layer's offsets into `conv_state`, `state` and `records`, in bytes. The caller keeps them within those
+// operands.
 class KdaDecodeK3 : public OpDef {
  public:
   explicit KdaDecodeK3(const char* name) : OpDef(name) {
     const k3::Types bf16(2, ge::DT_BF16), fp32(2, ge::DT_FLOAT), int32(2, ge::DT_INT32);
     const k3::Types states = {ge::DT_FLOAT, ge::DT_BF16};
-    k3::Declare(Input("qkv"), bf16);                  // [T, 3 H 128]
-    k3::Declare(Input("gate"), bf16);                 // [T, H 128]
-    k3::Declare(Input("beta"), bf16);                 // [T, H]
-    k3::Declare(Input("output_gate"), bf16);          // [T, H 128]
-    k3::Declare(Input("conv_weight"), fp32);          // [4, 3 H 128]
-    k3::Declare(Input("norm_weight"), fp32);          // [128]
-    k3::Declare(Input("a_log"), fp32);                // [H]
-    k3::Declare(Input("dt_bias"), fp32);              // [H 128]
-    k3::Declare(Input("conv_state"), bf16);           // [slots, steps + 2, 3 H 128]
-    k3::Declare(Input("state"), states);              // [slots, H, V, K]
-    k3::Declare(Input("cu_seqlens"), int32);          // [N + 1]
-    k3::Declare(Input("slots"), int32);               // [N, steps]
-    k3::Declare(Input("records"), fp32);              // [slots, H, 3, steps 128]
-    k3::Declare(Input("accepted"), int32, OPTIONAL);  // [N]
-    k3::Declare(Output("out"), bf16);                 // [T, H, 128]
+    k3::Declare(Input("qkv"), bf16);                                     // [T, 3 H 128]
+    k3::Declare(Input("gate"), bf16);                                    // [T, H 128]
+    k3::Declare(Input("beta"), bf16);                                    // [T, H]
+    k3::Declare(Input("output_gate"), bf16);                             // [T, H 128]
+    k3::Declare(Input("conv_weight"), fp32);                             // [4, 3 H 128]
+    k3::Declare(Input("norm_weight"), fp32);                             // [128]
+    k3::Declare(Input("a_log"), fp32);                                   // [H]
+    k3::Declare(Input("dt_bias"), fp32);                                 // [H 128]
+    k3::Declare(Input("conv_state"), bf16);                              // [slots, steps + 2, 3 H 128]
+    k3::Declare(Input("state"), states);                                 // [slots, H, V, K]
+    k3::Declare(Input("cu_seqlens"), int32);                             // [N + 1]
+    k3::Declare(Input("slots"), int32);                                  // [N, steps]
+    k3::Declare(Input("records"), fp32);                                 // [slots, H, 3, steps 128]
+    k3::Declare(Input("accepted"), int32, OPTIONAL);                     // [N]
+    k3::Declare(Input("layers"), k3::Types(2, ge::DT_INT64), OPTIONAL);  // [L, 3]
+    k3::Declare(Output("out"), bf16);                                    // [T, H, 128]
     k3::Declare(Output("conv_state"), bf16);
     k3::Declare(Output("state"), states);
     k3::Declare(Output("records"), fp32);

@@ -1,58 +1,47 @@
-// The UB's plan.
+// The part of the UB's plan that all forms share, and who has which event.
 #pragma once
 
-#include "common/kda_inputs.h"
+#include "common/kda_steps.h"
 #include "kda_decode_tiling.h"
 
 namespace k3 {
 namespace decode {
 
-constexpr uint32_t kTokens = kDecodeTaskTokens;
-// The state passes in halves, so that a token's part of a half is one repeat, and moves in tiles.
-constexpr uint32_t kHalfRows = kRepeatFloats;
-constexpr uint32_t kTileRows = kHalfRows / 2;
-constexpr uint32_t kParts = 3;  // q, k and v
+constexpr uint32_t kTokens = kDecodeMaxTokens;
 constexpr uint32_t kNarrowRow = kKeyDim * sizeof(bfloat16_t);
+// The state passes in halves, so that a token's part of a half is one repeat.
+constexpr uint32_t kHalfRows = kRepeatFloats;
 
-// All that a task needs of its tokens arrives in one slot. Byte offsets:
+// Each form has its own plan for this much, and the events that the queues below do not use.
+constexpr uint32_t kFormBytes = (K3_VECTOR_REGISTERS ? 160 : 96) * kKiB;
+constexpr int32_t kOutEvent = 3, kTokensEvent = 4, kLateEvent = 5;
+
+using Out = InUb<kFormBytes, kTokens * kNarrowRow>;
+using OutputQueue = OutQueue<Out, kOutEvent>;
+// Until the tokens are read, the caller may use the rest of the UB, and the events from kTokensEvent on.
+constexpr uint32_t kFreeUb = Out::kEnd;
+
+// What the convolution and the gates need arrives in one slot. Byte offsets:
 constexpr uint32_t kRawTaps = 0;
-constexpr uint32_t kRawInputs = kRawTaps + kParts * kTaps * kRowBytes;
-constexpr uint32_t kRawPartBytes = (kConvStateRows + kTokens) * kNarrowRow;
-constexpr uint32_t kRawGate = kRawInputs + kParts * kRawPartBytes;
-constexpr uint32_t kRawOutputGate = kRawGate + kTokens * kNarrowRow;
-constexpr uint32_t kRawNormWeight = kRawOutputGate + kTokens * kNarrowRow;
-constexpr uint32_t kRawBetas = kRawNormWeight + kRowBytes;
+constexpr uint32_t kRawInputs = kRawTaps + kTaps * kQkvWidth * sizeof(float);
+constexpr uint32_t kRawGate = kRawInputs + (kConvStateRows + kTokens) * kQkvWidth * sizeof(bfloat16_t);
+constexpr uint32_t kRawBetas = kRawGate + kTokens * kNarrowRow;
 constexpr uint32_t kRawConstants = kRawBetas + kTokens * kBlockBytes;
 
-using StatesIn = InUb<0, kTileRows * kRowBytes, 2>;
-using Out = InUb<StatesIn::kEnd, kTileRows * kRowBytes, 2>;
-using State = InUb<Out::kEnd, kHalfRows * kRowBytes>;
-using OldRecords = InUb<State::kEnd + kBankSkew, 3 * kTokens * kRowBytes>;
-using Records = InUb<OldRecords::kEnd, 3 * kTokens * kRowBytes>;
-// Row 2t is token t's key and row 2t + 1 its query.
-using Kq = InUb<Records::kEnd, 2 * kTokens * kRowBytes>;
-// [k; q] S^T. The odd rows become the outputs.
-using KqS = InUb<Kq::kEnd, 2 * kTokens * kRowBytes>;
-using OutputGates = InUb<KqS::kEnd, kTokens * kRowBytes>;
-// Akk and Aqk: for each token j, a column with the scores of its key against the rows of Kq from 2j on.
-using Scores = InUb<OutputGates::kEnd, kTokens * 2 * kTokens * sizeof(float)>;
-using Scratch = InUb<Scores::kEnd, KdaInputs::kScratchBytes>;
-using Betas = InUb<Scratch::kEnd, kTokens * kBlockBytes>;
-using TokensIn = InUb<Betas::kEnd, kRawConstants + Gate::kConstantBytes>;
+// Row 2t is token t's key, row 2t + 1 its query, and the values follow.
+using Qkv = InUb<kFreeUb + kBankSkew, 3 * kTokens * kRowBytes>;
+using Decays = InUb<Qkv::kEnd, kTokens * kRowBytes>;
+using Scratch = InUb<Decays::kEnd + kBankSkew, kStepScratchBytes>;
+using TokensIn = InUb<Scratch::kEnd, kRawConstants + Gate::kConstantBytes>;
+using Betas = InUb<TokensIn::kEnd, kTokens * kBlockBytes>;
+// The norm's weight, and the output gates.
+using GatesIn = InUb<Betas::kEnd, kRowBytes + kTokens * kNarrowRow>;
 
-// The keys, updates and decays of `count` tokens, one part after another.
-struct RecordView {
-  Floats data;
-  uint32_t count;
-
-  __aicore__ inline Floats Key(uint32_t t = 0) const { return data[t * kKeyDim]; }
-  __aicore__ inline Floats Update(uint32_t t = 0) const { return data[(count + t) * kKeyDim]; }
-  __aicore__ inline Floats Decay(uint32_t t = 0) const { return data[(2 * count + t) * kKeyDim]; }
-};
-
-// Copies every second row of `pairs`.
-__aicore__ inline void TakeAlternateRows(const Floats& rows, const Floats& pairs, uint32_t count) {
-  DataCopy(rows, pairs, DataCopyParams(count, kRowBlocks, kRowBlocks, 0));
+// Holds up the event's second pipe until its first has come this far.
+template <HardEvent Event>
+__aicore__ inline void Order(int32_t event) {
+  SetFlag<Event>(event);
+  WaitFlag<Event>(event);
 }
 
 }  // namespace decode

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.ops.decode_case import Layer, Request
-from tests.support.ops.kda_case import assert_close
+from tests.support.ops.kda_case import K, assert_close, relative_error
 
 
 def assert_unchanged(layer, before):
@@ -105,6 +105,37 @@ def test_up_to_fifteen_drafts_on_both_sides_of_eight(backend, seeded, replay, he
             conv_state = layer.conv_states[slot if replay else slot[0], keep - 1 : keep + 2]
             assert torch.equal(conv_state, request.conv_state)
         accepted = keeps
+
+
+@pytest.mark.parametrize(("steps", "replay"), [(8, True), (16, True), (4, False)])
+@pytest.mark.parametrize(("form", "gate"), [("bounded", -12), ("bounded", 12), ("softplus", 60)])
+def test_one_repeated_key_keeps_float32_accuracy_under_any_decay(twin_backend, steps, replay, form, gate):
+    """q = k and beta is almost 1. Half of the channels have the raw `gate`, and the others hardly decay."""
+    layer = Layer(1, steps, steps, replay, form)
+    layer.case.dt_bias.zero_()
+    layer.conv_weight[:, :K] = layer.conv_weight[:, K : 2 * K]
+    projected = layer.project(steps)
+    qkv, gates, beta, _ = layer.split(projected)
+    qkv[:, : 2 * K] = layer.conv_states[0, :3, : 2 * K] = qkv[0, :K].repeat(2)
+    gates[..., ::2], gates[..., 1::2], beta[:] = gate, -12, 8
+    request, slots, accepted = Request(layer, 0), [0] if replay else [list(range(steps))], None
+    for _ in range(3):
+        before = request.state.double()
+        out = layer.decode(projected, [steps], slots, accepted)
+        assert relative_error(out, request.step(projected, steps)) < 0.002  # The rounding to bfloat16.
+        got, want = (layer.states[0], before) if replay else (layer.states[-1], request.state)
+        assert relative_error(got, want) < 2e-6
+        accepted = [steps]
+
+
+def test_replay_with_rows_of_the_state_too_far_apart_for_the_cube(twin_backend):
+    layer = Layer(1, 1, 2, replay=True)
+    layer.states = torch.empty(1, 1, K, 2**16)[..., :K].copy_(layer.states)
+    request = Request(layer, 0)
+    for accepted in (0, 2):
+        before, projected = request.state.double(), layer.project(2)
+        assert_close(layer.decode(projected, [2], [0], [accepted]), request.step(projected, 2))
+        assert_close(layer.states[0], before)
 
 
 def test_tokens_without_a_slot_still_count_for_the_later_ones(backend, seeded):
