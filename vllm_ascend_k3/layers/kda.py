@@ -52,13 +52,6 @@ class KdaCore:
             out[start:end].add_(decoded[start:])
         return out
 
-    def commit(self, slots: Tensor, accepted: Tensor, null_slot: int) -> None:
-        """With replay: fold each row's first `accepted` records into its state. `slots` is [N, 2]."""
-        _, heads, _, dim = self.state_pool.shape
-        gate = self.conv_pool.new_zeros(1, heads, dim)  # A call needs a row, if only of padding.
-        inputs = (gate.new_zeros(1, 3 * heads * dim), gate, gate[..., 0], gate)
-        self._decode(inputs, Decodes(slots.new_zeros(len(slots) + 1), slots, accepted), null_slot, None)
-
     def _decode(
         self, inputs: Sequence[Tensor], decodes: Decodes, null_slot: int, out: Tensor | None
     ) -> Tensor:

@@ -6,8 +6,9 @@ within one step; the state at that end is then saved once the step has shown whi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from torch import Tensor
 
@@ -47,6 +48,12 @@ class StateCopy:
     ) -> None:
         """`npu_state_copy`, without its look at each layer."""
         self._pools.copy(StateMoves(requests, sources, targets, drafts, in_place, self.null_slot))
+
+    def with_table(self, table: Tensor) -> Self:
+        """For layers that share one block table, which is another tensor in each step."""
+        other = replace(self, block_tables=[table] * len(self.block_tables))
+        vars(other)["_pools"] = self._pools.with_table(table)
+        return other
 
     @cached_property
     def _pools(self) -> StatePools:

@@ -12,10 +12,18 @@ from torch import Tensor
 
 from vllm_ascend_k3.layers.kda import KdaCore
 from vllm_ascend_k3.layers.state_copy import StateCopy
+from vllm_ascend_k3.ops.kda.commit import RecordPools
+
+
+def record_pools(cores: Sequence[KdaCore]) -> RecordPools:
+    """Of the layers of one cache group, which one launch commits."""
+    records = [core.record_pool for core in cores if core.record_pool is not None]
+    pools = [core.conv_pool for core in cores], [core.state_pool for core in cores]
+    return RecordPools(*pools, records, taps=len(cores[0].conv_weight))
 
 
 def commit_across_blocks(
-    cores: Sequence[KdaCore],
+    groups: Sequence[tuple[RecordPools, Tensor]],
     mover: StateCopy,
     requests: Tensor,
     record_slots: Tensor,
@@ -27,19 +35,15 @@ def commit_across_blocks(
 
     The state then lies in the next column. The first one gets the state at its block's end, or the final one
     if the accepted tokens stop short of that. `columns` is updated to where the final state is.
+    `groups` has each cache group's pools and block table.
     """
     first = (computed - accepted) // mover.block_size
     mover.copy(requests, columns, first, torch.zeros_like(first), in_place=False)
 
     beyond = (computed - (first + 1) * mover.block_size).clamp_(min=0)
-    counts = torch.stack([accepted - beyond, accepted * (beyond > 0)], dim=1)[requests].flatten()
-    both = torch.stack([first, columns], dim=1)[requests]
-    records = record_slots.repeat_interleave(2)
-    tables = {id(table): table for table in mover.block_tables}  # The layers of a cache group share one.
-    slots = {
-        key: torch.stack([table[requests[:, None], both].flatten(), records], dim=1)
-        for key, table in tables.items()
-    }
-    for core, table in zip(cores, mover.block_tables, strict=True):
-        core.commit(slots[id(table)], counts, mover.null_slot)
+    # All first columns come before all next ones, which seldom have work. So the cores get equal shares.
+    counts = torch.stack([accepted - beyond, accepted * (beyond > 0)])[:, requests].flatten()
+    both, records = torch.stack([first, columns])[:, requests], record_slots.repeat(2)
+    for pools, table in groups:
+        pools.commit(torch.stack([table[requests, both].flatten(), records], dim=1), counts, mover.null_slot)
     columns[requests] = ((computed - 1) // mover.block_size)[requests]

@@ -11,7 +11,7 @@ from tests.support.ops.kda_case import int32
 from vllm_ascend_k3.layers.kda import KdaCore
 from vllm_ascend_k3.layers.kda_step import Decodes, KdaStep
 from vllm_ascend_k3.layers.state_copy import StateCopy
-from vllm_ascend_k3.spec_decode.replay import commit_across_blocks
+from vllm_ascend_k3.spec_decode.replay import commit_across_blocks, record_pools
 
 ROWS, LIVE = 8, 3
 
@@ -67,5 +67,7 @@ def test_moving_and_committing_states_reads_no_value_back():
     mover = StateCopy([core.conv_pool], [core.state_pool], [table], 128, 0)
     mover.enter_columns(requests, columns.clone(), columns, accepted)
     mover.save_block_ends(requests, columns, accepted, computed)
-    commit_across_blocks([core], mover, requests, requests.int(), columns, accepted, computed)
+    commit_across_blocks(
+        [(record_pools([core]), table)], mover, requests, requests.int(), columns, accepted, computed
+    )
     assert columns.is_meta and columns.shape == (ROWS,)

@@ -9,6 +9,7 @@ from vllm_ascend_k3.ops.ascendc import aclnn
 from vllm_ascend_k3.ops.ascendc.aclnn import Flat, dense
 from vllm_ascend_k3.ops.ascendc.weights import NZ, TRANSPOSED_ND, by_rows, with_layout
 from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, Projections, StatePool, Tokens
+from vllm_ascend_k3.ops.layer_tensors import offset_table
 
 MAX_SUBLAYER_TOKENS = 256
 
@@ -128,14 +129,20 @@ def kda_decode_unsupported_reason(head_dim: int, steps: int, **conv: Any) -> str
 def _layer(step: DecodeStep, pool: StatePool) -> tuple[tuple, tuple]:
     """The inputs and the attributes that `kda_decode/op_host/decode_layer.h` reads."""
     gate, records = step.gate, step.records
+    # CANN has no documented way to leave out an operand that is updated in place.
+    pools = step.conv_pool, pool.states, step.norm_weight.new_empty(1) if records is None else records
+    conv_memory, state_memory, record_memory = (
+        [aclnn.memory(*each.addresses, each[0].dtype) for each in step.layers]
+        if step.layers
+        else map(Flat, pools)
+    )
     inputs = (
         *map(dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)),
-        Flat(step.conv_pool),
-        Flat(pool.states),
+        conv_memory,
+        state_memory,
         dense(step.cu_seqlens),
         dense(pool.slots),
-        # CANN has no documented way to leave out an operand that is updated in place.
-        step.norm_weight.new_empty(1) if records is None else Flat(records),
+        record_memory,
         dense(step.accepted),
     )
     return inputs, (
@@ -152,7 +159,10 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
     tokens = [_matrix(x) for x in (step.qkv, step.gate.x[0], step.beta, step.output_gate)]
     inputs, attributes = _layer(step, pool)
     sizes, strides = (*out.shape[:2], step.steps), tuple(x.stride(0) for x in tokens)
-    aclnn.call("KdaDecodeK3", out.device, *map(Flat, tokens), *inputs, sizes, strides, *attributes, out)
+    layers = offset_table(*step.layers) if step.layers else None
+    aclnn.call(
+        "KdaDecodeK3", out.device, *map(Flat, tokens), *inputs, layers, sizes, strides, *attributes, out
+    )
 
 
 def kda_sublayer_unsupported_reason(tokens: int, hidden: int, heads: int, **decode: Any) -> str | None:

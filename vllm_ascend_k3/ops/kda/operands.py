@@ -5,6 +5,8 @@ from enum import IntEnum
 
 from torch import Tensor
 
+from vllm_ascend_k3.ops.layer_tensors import LayerTensors
+
 L2_NORM_EPSILON = 1e-6
 # The steepest bounded gate: sixteen tokens then decay by e^-80, which bfloat16 still holds.
 STEEPEST_BOUND = -5.0
@@ -79,6 +81,8 @@ class DecodeStep:
     steps: int  # the most tokens in a sequence
     conv_pool: Tensor  # [slots, W - 2 + steps or more, 3 * H * D]
     records: Tensor | None  # [slots, H, 3, steps, D]: keys, updates and decays
+    # For a commit of several layers: the conv pools, state pools and records of all, with the first's above.
+    layers: tuple[LayerTensors, LayerTensors, LayerTensors] | None = None
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_k3.ops import checks
+from vllm_ascend_k3.ops.kda.commit import layer_by_layer
 from vllm_ascend_k3.ops.kda.operands import (
     L2_NORM_EPSILON,
     DecodeStep,
@@ -189,6 +190,7 @@ def causal_conv1d(
             conv_pool[copy] = inputs[offset : offset + reach]
 
 
+@layer_by_layer
 def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
     assert pool.slots is not None
     records, reach, dim = step.records, len(step.conv_weight) - 1, out.shape[-1]

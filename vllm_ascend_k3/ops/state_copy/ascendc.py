@@ -3,24 +3,17 @@
 One launch reaches every layer through its offset from the lowest address among them.
 """
 
-import functools
-
 import torch
-from torch import Tensor
 
 from vllm_ascend_k3.ops.ascendc import aclnn
-from vllm_ascend_k3.ops.state_copy.operators import LayerTensors, StateMoves
+from vllm_ascend_k3.ops.layer_tensors import LayerTensors, offset_table
+from vllm_ascend_k3.ops.state_copy.operators import StateMoves
 
 
 def state_copy_unsupported_reason(rows: int, channels_last: bool) -> str | None:
     if rows > 64:
         return f"a conv state has {rows} rows, and its kernel takes up to 64"
     return None if channels_last else "its kernel needs conv_pools whose channels lie side by side"
-
-
-@functools.cache  # For good, since a captured graph holds the address.
-def _on_device(offsets: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
-    return torch.tensor(list(zip(*offsets, strict=True)), dtype=torch.int64, device=device)
 
 
 def state_copy(
@@ -33,7 +26,7 @@ def state_copy(
         aclnn.memory(*conv_pools.addresses, torch.int8),
         aclnn.memory(*state_pools.addresses, torch.int8),
         aclnn.memory(*tables.addresses, torch.int32),
-        _on_device((conv_pools.offsets, state_pools.offsets, tables.offsets), device),
+        offset_table(conv_pools, state_pools, tables),
         moves.requests.contiguous(),  # vLLM's are int64, so the kernel takes those too.
         aclnn.dense(moves.sources),
         aclnn.dense(moves.targets),

@@ -1,16 +1,19 @@
 """Moves of requests' conv and recurrent states between cache blocks, for all layers at once."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch
+from vllm_ascend_k3.ops.layer_tensors import LayerTensors, alike
 from vllm_ascend_k3.ops.library import has_values, operator
+
+_TABLE_AXES = ("requests", "columns")
 
 
 @dataclass(frozen=True)
@@ -31,39 +34,27 @@ class StateMoves:
     block_size: int = 0
 
 
-@contextmanager
-def as_columns(moves: StateMoves) -> Iterator[StateMoves]:
+_Copy = Callable[[LayerTensors, LayerTensors, LayerTensors, StateMoves], None]
+
+
+def by_columns(state_copy: _Copy) -> _Copy:
     """For a backend that takes no `block_size`. The AscendC kernel spares the host these launches."""
-    if not moves.block_size:
-        yield moves
-        return
-    computed, accepted = moves.targets, moves.drafts
-    ends = computed // moves.block_size - 1
-    drafts = accepted - 1 - computed % moves.block_size  # Negative unless the step reached the end.
-    yield replace(moves, targets=ends, drafts=drafts, block_size=0)
-    took_part = (torch.arange(len(accepted), device=accepted.device)[:, None] == moves.requests).any(1)
-    accepted.masked_fill_(took_part & (drafts >= 0) & (ends >= 0) & (moves.sources == ends), 1)
 
+    @functools.wraps(state_copy)
+    def with_block_size(
+        conv: LayerTensors, states: LayerTensors, tables: LayerTensors, moves: StateMoves
+    ) -> None:
+        if not moves.block_size:
+            state_copy(conv, states, tables, moves)
+            return
+        computed, accepted = moves.targets, moves.drafts
+        ends = computed // moves.block_size - 1
+        drafts = accepted - 1 - computed % moves.block_size  # Negative unless the step reached the end.
+        state_copy(conv, states, tables, replace(moves, targets=ends, drafts=drafts, block_size=0))
+        took_part = (torch.arange(len(accepted), device=accepted.device)[:, None] == moves.requests).any(1)
+        accepted.masked_fill_(took_part & (drafts >= 0) & (ends >= 0) & (moves.sources == ends), 1)
 
-class LayerTensors(tuple[Tensor, ...]):
-    """A tensor for each layer. They differ only in their addresses."""
-
-    @cached_property
-    def addresses(self) -> tuple[int, int]:
-        """Of the first byte of any of them, and of the one after the last."""
-        lowest, highest = min(self, key=Tensor.data_ptr), max(self, key=Tensor.data_ptr)
-        return lowest.data_ptr(), checks.addresses(highest)[1]
-
-    @cached_property
-    def offsets(self) -> tuple[int, ...]:
-        """In bytes, from that first one."""
-        return tuple(x.data_ptr() - self.addresses[0] for x in self)
-
-    @cached_property
-    def layout(self) -> tuple[int, ...]:
-        """The first two sizes, the bytes of the other axes together, and the first two strides in bytes."""
-        x = self[0]
-        return *x.shape[:2], *(n * x.itemsize for n in (math.prod(x.shape[2:]), *x.stride()[:2]))
+    return with_block_size
 
 
 class StatePools:
@@ -76,9 +67,11 @@ class StatePools:
         if not (layers := len(conv_pools)):
             raise checks.invalid("conv_pools", "0 tensors", "one for each layer, and at least one")
         device = conv_pools[0].device
-        _alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C"))
-        _alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K"))
-        _alike("block_tables", block_tables, layers, (torch.int32,), device, ("requests", "columns"))
+        self._pools = (
+            alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C")),
+            alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K")),
+        )
+        self._tables = alike("block_tables", block_tables, layers, (torch.int32,), device, _TABLE_AXES)
         conv, state = conv_pools[0], state_pools[0]
         if len(conv) != len(state):
             raise checks.invalid("conv_pools", f"{len(conv)} slots", f"the {len(state)} of state_pools")
@@ -86,12 +79,18 @@ class StatePools:
         checks.no_overlap("state_pools", state)
         if not state[0].is_contiguous():
             raise checks.invalid("state_pools", f"strides {list(state.stride())}", "each slot dense")
-        self._lists = tuple(map(LayerTensors, (conv_pools, state_pools, block_tables)))
-        self._device, self._by_request = device, block_tables[0].shape[:1]
+        self._device = device
         self._spec = {"rows": conv.shape[1], "channels_last": conv.stride(2) == 1}
 
+    def with_table(self, table: Tensor) -> Self:
+        """The same pools, without another look at them, and one block table for all."""
+        alike("block_tables", [table], 1, (torch.int32,), self._device, _TABLE_AXES)
+        other = copy.copy(self)
+        other._tables = LayerTensors([table] * len(self._tables))
+        return other
+
     def copy(self, moves: StateMoves) -> None:
-        device, by_request = self._device, self._by_request
+        device, by_request = self._device, self._tables[0].shape[:1]
         checks.tensor("requests", moves.requests, checks.INDICES, device, (moves.requests.numel(),))
         checks.tensor("source_columns", moves.sources, checks.INDICES, device, by_request)
         checks.tensor("target_columns", moves.targets, checks.INDICES, device, by_request)
@@ -99,7 +98,7 @@ class StatePools:
         if moves.block_size and (moves.drafts.dtype != torch.int32 or not moves.drafts.is_contiguous()):
             raise checks.invalid("the accepted tokens", "another kind of tensor", "contiguous int32")
         if has_values(moves.requests):
-            dispatch.launch("state_copy", device, self._spec, *self._lists, moves)
+            dispatch.launch("state_copy", device, self._spec, *self._pools, self._tables, moves)
 
 
 @operator(backends=("ascendc", "triton"), mutates=("conv_pools", "state_pools"))
@@ -138,22 +137,3 @@ def npu_state_copy(
     """
     moves = StateMoves(requests, source_columns, target_columns, accepted_drafts, in_place, null_slot)
     StatePools(conv_pools, state_pools, block_tables).copy(moves)
-
-
-def _alike(
-    name: str,
-    tensors: Sequence[Tensor],
-    layers: int,
-    dtypes: tuple[torch.dtype, ...],
-    device: torch.device,
-    axes: tuple[str, ...],
-) -> None:
-    if len(tensors) != layers:
-        raise checks.invalid(name, f"{len(tensors)} tensors", "one for each layer, as in conv_pools")
-    first = tensors[0]
-    checks.tensor(name, first, dtypes, device)
-    if first.dim() != len(axes) or not first.numel():
-        raise checks.invalid(name, f"shape {list(first.shape)}", f"[{', '.join(axes)}], none of them 0")
-    layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-    if odd := [layer for layer, layout in enumerate(layouts) if layout != layouts[0]]:
-        raise checks.invalid(f"{name}[{odd[0]}]", layouts[odd[0]], f"the layout of the first, {layouts[0]}")

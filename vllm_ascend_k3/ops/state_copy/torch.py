@@ -1,16 +1,11 @@
 """The state copy in plain PyTorch."""
 
-from vllm_ascend_k3.ops.state_copy.operators import LayerTensors, StateMoves, as_columns
+from vllm_ascend_k3.ops.layer_tensors import LayerTensors
+from vllm_ascend_k3.ops.state_copy.operators import StateMoves, by_columns
 
 
+@by_columns
 def state_copy(
-    conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
-) -> None:
-    with as_columns(moves) as by_column:
-        _copy(conv_pools, state_pools, tables, by_column)
-
-
-def _copy(
     conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
 ) -> None:
     slots, rows = conv_pools[0].shape[:2]

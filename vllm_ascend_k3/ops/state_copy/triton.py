@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from vllm_ascend_k3.ops.state_copy.operators import LayerTensors, StateMoves, as_columns
+from vllm_ascend_k3.ops.layer_tensors import LayerTensors
+from vllm_ascend_k3.ops.state_copy.operators import StateMoves, by_columns
 from vllm_ascend_k3.ops.triton.launch import dense, run
 from vllm_ascend_k3.ops.triton.sequences import holds
 from vllm_ascend_k3.ops.triton.settings import settings_for
@@ -72,14 +73,8 @@ def _distances(layers: LayerTensors) -> list[int]:
     return [(offset - origin) // size for offset in layers.offsets]
 
 
+@by_columns
 def state_copy(
-    conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
-) -> None:
-    with as_columns(moves) as by_column:
-        _copy(conv_pools, state_pools, tables, by_column)
-
-
-def _copy(
     conv_pools: LayerTensors, state_pools: LayerTensors, tables: LayerTensors, moves: StateMoves
 ) -> None:
     conv, pool, table = conv_pools[0], state_pools[0], tables[0]

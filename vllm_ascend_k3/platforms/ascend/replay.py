@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm_ascend_k3.layers.kda_step import KdaStep
 from vllm_ascend_k3.layers.state_copy import StateCopy
 from vllm_ascend_k3.platforms.ascend import kda_step, patches
-from vllm_ascend_k3.spec_decode.replay import commit_across_blocks
+from vllm_ascend_k3.spec_decode.replay import commit_across_blocks, record_pools
 
 
 def install(layer: Any, max_num_seqs: int) -> None:
@@ -52,19 +52,26 @@ def _with_records(slots: Tensor) -> Tensor:
     return torch.stack([slots, torch.arange(len(slots), dtype=slots.dtype, device=slots.device)], dim=1)
 
 
+def _pools_of(layers: Sequence[Any]) -> list[Tensor]:
+    return [pool for layer in layers for pool in (*layer.kv_cache, layer.record_pool)]
+
+
 class Commit:
     """In place of `KDARecoverSSMCommitContext`, for the layers of one cache group."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        self.layers = layers
+        self._bound = _pools_of(layers)
+        self._cores = [layer.core(layer.record_pool) for layer in layers]
+        self._pools = record_pools(self._cores)
+        self._mover: StateCopy | None = None
 
     @classmethod
     def create(cls, layers: Sequence[Any], *, spec_query_len: int, max_num_reqs: int) -> Self:
         return cls(layers)
 
     def is_bound_to(self, layers: Sequence[Any]) -> bool:
-        """Each commit looks the pools up anew."""
-        return True
+        """vllm-ascend asks in each step, and makes a new one if the layers have got other pools."""
+        return list(map(id, _pools_of(layers))) == list(map(id, self._bound))
 
     def commit(
         self,
@@ -77,18 +84,20 @@ class Commit:
         mamba_block_size: int | None = None,
     ) -> None:
         """`state_indices` and `query_start_loc` list the drafting rows, and the other tensors all rows."""
-        cores = [layer.core(layer.record_pool) for layer in self.layers]
         rows = slice(len(state_indices)) if request_indices is None else request_indices
         lengths = query_start_loc.diff()
         accepted = num_accepted_tokens[rows].minimum(lengths)
         if block_table is None or num_computed_tokens is None or mamba_block_size is None:
-            slots = _with_records(state_indices)
-            for core in cores:
-                core.commit(slots, accepted, NULL_BLOCK_ID)
+            self._pools.commit(_with_records(state_indices), accepted, NULL_BLOCK_ID)
             return
-        pools = [core.conv_pool for core in cores], [core.state_pool for core in cores]
-        mover = StateCopy(*pools, [block_table[rows]] * len(cores), mamba_block_size, NULL_BLOCK_ID)
+        table, cores = block_table[rows], self._cores
+        if self._mover is None:
+            pools = [core.conv_pool for core in cores], [core.state_pool for core in cores]
+            self._mover = StateCopy(*pools, [table] * len(cores), mamba_block_size, NULL_BLOCK_ID)
+        mover = self._mover.with_table(table)
         before = num_computed_tokens[rows]
         requests = torch.arange(len(before), dtype=state_indices.dtype, device=before.device)
         columns = (before + lengths - 1) // mamba_block_size
-        commit_across_blocks(cores, mover, requests, requests, columns, accepted, before + accepted)
+        commit_across_blocks(
+            [(self._pools, table)], mover, requests, requests, columns, accepted, before + accepted
+        )

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+from vllm_ascend_k3.ops.kda.commit import layer_by_layer
 from vllm_ascend_k3.ops.kda.operands import DecodeStep, StatePool
 from vllm_ascend_k3.ops.kda.triton.activations import L2_NORM_EPSILON, log2_decay
 from vllm_ascend_k3.ops.kda.triton.conv import causal_conv1d_unsupported_reason, convolve, load_inputs
@@ -236,6 +237,7 @@ def kda_decode_unsupported_reason(head_dim: int, steps: int, **conv: Any) -> str
     return causal_conv1d_unsupported_reason(**conv)
 
 
+@layer_by_layer
 def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
     slots, gate, records, settings = pool.slots, step.gate, step.records, settings_for(out.device)
     assert slots is not None

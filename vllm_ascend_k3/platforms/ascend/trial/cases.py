@@ -18,6 +18,7 @@ from vllm_ascend_k3.layers.kda import CHUNK_SIZE
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.layers.state_copy import StateCopy
 from vllm_ascend_k3.ops.experts.int4 import BLOCK_BYTES, BLOCK_INPUTS
+from vllm_ascend_k3.ops.kda.commit import RecordPools
 
 # A function, and its keywords.
 Calls = Iterator[tuple[Callable[..., object], dict[str, Any]]]
@@ -132,14 +133,27 @@ def kda_decode(
         if not replay or most == 1:
             yield ops.npu_kda_decode, arguments
             continue
-        # A step leaves records. Then a call without tokens commits the accepted ones.
+        # A step leaves records. Then one launch commits the accepted ones in two layers.
         records = _random(requests, heads, 3, steps, dim, scale=dim**-0.5)
         records[:, :, 2].sigmoid_()  # The decays.
         rows = torch.stack([slots[:, 0], _ints(range(requests))], dim=1)
         arguments |= {"record_pool": records, "state_indices": rows}
         yield ops.npu_kda_decode, arguments | {"num_accepted_tokens": _ints([0] * requests)}
-        padding = {name: arguments[name][:1] for name in ("qkv", "gate", "beta", "output_gate", "out")}
-        yield ops.npu_kda_decode, arguments | padding | {"cu_seqlens": _ints([0] * (requests + 1))}
+        conv, states = arguments["conv_pool"], arguments["state_pool"]
+        pools = [
+            [conv, _pool(*conv.shape, dtype=dtype)],
+            [states, _pool(*states.shape, dtype=state_dtype, scale=0.1)],
+            [records, records.flip(0)],
+        ]
+        yield (
+            _commit,
+            {"pools": pools, "taps": taps, "slots": rows, "accepted": arguments["num_accepted_tokens"]},
+        )
+
+
+def _commit(pools: list[list[Tensor]], taps: int, slots: Tensor, accepted: Tensor) -> None:
+    conv_pools, state_pools, record_pools = pools
+    RecordPools(conv_pools, state_pools, record_pools, taps).commit(slots, accepted, _NULL_SLOT)
 
 
 def _sublayer(qkv_weight: Tensor, **arguments: Any) -> Tensor:

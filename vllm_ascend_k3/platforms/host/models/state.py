@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm_ascend_k3.layers.state_copy import StateCopy
 from vllm_ascend_k3.platforms.host.models.kda import DeltaAttention
 from vllm_ascend_k3.spec_decode.placeholders import start_padded_prompts_as_decodes
-from vllm_ascend_k3.spec_decode.replay import commit_across_blocks
+from vllm_ascend_k3.spec_decode.replay import commit_across_blocks, record_pools
 
 
 class K3ModelState(MambaHybridModelState):
@@ -40,6 +40,13 @@ class K3ModelState(MambaHybridModelState):
             self.cache_config.mamba_block_size,
             NULL_BLOCK_ID,
         )
+        # With replay: by the name of a cache group's first layer, the group's pools and block table.
+        self.replay_groups = {}
+        if self.cache_config.use_kda_recoverssm:
+            for index in dict.fromkeys(groups.values()):
+                names = [name for name in groups if groups[name] == index]
+                pools = record_pools([self.cores[name] for name in names])
+                self.replay_groups[names[0]] = pools, block_tables.block_tables[index].gpu
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
@@ -82,15 +89,15 @@ class K3ModelState(MambaHybridModelState):
             self.mover.save_block_ends(idx_mapping, self.columns, accepted, num_computed_tokens)
 
     def _commit(self, requests: Tensor, computed: Tensor) -> None:
-        batches = [self.step_metadata[name] for name in self.cores]
+        batches = [self.step_metadata[name] for name in self.replay_groups]
+        groups = list(self.replay_groups.values())
         plan, accepted = batches[0].plan, self.num_accepted_tokens_gpu
         if not plan.decode_rows:
             return
         if self.prefix_caching:
             rows = plan.decode_indices
-            cores = list(self.cores.values())
-            commit_across_blocks(cores, self.mover, requests[rows], rows, self.columns, accepted, computed)
+            commit_across_blocks(groups, self.mover, requests[rows], rows, self.columns, accepted, computed)
             return
         counts = accepted[requests[: plan.decode_rows]]
-        for core, batch in zip(self.cores.values(), batches, strict=True):
-            core.commit(batch.step.decodes.slots, counts, NULL_BLOCK_ID)
+        for (pools, _), batch in zip(groups, batches, strict=True):
+            pools.commit(batch.step.decodes.slots, counts, NULL_BLOCK_ID)
