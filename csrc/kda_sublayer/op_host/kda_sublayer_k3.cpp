@@ -63,7 +63,8 @@ bool CheckWeights(const gert::TilingContext& context, const int64_t* sizes, bool
 
 bool ReadDecode(KdaDecodeTiling& decode, const gert::TilingContext& context, const int64_t* sizes) {
   if (!decode::ReadLayer(decode, context, sizes, kLayerInputs, kLayerAttributes)) return false;
-  K3_REQUIRE(!decode.replay, "record_pool: expected none, since only KdaDecode has the replay form");
+  K3_REQUIRE(decode.batch.recordSlots == 0,
+             "record_pool: expected none, since only KdaDecode has the replay form");
   return true;
 }
 
