@@ -212,36 +212,57 @@ __simd_vf__ inline void GatedNorm(__ubuf__ bfloat16_t* out, __ubuf__ float* o, u
   }
 }
 
-// S *= decay;  u = beta (v - S k);  S += u k^T;  o = S q, on four rows of S at a time.
+// S *= decay;  u = beta (v - S k);  S += u k^T;  o = S q, in three passes, whose chains are short. The first
+// takes both products with the old S. `sums` has room for two values of each row.
 __simd_vf__ inline void DeltaStep(__ubuf__ float* state, __ubuf__ float* outputs, __ubuf__ float* key,
                                   __ubuf__ float* query, __ubuf__ float* decays, __ubuf__ float* values,
-                                  __ubuf__ float* betas, uint16_t fours) {
+                                  __ubuf__ float* betas, __ubuf__ float* sums, uint16_t eights) {
+  const uint16_t fours = 2 * eights;
+  __ubuf__ float* qs = sums + 8 * eights;
   MaskReg all = Reg::CreateMask<float>();
-  Row k, q, decay;
-  Vector beta;
+  Row k, q, decay, decayed;
+  Vector beta, qk, u, v, o;
   Pair<Four> s;
-  Four u, v, o;
+  Four column;
   Load(k, key, all);
   Load(q, query, all);
   Load(decay, decays, all);
   Load<Span::kValue>(beta, betas, all);
+  Dot(qk, q, k, all);
+  Spread(qk, qk, all);
+  Mul(decayed, k, decay, all);
+  Mul(q, q, decay, all);
+  for (uint16_t i = 0; i < fours; ++i) {
+    Load(s.first, state + 4 * i * kKeyDim, all, kKeyDim);
+    Load(s.second, state + 4 * i * kKeyDim + kRepeatFloats, all, kKeyDim);
+    Dot(column, s, decayed, all);
+    Store<Span::kValue>(sums + 4 * i, column, all, 1);
+    Dot(column, s, q, all);
+    Store<Span::kValue>(qs + 4 * i, column, all, 1);
+  }
+  Reg::LocalMemBar<Reg::MemType::VEC_ALL, Reg::MemType::VEC_ALL>();
+  for (uint16_t i = 0; i < eights; ++i) {
+    Load<Span::kBlock>(u, sums + 8 * i, all);
+    Load<Span::kBlock>(v, values + 8 * i, all);
+    Load<Span::kBlock>(o, qs + 8 * i, all);
+    Sub(u, v, u, all);
+    Mul(u, u, beta, all);
+    MulAddDst(o, u, qk, all);
+    Store<Span::kBlock>(sums + 8 * i, u, all);
+    Store<Span::kBlock>(outputs + 8 * i, o, all);
+  }
+  Reg::LocalMemBar<Reg::MemType::VEC_STORE, Reg::MemType::VEC_LOAD>();
   for (uint16_t i = 0; i < fours; ++i) {
     __ubuf__ float* rows = state + 4 * i * kKeyDim;
     Load(s.first, rows, all, kKeyDim);
     Load(s.second, rows + kRepeatFloats, all, kKeyDim);
+    Load<Span::kValue>(column, sums + 4 * i, all, 1);
     Mul(s.first, s.first, decay.first, all);
     Mul(s.second, s.second, decay.second, all);
-    Dot(u, s, k, all);
-    Spread(u, u, all);
-    Load<Span::kValue>(v, values + 4 * i, all, 1);
-    Sub(u, v, u, all);
-    Mul(u, u, beta, all);
-    MulAddDst(s.first, u, k.first, all);
-    MulAddDst(s.second, u, k.second, all);
+    MulAddDst(s.first, column, k.first, all);
+    MulAddDst(s.second, column, k.second, all);
     Store(rows, s.first, all, kKeyDim);
     Store(rows + kRepeatFloats, s.second, all, kKeyDim);
-    Dot(o, s, q, all);
-    Store<Span::kValue>(outputs + 4 * i, o, all, 1);
   }
 }
 

@@ -1,4 +1,4 @@
-// The steps of kda_steps.h on A5. Each is one vector function, which needs no scratch and no barrier after
+// The steps of kda_steps.h on A5. Each is one vector function, which needs no barrier after
 // it.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace k3 {
 
-constexpr uint32_t kStepScratchBytes = kBlockBytes;
+constexpr uint32_t kStepScratchBytes = 2 * kRepeatFloats * sizeof(float);
 
 __aicore__ inline __ubuf__ bfloat16_t* NarrowAddress(const Raw& x) {
   return Address(x.ReinterpretCast<bfloat16_t>());
@@ -59,11 +59,13 @@ __aicore__ inline void L2Norm(const Floats& x, uint32_t rows, const Floats&) {
   asc_vf_call<reg::NormaliseRows>(Address(x), static_cast<uint16_t>(rows), 1.0f, kL2Epsilon);
 }
 
+template <typename Updated>
 __aicore__ inline void DeltaStep(const Floats& state, const Floats& o, const Token& token, uint32_t rows,
-                                 const Floats&) {
+                                 const Floats& scratch, Updated updated) {
   asc_vf_call<reg::DeltaStep>(Address(state), Address(o), Address(token.key), Address(token.query),
                               Address(token.decay), Address(token.value), Address(token.beta),
-                              static_cast<uint16_t>(rows / 4));
+                              Address(scratch), static_cast<uint16_t>(rows / 8));
+  updated();
 }
 
 __aicore__ inline void GatedNorm(const Raw& out, const Floats& o, uint32_t pitch, const Raw& gate,

@@ -63,9 +63,11 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
   const bool replay = tiling.batch.recordSlots > 0;
   const bool onCube = replay && platform.GetSocVersion() != platform_ascendc::SocVersion::ASCEND950;
-  const int64_t blocks = std::min<int64_t>(
-      onCube ? platform.GetCoreNumAic() : platform.GetCoreNumAiv(),
-      std::max<int64_t>(tiling.batch.layers, 1) * tiling.batch.sequences * tiling.batch.heads);
+  const int64_t tasks =
+      std::max<int64_t>(tiling.batch.layers, 1) * tiling.batch.sequences * tiling.batch.heads;
+  // No more vector cores start than the rounds need, since each adds to the launch.
+  const int64_t blocks = onCube ? std::min<int64_t>(platform.GetCoreNumAic(), tasks)
+                                : DivideUp(tasks, DivideUp(tasks, platform.GetCoreNumAiv()));
   context->GetWorkspaceSizes(1)[0] =
       onCube ? platform.GetLibApiWorkSpaceSize() + decode::WorkspaceBytes(tiling, 2 * blocks) : 0;
   context->SetTilingKey(replay);

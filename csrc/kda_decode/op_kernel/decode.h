@@ -51,19 +51,21 @@ __aicore__ inline void RunForm(const Addresses& at, const KdaDecodeTiling& tilin
   if constexpr (kTokensAreLate<AwaitTokens>) form.Prefetch(next);
   awaitTokens();
   TokenStage tokens(at, tiling);
-  if (next.live) tokens.Prefetch(next);
+  tokens.Prefetch(next);
   if constexpr (!kTokensAreLate<AwaitTokens>) form.Prefetch(next);
 
   for (int64_t round = 0; round < tasks.Rounds(); ++round) {
     const Task task = next;
+    const bool hasTokens = task.live && task.tokens.count > 0;
     // 1. q, k, v = SiLU(conv(qkv)), with q and k normalised;  decay = exp(gate);  beta = sigmoid(beta)
-    if (task.live) tokens.Prepare(task);
+    tokens.Prepare(task);
+    if (hasTokens) tokens.RequestOutputGates(task);
     next = tasks.Next(outQueue, out);
-    if (next.live) tokens.Prefetch(next);
+    tokens.Prefetch(next);
     // 2. The delta rule
-    const Outputs o = form.Run(task, next);
+    const Outputs o = form.Run(task, next, tokens);
     // 3. out = RMSNorm(o) * weight * sigmoid(output gate)
-    if (!task.live || task.tokens.count == 0) continue;
+    if (!hasTokens) continue;
     tokens.GatedRmsNorm(outQueue.Acquire<uint8_t>(), o, task.tokens.count);
     outQueue.Send(out.Rows(task.tokens, kKeyDim));
   }

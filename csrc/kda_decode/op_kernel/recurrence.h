@@ -24,7 +24,7 @@ class Recurrence {
   }
 
   // Each token's output takes the place of its value.
-  __aicore__ inline Outputs Run(const Task& task, const Task& next) {
+  __aicore__ inline Outputs Run(const Task& task, const Task& next, TokenStage&) {
     Prefetch(next);
     const uint32_t count = task.live ? task.tokens.count : 0;
     const Floats kq = Qkv::Get(), values = kq[2 * count * kKeyDim];
@@ -41,8 +41,9 @@ class Recurrence {
         const Floats v = values[t * kKeyDim + row];
         const Token token{kq[2 * t * kKeyDim], kq[(2 * t + 1) * kKeyDim], Decays::Get()[t * kKeyDim], v,
                           Betas::Get()[t * kBlockFloats]};
-        DeltaStep(States::Get(half), v, token, kHalfRows, Scratch::Get());
-        if (tasks_.Pool().Holds(slot)) states_.Store(tasks_.State(slot, task).Slice(row, kHalfRows), half);
+        DeltaStep(States::Get(half), v, token, kHalfRows, Scratch::Get(), [&]() __aicore__ {
+          if (tasks_.Pool().Holds(slot)) states_.Store(tasks_.State(slot, task).Slice(row, kHalfRows), half);
+        });
         if (t + 1 < count) {
           states_.Keep(half);
         } else {

@@ -6,7 +6,8 @@
 //
 //   [u; o] = (w, decayed from the old state) S^T + [beta v; 0] + the sum of <w, k[j] decayed to w> u[j]
 //
-// The vector core works out the scores <w, k[j]> while it waits for the first term.
+// While it waits for the first term, the vector core works out the scores <w, k[j]>, and prepares its next
+// task.
 //
 // UB, in KiB: the fold's operands 24, where the products arrive later; the sum 16, from where X leaves first;
 //             w 16, old records 24, scores 9.
@@ -37,7 +38,7 @@ class Replay {
   __aicore__ inline void Prefetch(const Task& task) { records_.Prefetch(task); }
 
   // The cube waits for both of its vector cores, so one without a task takes part too.
-  __aicore__ inline Outputs Run(const Task& task, const Task& next) {
+  __aicore__ inline Outputs Run(const Task& task, const Task& next, TokenStage& tokens) {
     const uint32_t count = task.live ? task.tokens.count : 0;
     const Accepted old = records_.Receive(task);
     const Floats sum = Sum::Get();
@@ -54,8 +55,10 @@ class Replay {
       WaitFlag<HardEvent::MTE3_V>(kRowsEvent);
       StartSum(count);
       AddRecords(old, count);
+      records_.AwaitKeysAndDecays();
     }
     records_.Release(old);
+    tokens.Prepare(next);
 
     Await(kProductsSent);
     if (count > 0) {
@@ -65,7 +68,6 @@ class Replay {
       Add(sum, sum, products, 2 * count * kKeyDim);
       AddTokens(count);
       records_.StoreUpdates(task, sum);
-      records_.AwaitKeysAndDecays();
     }
     Prefetch(next);
     return {sum[kKeyDim], kPairFloats};

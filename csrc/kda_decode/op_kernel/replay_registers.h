@@ -23,7 +23,7 @@ class Replay {
     if (task.live) states_.Request(tasks_.State(task.source, task));
   }
 
-  __aicore__ inline Outputs Run(const Task& task, const Task& next) {
+  __aicore__ inline Outputs Run(const Task& task, const Task& next, TokenStage&) {
     const Floats products = Products::Get();
     if (next.live) states_.Request(tasks_.State(next.source, next));
     if (task.live) FoldAndMultiply(task);

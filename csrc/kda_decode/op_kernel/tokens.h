@@ -24,6 +24,8 @@ class TokenStage {
         normWeight_(Global(at.normWeight)) {}
 
   __aicore__ inline void Prefetch(const Task& task) {
+    waiting_ = task.live;
+    if (!task.live) return;
     const TokenRange& range = task.tokens;
     const Raw raw = toVector_.Acquire<uint8_t>();
     toConvState_.Acquire<uint8_t>();
@@ -43,13 +45,14 @@ class TokenStage {
     toVector_.Publish();
   }
 
-  // Leaves k, q and v in Qkv, and fills Decays and Betas.
+  // Leaves k, q and v in Qkv, and fills Decays and Betas. A form may do this early, once it has used them.
   __aicore__ inline void Prepare(const Task& task) {
+    if (!waiting_) return;
+    waiting_ = false;
     const uint32_t count = task.tokens.count;
     SaveConvState(task);
     const Raw raw = toVector_.Receive<uint8_t>();
     if (count > 0) {
-      RequestOutputGates(task);
       Barrier();
       ConvolveQkv(Qkv::Get(), raw[kRawInputs], raw[kRawTaps].ReinterpretCast<float>(), count, Scratch::Get());
       ActivateGates(Decays::Get(), Betas::Get(), inputs_, raw[kRawGate], raw[kRawBetas], raw[kRawConstants],
@@ -59,6 +62,14 @@ class TokenStage {
     if (count == 0) return;
     L2Norm(Qkv::Get(), 2 * count, Scratch::Get());
     Barrier();
+  }
+
+  __aicore__ inline void RequestOutputGates(const Task& task) {
+    const Raw raw = gates_.Acquire<uint8_t>();
+    CopyIn(raw[kRowBytes], outputGate_.Rows(task.tokens, kKeyDim));
+    if (!hasNormWeight_) CopyIn(raw, Dense(normWeight_, kRowBytes));
+    hasNormWeight_ = true;
+    gates_.Publish();
   }
 
   // RMSNorm(o) * weight * sigmoid(gate). The queries went unscaled, which only the epsilon can tell.
@@ -100,14 +111,6 @@ class TokenStage {
     inputs_.gate.CopyConstants(raw[kRawConstants], head_);
   }
 
-  __aicore__ inline void RequestOutputGates(const Task& task) {
-    const Raw raw = gates_.Acquire<uint8_t>();
-    CopyIn(raw[kRowBytes], outputGate_.Rows(task.tokens, kKeyDim));
-    if (!hasNormWeight_) CopyIn(raw, Dense(normWeight_, kRowBytes));
-    hasNormWeight_ = true;
-    gates_.Publish();
-  }
-
   // The first token is always accepted, so the oldest input can go. The next step picks three of the rest.
   __aicore__ inline void SaveConvState(const Task& task) {
     const uint32_t dropped = Lesser<uint32_t>(task.tokens.count, 1);
@@ -130,6 +133,7 @@ class TokenStage {
   InQueue<GatesIn, kLateEvent> gates_;
   int32_t head_ = -1;
   bool hasNormWeight_ = false;
+  bool waiting_ = false;  // whether the slot has a task that is not yet prepared
 };
 
 }  // namespace decode

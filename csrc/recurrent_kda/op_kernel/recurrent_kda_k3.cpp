@@ -7,8 +7,8 @@
 // moving the state, so one tile loads while the last is updated and the one before it is stored.
 //
 // UB, in KiB: states in 2 x 16, states out 2 x 16, tokens in 22, outputs 2 x 1,
-//             S 16, q, k, decay and v 4 x 8, scratch 19, small vectors 4.
-#include "common/kda_inputs.h"
+//             S 16, q, k, decay and v 4 x 8, scratch 19, small vectors 3.
+#include "common/kda_steps.h"
 #include "common/sequences.h"
 #include "recurrent_kda_tiling.h"
 
@@ -40,9 +40,7 @@ using Decays = InUb<Keys::kEnd, kTokens * kRowBytes>;
 using Values = InUb<Decays::kEnd, kTokens * kRecurrentMaxRows * sizeof(float)>;
 using Betas = InUb<Values::kEnd, kTokens * sizeof(float)>;
 using BetaColumn = InUb<Betas::kEnd, kTokens * kBlockBytes>;
-using Update = InUb<BetaColumn::kEnd, kRows * sizeof(float)>;
-using UpdateColumn = InUb<Update::kEnd, kRows * kBlockBytes>;
-using Outputs = InUb<UpdateColumn::kEnd, kTokens * kRows * sizeof(float)>;
+using Outputs = InUb<BetaColumn::kEnd, kTokens * kRows * sizeof(float)>;
 using Scratch = InUb<Outputs::kEnd, KdaInputs::kScratchBytes>;
 
 class Kernel {
@@ -95,12 +93,11 @@ class Kernel {
           Barrier();
         }
         for (uint32_t t = 0; t < range.count; ++t) {
-          Advance(t, row);
-          Save(token + t, head, firstRow + row);
-          Dots(Outputs::Get()[t * kRows], State::Get(), Queries::Get()[t * kKeyDim], 0, kRows,
-               Scratch::Get());
+          DeltaStep(State::Get(), Outputs::Get()[t * kRows], TokenAt(t, row), kRows, Scratch::Get(),
+                    [&]() __aicore__ { Save(token + t, head, firstRow + row); });
+          // A3's step has barriers of its own after the save.
+          if (K3_VECTOR_REGISTERS || t + 1 == range.count) Barrier();
         }
-        Barrier();
         tokensOut_.Store(out_.Rows(range, kRows, firstRow + row), Outputs::Get(), sizeof(bfloat16_t));
       }
     }
@@ -129,20 +126,9 @@ class Kernel {
     inputs_.Scale(Keys::Get(), range.count, 1.0f, Scratch::Get());
   }
 
-  __aicore__ inline void Advance(uint32_t t, uint32_t row) {
-    const Floats state = State::Get(), u = Update::Get(), k = Keys::Get()[t * kKeyDim];
-    MulByRow(state, state, Decays::Get()[t * kKeyDim], kRows);
-    Barrier();
-    Dots(u, state, k, 0, kRows, Scratch::Get());
-    Barrier();
-    Sub(u, Values::Get()[t * tiling_.taskRows + row], u, kRows);
-    Barrier();
-    Mul(u, u, BetaColumn::Get()[t * kBlockFloats], kRows, 1, BinaryRepeatParams(1, 1, 0, 0, 0, 0));
-    Barrier();
-    ToColumn(UpdateColumn::Get(), u, kRows);
-    Barrier();
-    AddOuterProduct(state, UpdateColumn::Get(), k, kRows);
-    Barrier();
+  __aicore__ inline Token TokenAt(uint32_t t, uint32_t row) const {
+    return {Keys::Get()[t * kKeyDim], Queries::Get()[t * kKeyDim], Decays::Get()[t * kKeyDim],
+            Values::Get()[t * tiling_.taskRows + row], BetaColumn::Get()[t * kBlockFloats]};
   }
 
   __aicore__ inline void Save(int64_t token, int32_t head, uint32_t row) {
