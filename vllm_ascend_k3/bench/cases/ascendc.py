@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.bench.cases import expert_ffn, moe_front, moe_tail, triton
 from vllm_ascend_k3.bench.cases.work import Case, Tensors, Work, size_of
+from vllm_ascend_k3.ops.kda.commit import RecordPools
 
 HEAD_DIM = 128
 CHUNK = 64
@@ -105,11 +106,12 @@ def _recurrent_kda(sequences: int, heads: int, tokens: int, new: Tensors) -> Wor
     return Work(ops.npu_recurrent_kda, arguments, compulsory, operations)
 
 
-def _causal_conv1d(heads: int, tokens: int, new: Tensors) -> Work:
+def _causal_conv1d(heads: int, lengths: list[int], new: Tensors) -> Work:
     channels = 3 * heads * HEAD_DIM
-    x, pool = new(tokens, channels), new(1, 3, channels)
+    x, pool = new(sum(lengths), channels), new(len(lengths), 3, channels)
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=new.device)
     arguments = {"x": x, "weight": new(4, channels, dtype=torch.float32), "conv_pool": pool}
-    arguments |= {"cu_seqlens": new.range(0, tokens + 1, tokens), "state_indices": new.range(1)}
+    arguments |= {"cu_seqlens": offsets, "state_indices": new.range(len(lengths))}
     # Four taps, and the SiLU's three steps.
     return Work(ops.npu_causal_conv1d, arguments, size_of(*arguments.values(), x, pool), 11 * x.numel())
 
@@ -172,6 +174,25 @@ def _kda_sublayer(sequences: int, heads: int, tokens: int, int8: bool, new: Tens
     # The cube takes twice as many int8 in a cycle, so a multiply-add counts as many as the weight has bytes.
     operations = decode.operations + len(x) * size_of(*weights.values())
     return Work(ops.npu_kda_sublayer, arguments | weights | {"x": x}, compulsory, operations)
+
+
+def _kda_verify(sequences: int, heads: int, tokens: int, new: Tensors) -> Work:
+    """Replay as a server calls it. The commit has folded the records in, so the state is only read."""
+    work = _kda_decode(sequences, heads, tokens, True, new)
+    arguments = work.arguments | {"num_accepted_tokens": new.range(sequences) * 0}
+    compulsory = work.compulsory_bytes - arguments["state_pool"].nbytes
+    return Work(work.function, arguments, compulsory, work.operations * 4 // 7)
+
+
+def _kda_commit(sequences: int, heads: int, tokens: int, new: Tensors) -> Work:
+    """The other half of replay in a server, for the layers of one of K3's three cache groups."""
+    layers, rows = KDA_LAYERS // 3, new.range(sequences)
+    convs = new(layers, sequences, tokens + 2, 3 * heads * HEAD_DIM)
+    states = new(layers, sequences, heads, HEAD_DIM, HEAD_DIM, dtype=torch.float32)
+    records = new(layers, sequences, heads, 3, tokens, HEAD_DIM, dtype=torch.float32)
+    pools = RecordPools(list(convs), list(states), list(records), taps=4)
+    arguments = {"slots": torch.stack([rows, rows], dim=1), "accepted": rows * 0 + tokens, "null_slot": -1}
+    return Work(pools.commit, arguments, 2 * size_of(states, convs[:, :, :3]), 3 * tokens * states.numel())
 
 
 def _state_copy(requests: int, heads: int, new: Tensors, *, batch: int = 0) -> Work:
@@ -277,12 +298,23 @@ CASES = [
         for h in (6, 12)
         for b in (1, 8, 32, 128)
     ),
-    *(Case("kda_decode", f"b{b}_h6_t1", partial(_kda_decode, b, 6, 1, False)) for b in (1, 32, 128)),
-    *(Case("kda_decode", f"b{b}_h12_t1", partial(_kda_decode, b, 12, 1, False), False) for b in (1, 32, 128)),
-    Case("kda_decode", "b32_h6_t8", partial(_kda_decode, 32, 6, 8, False)),
-    Case("kda_decode", "b32_h6_t8_replay", partial(_kda_decode, 32, 6, 8, True)),
-    Case("kda_decode", "b32_h6_t16", partial(_kda_decode, 32, 6, 16, False)),
-    Case("kda_decode", "b32_h6_t16_replay", partial(_kda_decode, 32, 6, 16, True)),
+    *(
+        Case("kda_decode", f"b{b}_h{h}_t{t}", partial(_kda_decode, b, h, t, False))
+        for h in (6, 12)
+        for t, batches in ((1, (1, 8, 32, 128)), (8, (4, 8, 16, 32)), (16, (32,)))
+        for b in batches
+    ),
+    *(
+        Case("kda_decode", f"b32_h{h}_t{t}_replay", partial(_kda_decode, 32, h, t, True))
+        for h in (6, 12)
+        for t in (8, 16)
+    ),
+    *(
+        Case("kda_decode", f"b{b}_h{h}_t8_{name}", partial(work, b, h, 8), has_peers=False)
+        for h in (6, 12)
+        for name, work, batches in (("verify", _kda_verify, (4, 8, 16, 32)), ("commit", _kda_commit, (8,)))
+        for b in batches
+    ),
     *(
         Case("kda_sublayer", f"b{b}_h{h}_t{t}{'_int8' * int8}", partial(_kda_sublayer, b, h, t, int8))
         for int8, shapes in (
@@ -291,7 +323,16 @@ CASES = [
         )
         for b, h, t in shapes
     ),
-    *(Case("causal_conv1d", f"h{h}_t8192", partial(_causal_conv1d, h, 8192)) for h in (6, 12)),
+    *(
+        Case("causal_conv1d", name.format(h), partial(_causal_conv1d, h, lengths))
+        for h in (6, 12)
+        for name, lengths in (
+            ("h{}_t8192", [8192]),
+            ("b32_h{}_ragged", [7200] + [32] * 31),
+            ("b8_h{}_t1024", [1024] * 8),
+            ("b64_h{}_t128", [128] * 64),
+        )
+    ),
     *(Case("state_copy", f"b{b}_h{h}", partial(_state_copy, b, h)) for h in (6, 12) for b in (1, 8)),
     Case("state_copy", "b32_h6_idle", partial(_state_copy, 0, 6, batch=32)),
     *(Case("kda_gate_cumsum", f"h{h}_t8192", partial(_kda_gate_cumsum, h, 8192)) for h in (6, 12)),
