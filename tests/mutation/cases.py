@@ -120,6 +120,7 @@ CASES = {
         partial(decode, [2, 0, 1], 1, accepted=[1, 2, 2], replay=True),
         partial(decode, [10], 1, accepted=[9]),
         partial(decode, [10, 1], 1, accepted=[9, 10], replay=True),
+        partial(decode, [2, 0], 1, accepted=[1, 2], replay=True, dtype=torch.bfloat16),
         partial(decode, [1] * 9, 16),
         partial(decode, [2] * 9, 16, accepted=[1, 2, 2] * 3, replay=True),
     ],
