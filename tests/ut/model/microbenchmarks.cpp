@@ -199,6 +199,17 @@ extern "C" __global__ __aicore__ void independent(GM_ADDR x, GM_ADDR y, GM_ADDR 
   asc_vf_call<Independent>(At(65536), At(0), exps, casts, maxima);
 }
 
+__simd_vf__ inline void LoadStrided(__ubuf__ float* from, uint32_t stride) {
+  Reg::MaskReg all = Reg::CreateMask<float>();
+  Reg::RegTensor<float> x;
+  for (int i = 0; i < 1024; ++i)
+    Reg::LoadAlign<float, Reg::DataCopyMode::DATA_BLOCK_COPY>(x, from, stride, all);
+}
+
+extern "C" __global__ __aicore__ void strided_loads(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
+  asc_vf_call<LoadStrided>(At(0), Parameters<1>(tiling).at[0]);
+}
+
 // Twenty sums of 128 x 128 in one buffer. Mode 0 hands it over by events, and 1 and 2 by unit flags, with the
 // same order on both sides or with different orders.
 extern "C" __global__ __aicore__ void sums_through_one_buffer(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,

@@ -162,6 +162,12 @@ def test_a_loop_of_registers_runs_at_the_rate_of_its_busiest_unit(model, exps, c
     assert 0 < launch.busy_us["vector V"] * launch.megahertz - 256 * each < 80
 
 
+@pytest.mark.parametrize(("stride", "each"), [(1, 2), (17, 2), (4, 2), (8, 4), (16, 8)])
+def test_a_load_of_strided_blocks_takes_two_cycles_or_one_for_each_block_in_a_bank(model, stride, each):
+    launch = model("strided_loads", stride, soc="a5")
+    assert 0 < launch.busy_us["vector V"] * launch.megahertz - 1024 * each < 80
+
+
 @pytest.mark.parametrize(("soc", "v2", "loads"), [("a3", False, 1), ("a5", False, 16), ("a5", True, 1)])
 def test_a5_transposes_into_l0b_one_fractal_at_a_time_unless_given_its_own_parameters(model, soc, v2, loads):
     (site,) = model("transposed_load", v2, soc=soc).sites
