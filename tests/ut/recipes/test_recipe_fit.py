@@ -156,7 +156,7 @@ def test_the_report_and_its_json_agree(capsys):
     assert main([*arguments, "--json"]) == 0
     decode = json.loads(capsys.readouterr().out)["roles"]["decode"]
     assert main(arguments) == 0
-    *_, total, kda, _, _ = capsys.readouterr().out.splitlines()
+    total, kda, *_ = capsys.readouterr().out.splitlines()[-1 - len(decode["layers"]) :]
     assert (
         total
         == f"{decode['requests']:.2f} such requests fit in an engine, and max_num_seqs admits 64: 256 in all."

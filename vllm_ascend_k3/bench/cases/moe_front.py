@@ -27,9 +27,12 @@ def _moe_front(tokens: int, blocks: int, int8: bool, new: Tensors) -> Work:
     rows = {name: new(tokens, HIDDEN) for name in ("running_sum", "delta")}
     weights = {name: new(HIDDEN) for name in ("norm_weight", "proj_weight", "out_weight")}
     # With biases so far apart, rounding cannot change the choice of experts.
-    weights |= {"gate_weight": new(EXPERTS, HIDDEN) / 128, "bias": 2.0 * new.range(EXPERTS)}
+    weights |= {"gate_weight": new(EXPERTS, HIDDEN), "bias": 2.0 * new.range(EXPERTS)}
+    if new.filled:
+        weights["gate_weight"] /= 128
     if int8:
-        weights["down_weight"] = ops.pack_nz((25 * new(HIDDEN, LATENT)).to(torch.int8))
+        packed = torch.empty(LATENT // 32, HIDDEN // 16, 16, 32, dtype=torch.int8, device=new.device)
+        weights["down_weight"] = packed.random_(-127, 128) if new.filled else packed
         weights["down_scales"] = new(LATENT, dtype=torch.float32)
     else:
         weights["down_weight"] = new(LATENT, HIDDEN).T
