@@ -9,20 +9,21 @@ namespace k3 {
 // As many as the UB holds, since each instruction's start-up costs as much as 2,000 elements.
 constexpr uint32_t kSituElements = 6 * kKiB;
 
-template <typename T>
+template <typename T, typename Y>
 struct SituPlan {
   using Low = InUb<0, kSituElements * sizeof(float), 3>;
-  using In = InUb<Low::kEnd, kSituElements * sizeof(bfloat16_t), 8 / sizeof(T)>;
+  // Wider results take the place of one input.
+  using In = InUb<Low::kEnd, kSituElements * sizeof(bfloat16_t), 8 / sizeof(T) + 1 - sizeof(Y)>;
   using Addends = InUb<In::kEnd, kBankSkew, 2>;
-  using Out = InUb<Addends::kEnd, kSituElements, 2>;
+  using Out = InUb<Addends::kEnd, kSituElements * sizeof(Y), 2>;
   using High = InUb<kUbBytes - 2 * Low::kBytes - kBankSkew, Low::kBytes, 2>;
   static_assert(kSituElements % kBankSkew == 0 && kSituElements / kRepeatFloats <= UINT8_MAX);
 };
 
 // Loads tiles from an input of type `T`, and activates them. A tile takes Load(0), ActivateGate, Load(1) and
 // Activate, so that its second half has time to arrive.
-template <typename T, typename Plan = SituPlan<T>>
-class Situ : public SituTiles<T, typename Plan::Out>, public SituActivation<Plan> {
+template <typename T, typename Y = uint8_t, typename Plan = SituPlan<T, Y>>
+class Situ : public SituTiles<T, Y, typename Plan::Out>, public SituActivation<Plan> {
   using In = typename Plan::In;
   using High = typename Plan::High;
 
@@ -32,12 +33,20 @@ class Situ : public SituTiles<T, typename Plan::Out>, public SituActivation<Plan
   static_assert(Situ::kMaxColumns * sizeof(T) <= In::kBytes);
 
   __aicore__ inline Situ(GM_ADDR x, GM_ADDR y, const SituArguments& arguments)
-      : SituTiles<T, typename Plan::Out>(y, arguments), SituActivation<Plan>(arguments), x_(Global(x)) {}
+      : SituTiles<T, Y, typename Plan::Out>(y, arguments), SituActivation<Plan>(arguments), x_(Global(x)) {}
 
   // Ends with a barrier.
   __aicore__ inline void Load(const SituTile& tile, uint32_t half) {
     LoadHalf<T>(Situ::Half(half), x_, half, tile);
     Barrier();
+  }
+
+  // Both halves, with nothing in between.
+  __aicore__ inline void LoadAndActivate(const SituTile& tile) {
+    Load(tile, 0);
+    this->ActivateGate(tile.Count());
+    Load(tile, 1);
+    this->Activate(tile.Count());
   }
 
   // From any matrix with the columns of x.

@@ -9,8 +9,8 @@
 
 namespace k3 {
 
-// The maxima of |v| that come with the values: of each row, or of each block of 8.
-enum class Peaks { kOfRows, kOfBlocks };
+// The maxima of |v| that come with the values: none, those of each row, or those of each block of 8.
+enum class Peaks { kNone, kOfRows, kOfBlocks };
 
 namespace situ_registers {
 
@@ -62,10 +62,10 @@ __simd_vf__ inline void Activate(__ubuf__ float* values, __ubuf__ float* peaks, 
       Reg::Div(v, v, g, all);
       Reg::StoreAlign(values + n * kRepeatFloats, v, all);
 
-      Reg::Abs(v, v, all);
+      if constexpr (Kind != Peaks::kNone) Reg::Abs(v, v, all);
       if constexpr (Kind == Peaks::kOfRows) {
         Reg::Max(peak, peak, v, all);
-      } else {
+      } else if constexpr (Kind == Peaks::kOfBlocks) {
         Reg::ReduceDataBlock<Reg::ReduceType::MAX>(peak, v, all);
         Reg::StoreAlign(peaks + n * kBlockFloats, peak, eight);
       }
@@ -85,28 +85,28 @@ __simd_vf__ inline void Clear(__ubuf__ float* first, uint16_t rows, uint32_t pit
   for (uint16_t r = 0; r < rows; ++r) Reg::StoreAlign(first + r * pitch, zero, mask);
 }
 
-template <typename T>
+template <typename T, typename Y>
 struct Plan {
   static constexpr uint32_t kElements = 24 * kKiB / sizeof(T);
   // The gate's tile, then up's.
   using In = InUb<0, 2 * kElements * sizeof(T), 2>;
   using Values = InUb<In::kEnd, kElements * sizeof(float)>;
-  using Out = InUb<Values::kEnd, kElements, 2>;
+  using Out = InUb<Values::kEnd, kElements * sizeof(Y), 2>;
 };
 
 }  // namespace situ_registers
 
 // Loads tiles from an input of type `T`, and activates them. A tile takes Load and Activate. Between the two,
 // an input of int32 must be turned into floats.
-template <typename T, typename Plan = situ_registers::Plan<T>>
-class Situ : public SituTiles<T, typename Plan::Out> {
+template <typename T, typename Y = uint8_t, typename Plan = situ_registers::Plan<T, Y>>
+class Situ : public SituTiles<T, Y, typename Plan::Out> {
  public:
   // The UB from here on is the kernel's own.
   static constexpr uint32_t kFreeStart = Plan::Out::kEnd;
   static constexpr int32_t kNextInEvent = Plan::In::kSlots;
 
   __aicore__ inline Situ(GM_ADDR x, GM_ADDR y, const SituArguments& arguments)
-      : SituTiles<T, typename Plan::Out>(y, arguments), arguments_(arguments), x_(Global(x)) {}
+      : SituTiles<T, Y, typename Plan::Out>(y, arguments), arguments_(arguments), x_(Global(x)) {}
 
   // What Activate leaves: SiTU over the arguments' gain.
   __aicore__ static inline Floats Values() { return Plan::Values::Get(); }
@@ -148,6 +148,11 @@ class Situ : public SituTiles<T, typename Plan::Out> {
       Call<Kind, false>(peaks, Address(halves), tile);
     }
     inQueue_.Release();
+  }
+
+  // Without maxima.
+  __aicore__ inline void LoadAndActivate(const SituTile& tile) {
+    Activate<Peaks::kNone>(Values(), Load(tile), tile);
   }
 
  private:

@@ -31,11 +31,11 @@ struct SituTile {
   __aicore__ inline uint16_t Vectors() const { return Pitch() / kRepeatFloats; }
 };
 
-// Finds the tiles of an input of type `T`, and stores their results: a byte for each element, through `Out`.
-template <typename T, typename Out>
+// Finds the tiles of an input of type `T`, and stores their results of type `Y` through `Out`.
+template <typename T, typename Y, typename Out>
 class SituTiles {
  public:
-  static constexpr uint32_t kElements = Out::kBytes;
+  static constexpr uint32_t kElements = Out::kBytes / sizeof(Y);
   static constexpr uint32_t kMaxRows = kElements / kRepeatFloats;
   static constexpr uint32_t kMaxColumns = 12 * kKiB / sizeof(T);
   static constexpr int32_t kNextOutEvent = Out::kSlots;
@@ -62,19 +62,20 @@ class SituTiles {
   }
 
   // The place for a tile of y, which Send then stores.
-  template <typename Y>
-  __aicore__ inline LocalTensor<Y> Acquire() {
-    return outQueue_.template Acquire<Y>();
+  template <typename U>
+  __aicore__ inline LocalTensor<U> Acquire() {
+    return outQueue_.template Acquire<U>();
   }
 
   __aicore__ inline void Send(const SituTile& tile) {
-    const Bytes first = y_[tile.row * arguments_.width + tile.column];
-    outQueue_.Send({first, tile.rows, tile.columns, arguments_.width},
-                   (tile.Pitch() - tile.columns) / kBlockBytes);
+    constexpr uint32_t kSize = sizeof(Y);
+    const Bytes first = y_[(tile.row * arguments_.width + tile.column) * kSize];
+    outQueue_.Send({first, tile.rows, tile.columns * kSize, arguments_.width * kSize},
+                   (tile.Pitch() - tile.columns) * kSize / kBlockBytes);
   }
 
   __aicore__ inline void StoreZeros(const SituTile& tile) {
-    Duplicate(Acquire<float>(), 0.0f, tile.Count() / sizeof(float));
+    Duplicate(Acquire<float>(), 0.0f, tile.Count() * sizeof(Y) / sizeof(float));
     Send(tile);
   }
 

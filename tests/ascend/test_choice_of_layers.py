@@ -42,6 +42,7 @@ CASES = {
             "state_copy": "prefix caching is off",
             "kda_sublayer": "float16",
             "moe_front": "float16",
+            "shared_experts": "float16",
         },
     ),
     "long drafts and an NZ cache": (
@@ -80,6 +81,7 @@ def classes(worker):
         "state_copy": type(state),
         "kda_sublayer": type(kda) if type(kda).__name__ == "Sublayer" else object,
         "moe_front": type(layers[1].mlp.gate),
+        "shared_experts": type(layers[1].mlp.shared_experts.act_fn),
     }
 
 

@@ -1,15 +1,17 @@
 """The layer `expert_ffn` in vllm-ascend's runner, on a rotated W4A8 checkpoint, against the float64 model."""
 
+import json
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.ascend.engine import TEXT, Engine, errors, forked, loaded_worker, our_log
 from tests.support.formats import quantized
 from tests.support.k3_reference import ReferenceK3
-from tests.support.random_k3 import write_checkpoint
 from tests.support.reloading import scrambled
 from vllm_ascend_k3.fixtures import MODEL
 
@@ -52,11 +54,28 @@ def test_expert_and_sequence_parallelism(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("TokenDispatcher*"))) == 2
 
 
+def with_wider_experts(source, folder):
+    """The same function from experts of twice the width, whose two halves differ."""
+    tensors = {name: x for path in source.glob("*.safetensors") for name, x in load_file(path).items()}
+    for name, x in tensors.items():
+        if name.endswith((".w1.weight", ".w3.weight")):
+            tensors[name] = torch.cat([x, x.flip(0)])
+        if name.endswith(".w2.weight"):
+            tensors[name] = torch.cat([x / 4, x.flip(1) * 3 / 4], dim=1)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"moe_intermediate_size": 128, "num_shared_experts": 1})
+    )
+    for path in source.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
 @pytest.mark.long
 @forked
-def test_tensor_parallelism_splits_each_expert_and_its_bias(tmp_path):
-    source = write_checkpoint(tmp_path, mxfp4=False, routed_expert_hidden_size=64, moe_intermediate_size=128)
-    serve(quantized(source, tmp_path / "k3", "w4a8", rotate=True), 2, 2, max_model_len=256)
+def test_tensor_parallelism_splits_each_expert_and_its_bias(tiny_k3, tmp_path):
+    serve(quantized(with_wider_experts(tiny_k3, tmp_path), tmp_path / "k3", "w4a8", rotate=True), 2, 2)
 
 
 def routed_experts(worker):

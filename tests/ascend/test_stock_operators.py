@@ -39,6 +39,7 @@ WORKS = {
     "moe_front": (moe_front._moe_front, 2, 1, True),
     "mla_decode": (triton._mla_decode, [256, 128], 3),
     "dequant_situ_quant": (ascendc._dequant_situ_quant, 64, 4, 1),
+    "situ_and_mul": (triton._situ, 64, 4),
     "situ_mx_quant": (ascendc._situ_mx_quant, 64, 4),
 }
 

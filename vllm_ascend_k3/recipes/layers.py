@@ -13,9 +13,14 @@ from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes
 
 # The one limit of our AscendC kernels that a preset can exceed. Their own checks need torch.
-_BFLOAT16_ONLY = ("kda", "kda_sublayer", "mla_prolog", "attn_residual", "moe_front")
+_BFLOAT16_ONLY = ("kda", "kda_sublayer", "mla_prolog", "attn_residual", "moe_front", "shared_experts")
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
+_SHARED_EXPERTS: dict[str, Literal["int8", "mxfp8"]] = {
+    "W4A8_DYNAMIC": "int8",
+    "W8A8_DYNAMIC": "int8",
+    "W4A8_MXFP": "mxfp8",
+}
 _PROJECTIONS: dict[str, Literal["int8", "mxfp8"]] = {"W8A8_DYNAMIC": "int8", "W8A8_MXFP8": "mxfp8"}
 
 
@@ -48,6 +53,7 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     role = recipe.roles[kind]
     flags, additional = role.options.given(), role.options.additional_config
     fine = additional.get("finegrained_tp_config")
+    shared_width = sizes.text["moe_intermediate_size"] * (sizes.text.get("num_shared_experts") or 0)
     return rules.Features(
         chip=recipe.chip.upper(),
         prefix_caching=role.options.enable_prefix_caching,
@@ -63,6 +69,10 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         nz_cache=_is_on(additional.get("enable_kv_nz")),
         mla_projections=_mla_projections(sizes),
         experts=_EXPERTS.get(_scheme(sizes, is_moe_layer, "block_sparse_moe.experts.0.w1"), "other"),
+        shared_experts=_SHARED_EXPERTS.get(
+            _scheme(sizes, is_moe_layer, "block_sparse_moe.shared_experts.down_proj"), "plain"
+        ),
+        shared_width=shared_width // (1 if _is_on(additional.get("enable_shared_expert_dp")) else role.tp),
         latent_projections=_latent_projections(sizes),
         nz_plain_weights=str(additional.get("weight_nz_mode")) == "2",
         overlapped_gather=role.expert_parallel

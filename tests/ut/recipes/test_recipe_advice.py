@@ -90,6 +90,10 @@ def test_two_roles_that_are_too_small_are_mended_together(fit):
             "all-gather",
         ),
         ("environment.VLLM_ASCEND_K3_LAYERS=situ", "situ", "ours", ""),
+        ("environment.VLLM_ASCEND_K3_LAYERS=situ,expert_ffn", "expert_ffn", "ours", ""),
+        ("environment.VLLM_ASCEND_K3_LAYERS=situ,expert_ffn", "situ", "unused", "expert_ffn includes it"),
+        ("draft.tokens=7", "shared_experts", "ours", ""),
+        ("options.additional_config.enable_shared_expert_dp=true", "shared_experts", "unused", "faster"),
     ],
 )
 def test_a_setting_that_rules_a_layer_out_is_named(fit, setting, layer, label, reason):

@@ -55,7 +55,7 @@ def test_a_kernel_passes_and_one_wrong_row_does_not(operator, monkeypatch):
 
     def spoiled(*operands):
         launch(*operands)
-        result = operands[-2] if "situ" in operator else getattr(operands[-1], "query", operands[-1])
+        result = operands[-2] if operator.endswith("_quant") else getattr(operands[-1], "query", operands[-1])
         result = operands[0][0] if operator == "state_copy" else result
         result[len(result) // 2].zero_()
 

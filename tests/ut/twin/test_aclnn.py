@@ -23,6 +23,7 @@ SIGNATURES = {
     "KdaSublayerK3": "t" * 18 + "abaaaiff" + "t",
     "MlaPrologV3K3": "t" * 17 + "aiabffff" + "tttt",
     "RecurrentKdaK3": "t" * 11 + "aaaiffbbf" + "t",
+    "SituAndMulK3": "t" + "ffb" + "t",
     "SituMxQuantK3": "t" + "ffbi" + "tt",
     "StateCopyK3": "t" * 9 + "aaabii",
 }

@@ -348,7 +348,10 @@ CASES = [
         for t in (128, 8192)
     ),
     Case("dequant_situ_quant", "w3072_t8192_g16", partial(_dequant_situ_quant, 3072, 8192, 16)),
-    Case("dequant_situ_quant", "w384_t8192_g1", partial(_dequant_situ_quant, 384, 8192, 1)),
+    *(
+        Case("dequant_situ_quant", f"w384_t{t}_g1", partial(_dequant_situ_quant, 384, t, 1))
+        for t in (128, 8192)
+    ),
     *(Case("situ_mx_quant", f"w3072_t{t}", partial(_situ_mx_quant, 3072, t)) for t in (128, 8192)),
     *moe_front.CASES,
     *moe_tail.CASES,

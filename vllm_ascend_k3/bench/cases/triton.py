@@ -89,7 +89,8 @@ _WORKS = {
         "w7168_t8192_add": partial(_add_norm, 8192),
     },
     "attn_residual": {f"e{e}_t8192": partial(_attn_residual, e, 8192) for e in (1, 4, 8)},
-    "situ_and_mul": {f"w{w}_t8192": partial(_situ, w, 8192) for w in (3072, 6144)},
+    # The shared MLP is 768 wide at TP8.
+    "situ_and_mul": {f"w{w}_t{t}": partial(_situ, w, t) for w, t in ((768, 16), (3072, 8192), (6144, 8192))},
     "moe_route": {f"t{t}": partial(_route, t) for t in (1, 32, 8192)},
     "moe_group": {f"t{t}": partial(_group, t) for t in (1, 32, 8192)},
     "moe_combine": {f"t{t}": partial(_combine, t) for t in (32, 8192)},

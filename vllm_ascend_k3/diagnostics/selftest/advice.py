@@ -18,6 +18,7 @@ _LAYER_STEPS = {
     "state_copy": (("state_copy",),),
     "kda_sublayer": (("kda_sublayer",),),
     "moe_front": (("moe_front",),),
+    "shared_experts": (("situ_and_mul",), ("dequant_situ_quant",)),
     "attn_residual": (("attn_res_fwd",),),
     "expert_ffn": (("expert_ffn",),),
     "router": (("moe_route",),),

@@ -29,7 +29,7 @@ _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in
     "kda_sublayer": ["b8_h6_t4_int8"],
     "recurrent_kda": ["b32_h6_t1"],
     "mla_prolog_v3": ["t32_h6", "t32_h6_int8"],
-    "dequant_situ_quant": ["w3072_t128", "w384_t8192_g1"],
+    "dequant_situ_quant": ["w384_t128_g1", "w384_t8192_g1", "w3072_t128"],
     "attn_res_fwd": ["e4_t32", "e4_t512"],
     "attn_residual": ["e4_t8192"],
     "moe_front": ["t8_int8", "t2"],

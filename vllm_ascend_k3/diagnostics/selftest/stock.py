@@ -253,6 +253,13 @@ def _mla_decode(a: Any) -> Run:
     )  # fmt: skip
 
 
+def _situ_and_mul(a: Any) -> Run:
+    from vllm.model_executor.layers.activation import SituAndMul
+
+    bounds: Any = SimpleNamespace(beta=4.0, linear_beta=25.0)
+    return partial(SituAndMul.forward_native, bounds, a.x)
+
+
 def _situ_mx_quant(a: Any) -> Run:
     from cann_ops_nn import situ_mx_quant
 
@@ -275,5 +282,6 @@ OPERATORS: dict[str, Callable[[Any], Run]] = {
     "moe_front": _moe_front,
     "mla_decode": _mla_decode,
     "dequant_situ_quant": lambda a: partial(torch.ops._C_ascend.dequant_situ_quant, **vars(a)),
+    "situ_and_mul": _situ_and_mul,
     "situ_mx_quant": _situ_mx_quant,
 }

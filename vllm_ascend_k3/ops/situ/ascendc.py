@@ -1,5 +1,6 @@
-"""SiTU with quantisation: the limits of its AscendC kernels, and their launches."""
+"""SiTU, plain or with quantisation: the limits of its AscendC kernels, and their launches."""
 
+import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops.ascendc import aclnn
@@ -30,3 +31,13 @@ situ_mx_quant_unsupported_reason = dequant_situ_quant_unsupported_reason
 
 def situ_mx_quant(x: Tensor, situ: Situ, y: Tensor, mxscale: Tensor) -> None:
     aclnn.call("SituMxQuantK3", y.device, x.contiguous(), *situ, _DST_TYPES[y.dtype], y, mxscale)
+
+
+def situ_and_mul_unsupported_reason(dtype: torch.dtype, beta: float, linear_beta: float) -> str | None:
+    if dtype != torch.bfloat16:
+        return f"x is {dtype}, and its kernel takes bfloat16"
+    return dequant_situ_quant_unsupported_reason(beta, linear_beta)
+
+
+def situ_and_mul(x: Tensor, situ: Situ, out: Tensor) -> None:
+    aclnn.call("SituAndMulK3", out.device, x.contiguous(), *situ, out)

@@ -161,7 +161,7 @@ def npu_situ_mx_quant(
     return y, mxscale
 
 
-@operator(backends=("triton",))
+@operator(backends=("ascendc", "triton"))
 def npu_situ_and_mul(x: Tensor, beta: float = 4.0, linear_beta: float = 25.0) -> Tensor:
     """SiTU, `β·tanh(g/β)·sigmoid(g) · λ·tanh(u/λ)`, of the halves g and u of the last axis.
 
@@ -178,5 +178,6 @@ def npu_situ_and_mul(x: Tensor, beta: float = 4.0, linear_beta: float = 25.0) ->
     width = x.shape[-1] // 2
     out = x.new_empty((*x.shape[:-1], width))
     if has_values(out):
-        dispatch.launch("situ_and_mul", x.device, None, x.reshape(-1, 2 * width), situ, out.view(-1, width))
+        spec = {"dtype": x.dtype, "beta": situ.beta, "linear_beta": situ.linear_beta}
+        dispatch.launch("situ_and_mul", x.device, spec, x.reshape(-1, 2 * width), situ, out.view(-1, width))
     return out

@@ -11,6 +11,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import (
 )
 from vllm_ascend.models.kimi_k3.kimi_k3_dspark import AscendK3DSparkForCausalLM
 from vllm_ascend.models.kimi_k3.kimi_k3_mtp import AscendKimiK3MTP
+from vllm_ascend.ops.fused_moe.fused_moe import AscendMoERunner
 from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts
 
 from vllm_ascend_k3 import kv_transfer
@@ -26,6 +27,7 @@ from vllm_ascend_k3.platforms.ascend import (
     residual,
     router,
     rules,
+    shared_experts,
     situ,
     state,
     support,
@@ -46,6 +48,7 @@ _INSTALLERS = {
     "mla_decode": (AscendKimiMLAAttention, mla_decode.install),
     # After `router`, which then chooses for the steps that this one leaves.
     "moe_front": (AscendKimiLinearForCausalLM, moe_front.install),
+    "shared_experts": (AscendMoERunner, shared_experts.install),
 }
 
 

@@ -66,6 +66,9 @@ class Features:
     mla_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
     kda_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"  # 8 bits only for q, k and v.
     experts: Literal["w4a8", "mxfp4", "other"] = "w4a8"
+    # The kind of rows that vllm-ascend's SiTU writes for the down projection.
+    shared_experts: Literal["plain", "int8", "mxfp8"] = "plain"
+    shared_width: int = 0  # Their activation's, on one rank.
     latent_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
     nz_plain_weights: bool = False  # `weight_nz_mode` is 2.
     # The shared experts' input is gathered on a second stream, beside the latent down projection.
@@ -95,6 +98,8 @@ def outcome(layer: str, features: Features) -> Outcome:
         return Outcome("unused", "prefix caching is off")
     if layer in ("mla_prolog", "kda_sublayer") and features.only_prefills:
         return Outcome("unused", "this server only prefills")
+    if layer == "shared_experts" and _has_a_fast_situ(features):
+        return Outcome("unused", "their SiTU is already one kernel, and ours is not modelled as faster")
     if layer == "situ" and features.expert_ffn:
         return Outcome("unused", "expert_ffn includes it")
     if layer == "kda_sublayer" and features.replay:
@@ -122,6 +127,13 @@ def _not_faster(on: Features) -> dict[str, dict[str, object]]:
             "vllm-ascend hides an all-gather behind the down projection here": on.overlapped_gather
         },
     }
+
+
+def _has_a_fast_situ(on: Features) -> bool:
+    """On A5, vllm-ascend's is priced at its limit. Ours activates an int8 row above 3,072 twice."""
+    if on.shared_experts == "int8":
+        return on.chip == "A5" or on.shared_width > 3072
+    return on.shared_experts == "mxfp8"
 
 
 def first(reasons: dict[str, object]) -> str:
@@ -158,6 +170,7 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
             **hidden_weights(on),
             "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
         },
+        "shared_experts": {},
         "attn_residual": {},
         "situ": {"the experts are not SiTU in W4A8 or MXFP4": on.experts == "other"},
         "expert_ffn": {

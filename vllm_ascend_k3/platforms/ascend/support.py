@@ -13,7 +13,15 @@ MODEL_TYPE = "kimi_linear"
 _PACKAGES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton", "triton-ascend", "transformers")
 
 OFF_SWITCH = f"{envs.LAYERS}=none"
-DEFAULT_LAYERS = ("kda", "mla_prolog", "state_copy", "kda_sublayer", "attn_residual", "moe_front")
+DEFAULT_LAYERS = (
+    "kda",
+    "mla_prolog",
+    "state_copy",
+    "kda_sublayer",
+    "attn_residual",
+    "moe_front",
+    "shared_experts",
+)
 # vllm-ascend has fused operators for the others, so they are ours only when asked for.
 LAYERS = (*DEFAULT_LAYERS, "situ", "expert_ffn", "router", "mla_decode")
 

@@ -17,7 +17,7 @@ from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.layers.state_copy import StateCopy
-from vllm_ascend_k3.ops.experts.int4 import BLOCK_BYTES, BLOCK_INPUTS
+from vllm_ascend_k3.ops.experts.int4 import BLOCK_INPUTS
 from vllm_ascend_k3.ops.kda.commit import RecordPools
 
 # A function, and its keywords.
@@ -266,13 +266,24 @@ def attn_res_fwd(width: int, dtype: str) -> Calls:
         yield ops.npu_attn_res_fwd, rows | weights | options | {"num_valid_blocks": 3}
 
 
-def dequant_situ_quant(width: int, beta: float, linear_beta: float) -> Calls:
+def situ_and_mul(width: int, beta: float, linear_beta: float, dtype: str) -> Calls:
+    x = _random(100, 2 * width, dtype=dtype, scale=4)
+    yield ops.npu_situ_and_mul, {"x": x, "beta": beta, "linear_beta": linear_beta}
+
+
+def dequant_situ_quant(width: int, shared_width: int, beta: float, linear_beta: float) -> Calls:
     arguments = {
         "x": _random(100, 2 * width, dtype="bfloat16", scale=4),
         "beta": beta,
         "linear_beta": linear_beta,
     }
     yield ops.npu_dequant_situ_quant, arguments | {"group_index": torch.tensor([40, 0, 57])}
+    # The shared experts hand it their integer sums.
+    sums = {"x": _random(100, 2 * shared_width, scale=4000).int(), "activation_scale": 1 + torch.rand(100)}
+    yield (
+        ops.npu_dequant_situ_quant,
+        arguments | sums | {"weight_scale": _random(2 * shared_width, scale=1e-3)},
+    )
 
 
 def _situ_in_mxfp8(**arguments: Any) -> Tensor:
@@ -286,6 +297,11 @@ def situ_mx_quant(width: int, beta: float, linear_beta: float) -> Calls:
     yield _situ_in_mxfp8, {"x": x, "beta": beta, "linear_beta": linear_beta}
 
 
+def _packed_experts(w13: Tensor, w2: Tensor, **arguments: Any) -> Tensor:
+    """A server packs the weights on the device too."""
+    return ops.npu_expert_ffn(w13=ops.pack_int4(w13), w2=ops.pack_int4(w2), **arguments)
+
+
 def expert_ffn(hidden: int | None, width: int, beta: float, linear_beta: float) -> Calls:
     """Enough tiles to use the workspace twice, an expert without tokens, and rows that belong to none."""
     if not hidden or hidden % BLOCK_INPUTS or width % BLOCK_INPUTS:
@@ -293,11 +309,11 @@ def expert_ffn(hidden: int | None, width: int, beta: float, linear_beta: float) 
     counts, tokens = torch.tensor([400, 0, 3]), 405
     arguments = {"x": _int8(tokens, hidden), "x_scale": torch.rand(tokens) / 64, "group_list": counts}
     for name, inputs, outputs in (("w13", hidden, 2 * width), ("w2", width, hidden)):
-        arguments[name] = _int8(len(counts), inputs // BLOCK_INPUTS, outputs, BLOCK_BYTES)
+        arguments[name] = _int8(len(counts), outputs // 2, inputs)
         arguments[f"{name}_scale"] = torch.rand(len(counts), outputs) * inputs**-0.5
         arguments[f"{name}_scale_bias"] = _random(len(counts), outputs, scale=16)
     out = _random(tokens, hidden, dtype="bfloat16")
-    yield ops.npu_expert_ffn, arguments | {"beta": beta, "linear_beta": linear_beta, "out": out}
+    yield _packed_experts, arguments | {"beta": beta, "linear_beta": linear_beta, "out": out}
 
 
 def moe_route(experts: int, top_k: int) -> Calls:

@@ -42,6 +42,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "beta": model.get("activation_situ_beta") or 1.0,
         "linear_beta": model.get("activation_situ_linear_beta") or 0.0,
     }
+    shared = situ | {"width": situ["width"] * (model.get("num_shared_experts") or 1) // ranks}
     attention = {
         "heads": model["num_attention_heads"] // ranks,
         "widths": [model["kv_lora_rank"], model["qk_rope_head_dim"]],
@@ -66,12 +67,15 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "state_copy": {"state_copy": heads | taps | state | {"steps": steps}},
         "kda_sublayer": {"kda_sublayer": heads | taps | state | gate | sublayer},
         "attn_residual": {"attn_res_fwd": {"width": model["hidden_size"], "dtype": deployment.dtype}},
-        "situ": {"dequant_situ_quant": situ, "situ_mx_quant": situ},
+        "shared_experts": {"situ_and_mul": shared | {"dtype": deployment.dtype}},
+        "situ": {"dequant_situ_quant": situ | {"shared_width": shared["width"]}, "situ_mx_quant": situ},
         "expert_ffn": {"expert_ffn": situ | {"hidden": model.get("routed_expert_hidden_size")}},
         "router": {"moe_route": {"experts": model["num_experts"], "top_k": model["num_experts_per_token"]}},
         "mla_decode": {"mla_decode": attention},
         "moe_front": {"moe_front": front},
     }
+    if deployment.is_quantized:
+        operators["shared_experts"]["dequant_situ_quant"] = operators["situ"]["dequant_situ_quant"]
     if deployment.replay:  # Its commit also moves states between blocks.
         operators["kda"]["kda_decode"]["replay"] = True
         operators["kda"] |= operators["state_copy"]
