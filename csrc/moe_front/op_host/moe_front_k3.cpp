@@ -33,7 +33,7 @@ constexpr const char* kOutputNames[kOutputCount] = {"total",  "hidden",  "latent
 // With fewer weights than this, a core costs the others more in waiting than it saves them.
 constexpr int64_t kLeastWeightsPerCore = 128 * 1024;
 constexpr int64_t kMostRouterParts = 4;
-constexpr uint32_t kMaxSums = MoeFrontTiling::kMaxSums, kMaxTopK = MoeFrontTiling::kMaxTopK;
+constexpr uint32_t kMaxSums = Tiling::kMaxSums, kMaxTopK = Tiling::kMaxTopK;
 constexpr int64_t kBlockBytes = 32, kBlockFloats = 8;
 constexpr uint32_t kBatchSchedule = 1;
 
@@ -99,7 +99,8 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const gert::RuntimeAttrs* attributes = context->GetAttrs();
   const int64_t blocks = *attributes->GetInt(kBlocks), layout = *attributes->GetInt(kDownLayout);
   const bool isInt8 = context->GetInputDesc(kDownWeight)->GetDataType() == ge::DT_INT8;
-  MoeFrontTiling& t = *context->GetTilingData<MoeFrontTiling>();
+  MoeFrontTiling& tiling = *context->GetTilingData<MoeFrontTiling>();
+  Tiling& t = tiling.cube;
   Sizes s;
   if (!ReadSizes(s, attributes) ||
       !ReadResidualSizes(t.residual, s.tokens, s.hidden, s.bankEntries, blocks) ||
@@ -110,7 +111,11 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const int64_t weights = s.hidden * (s.experts + s.latent) * DivideUp(s.tokens, MatmulTiling::kMaxTileRows);
   const int64_t cubes = std::min<int64_t>(platform.GetCoreNumAic(), DivideUp(weights, kLeastWeightsPerCore));
   const int64_t parts = std::min(kMostRouterParts, kMaxSums / matmul::RoundUp(s.experts, kBlockFloats));
-  t.router = TileSplitK({s.tokens, s.hidden, s.experts, 2, WeightLayout::kTransposedNd}, cubes, parts);
+  // The tiles decide the order of a sum. With those of a chip's smallest part, all parts choose the same
+  // experts.
+  const bool isA3 = platform.GetCurNpuArch() == NpuArch::DAV_2201;
+  const int64_t routerCubes = std::min<int64_t>(cubes, isA3 ? 20 : 28);
+  t.router = TileSplitK({s.tokens, s.hidden, s.experts, 2, WeightLayout::kTransposedNd}, routerCubes, parts);
   t.down =
       TileMatmul({s.tokens, s.hidden, s.latent, isInt8 ? 1 : 2, static_cast<WeightLayout>(layout)}, cubes);
   t.residual.epsilon = *attributes->GetFloat(kEpsilon);
@@ -120,6 +125,8 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   t.scale = *attributes->GetFloat(kScale);
   t.topK = s.topK;
   t.renormalizes = *attributes->GetBool(kRenormalize);
+
+  tiling.vector = t;
 
   const int64_t forInt8 = isInt8 ? s.hidden + s.latent * sizeof(int32_t) + kBlockBytes : 0;
   const int64_t forRouter = t.router.parts * s.experts * sizeof(float);

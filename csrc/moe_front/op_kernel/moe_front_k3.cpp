@@ -24,7 +24,7 @@ constexpr uint16_t kAllTokensDone = 0, kTokensReady = 1;
 constexpr uint16_t kLogitsDone = 2, kAllLogitsDone = 3;
 constexpr uint16_t kLatentDone = 4, kAllLatentsDone = 5;
 
-__aicore__ inline void RunCube(const Addresses& at, const MoeFrontTiling& t) {
+__aicore__ inline void RunCube(const Addresses& at, const Tiling& t) {
   const Tensors tensors(at, t);
   const bool isInt8 = IsInt8(t.down);
   Matmul router(t.router, tensors.Hidden(), {at.gateWeight}, tensors.LogitParts());
@@ -33,6 +33,7 @@ __aicore__ inline void RunCube(const Addresses& at, const MoeFrontTiling& t) {
   MatmulCube cube;
   cube.Prefetch(router, down);
   Await(kTokensReady);
+  down.tokensReady = true;
   cube.Run(router, down);
   SignalVectors(kLogitsDone);
   cube.Run(down);
@@ -74,7 +75,7 @@ __aicore__ inline void Dequantize(const Tensors& tensors, const Floats& columnSc
   Barrier();
 }
 
-__aicore__ inline void RunVector(const Addresses& at, const MoeFrontTiling& t) {
+__aicore__ inline void RunVector(const Addresses& at, const Tiling& t) {
   const Tensors tensors(at, t);
   const uint32_t first = GetBlockIdx(), cores = 2 * GetBlockNum(), tokens = t.residual.tokens;
   Queues queues;
@@ -107,16 +108,18 @@ extern "C" __global__ __aicore__ void moe_front_k3(GM_ADDR runningSum, GM_ADDR b
                                                    GM_ADDR experts, GM_ADDR workspace, GM_ADDR tilingData) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
   REGISTER_TILING_DEFAULT(k3::MoeFrontTiling);
-  GET_TILING_DATA(tiling, tilingData);
-  const k3::KernelScope scope;
   const k3::residual::Addresses residual{runningSum, {delta, nullptr}, bank,  normWeight,
                                          projWeight, outWeight,        total, hidden};
   const k3::front::Addresses at{
       residual, gateWeight, bias,    downWeight, downScales,
       latent,   logits,     weights, experts,    AscendC::GetUserWorkspace(workspace)};
   if ASCEND_IS_AIC {
+    GET_TILING_DATA_MEMBER(k3::MoeFrontTiling, cube, tiling, tilingData);
+    const k3::KernelScope scope;
     k3::front::RunCube(at, tiling);
   } else {
+    GET_TILING_DATA_MEMBER(k3::MoeFrontTiling, vector, tiling, tilingData);
+    const k3::KernelScope scope;
     k3::front::RunVector(at, tiling);
   }
 }

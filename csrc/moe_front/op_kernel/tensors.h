@@ -12,7 +12,7 @@ using residual::Factors;
 using residual::Values;
 using residual::Work;
 // For the scalar unit, a token's weights and its experts. Then the slots in which they leave, and its scale.
-using Choice = InUb<residual::Scalars::kEnd, MoeFrontTiling::kMaxTopK * sizeof(float), 2>;
+using Choice = InUb<residual::Scalars::kEnd, Tiling::kMaxTopK * sizeof(float), 2>;
 using SmallSlots = InUb<Choice::kEnd, Choice::kBytes, 2>;
 
 struct Queues : residual::Queues {
@@ -34,7 +34,7 @@ struct Addresses {
 
 class Tensors {
  public:
-  __aicore__ inline Tensors(const Addresses& at, const MoeFrontTiling& t) : at_(at), t_(t) {}
+  __aicore__ inline Tensors(const Addresses& at, const Tiling& t) : at_(at), t_(t) {}
 
   __aicore__ inline GmRows Bias() const { return Dense(Global(at_.bias), t_.router.width * kWord); }
   __aicore__ inline GmRows DownScales() const { return Dense(Global(at_.downScales), t_.down.width * kWord); }
@@ -65,7 +65,7 @@ class Tensors {
   }
 
   const Addresses& at_;
-  const MoeFrontTiling& t_;
+  const Tiling& t_;
 };
 
 }  // namespace front

@@ -8,7 +8,7 @@ namespace front {
 
 class TopK {
  public:
-  __aicore__ inline TopK(const Tensors& tensors, const MoeFrontTiling& t, Queues& queues)
+  __aicore__ inline TopK(const Tensors& tensors, const Tiling& t, Queues& queues)
       : tensors_(tensors), t_(t), queues_(queues), count_(t.router.width) {}
 
   __aicore__ inline void Run(uint32_t token) {
@@ -84,7 +84,7 @@ class TopK {
   static constexpr float kLast = -1e38f, kTaken = -2e38f;
 
   const Tensors& tensors_;
-  const MoeFrontTiling& t_;
+  const Tiling& t_;
   Queues& queues_;
   const uint32_t count_;  // of experts
   const Floats scores_ = Values::Get(), keys_ = Factors::Get(), weights_ = Choice::Get(0);
