@@ -18,7 +18,7 @@ class Variable(NamedTuple):
 
 VARIABLES: dict[str, Variable] = {
     (LAYERS := "VLLM_ASCEND_K3_LAYERS"): Variable(
-        "`kda,mla_prolog,state_copy,kda_sublayer,attn_residual,moe_front,shared_experts`",
+        "`kda,mla_prolog,state_copy,kda_sublayer,attn_residual,moe_front,shared_experts,moe_tail`",
         "The layers that the plugin serves on Ascend. You can also name `situ`, `expert_ffn`, `router` and"
         " `mla_decode`. If a layer that you name cannot be served, the server does not start. `stock` keeps"
         " vllm-ascend's layers, and `none` turns the plugin off. The host platform always runs all layers.",

@@ -10,7 +10,7 @@ import torch
 from tests.support.ascend.engine import forked, loaded_worker, our_log
 from tests.support.ascend.speculation import speculation
 from vllm_ascend_k3.ops.ascendc import twin
-from vllm_ascend_k3.platforms.ascend import support
+from vllm_ascend_k3.platforms.ascend import rules, support
 
 pytestmark = [pytest.mark.usefixtures("worker_imports"), pytest.mark.chips("a3")]
 
@@ -102,8 +102,9 @@ def test_a_deployment(tiny_k3, case):
         outcome = outcomes[name]
         assert reasons[name] in outcome.partition("because")[2] if name in reasons else outcome == "ours"
         assert is_ours(built[name]) == ("ours" in outcome.partition(",")[0])
-    # A layer that has no work has not fallen back.
-    assert warned == [line for line in log if ": ours" not in line and ": unused" not in line]
+    # A layer that has no work, or is not wanted here, has not fallen back.
+    quiet = ("ours", "unused", "off by default")
+    assert warned == [line for line in log if not line.partition("ForCausalLM: ")[2].startswith(quiet)]
 
 
 @forked
@@ -241,4 +242,5 @@ def test_a_worker_without_the_trial_gets_no_layer(tiny_k3):
     warned = our_log(logging.WARNING)
     built = classes(loaded_worker(tiny_k3, worker_cls=f"{worker.__name__}.OwnWorker"))
     assert not any(map(is_ours, built.values()))
-    assert ["runs no trial" in line for line in warned] == [True] * len(support.DEFAULT_LAYERS)
+    wanted = rules.default_layers(rules.Features(latent_projections="plain"))
+    assert ["runs no trial" in line for line in warned] == [True] * len(wanted)

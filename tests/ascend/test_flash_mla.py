@@ -1,11 +1,14 @@
 """An A5's recommended decode: FlashMLA, with the MXFP8 projections of ModelSlim's checkpoint."""
 
+import os
+
 import pytest
 import torch
 
 from tests.support.ascend import flash_mla
 from tests.support.ascend.engine import Engine, forked
 from tests.support.ascend.speculation import allow_strided_draft_cache, generate_across_a_block, speculation
+from tests.support.cache_scales import add_cache_scales
 from tests.support.formats import Served
 from tests.support.k3_reference import ReferenceK3
 from vllm_ascend_k3 import ops
@@ -41,3 +44,13 @@ def test_mxfp8_projections_with_drafts(tiny_k3, tmp_path):
         exact = reference.w[f"model.layers.2.self_attn.{name}.weight"]
         assert torch.equal(exact.bfloat16().double(), exact)
         assert torch.equal(packed, ops.pack_nz(exact.T.bfloat16()))
+
+
+@pytest.mark.long
+@forked
+def test_vllm_ascend_cannot_give_k3_an_fp8_cache(tiny_k3, tmp_path):
+    """Presets refuse one for this reason. Its writer for K3's prompts would ignore the cache's scale too."""
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "stock"
+    model = add_cache_scales(ATTENTION_IN_MXFP8.write(tiny_k3, tmp_path / "mxfp8"))
+    with pytest.raises(ValueError, match="Combined hybrid K/V cache requires matching K/V dtypes"):
+        Engine(model, quantization="ascend", kv_cache_dtype="fp8", enforce_eager=True)

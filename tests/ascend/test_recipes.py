@@ -231,17 +231,6 @@ def test_fit_agrees_for_a_million_tokens_on_eight_nodes(kind, chip, parser, tmp_
 
 
 @pytest.mark.long
-@pytest.mark.chips("a5")
-@pytest.mark.parametrize("draft", [None, {}], ids=["alone", "draft"])
-@forked
-def test_fit_agrees_for_an_fp8_cache(draft, parser, tmp_path, monkeypatch):
-    model = {"experts": 224, "quarot": False, "format": "w4a8-mxfp"}
-    changes = {"model": model, "draft": draft, "roles": {"decode": {"dp": 1}}}
-    recipe = on_this_machine("a5-8node-pd", None, tmp_path, changes, {"options": {"kv_cache_dtype": "fp8"}})
-    assert_fit_agrees(recipe, parser, monkeypatch, "decode")
-
-
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "format"), [("prefill", "w4a8"), ("decode", "w4a8"), ("decode", OTHER_FORMAT)]
 )

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.ascend.engine import forked, loaded_worker
 from tests.support.ascend.npu.libraries import DEFINITIONS
 from vllm_ascend_k3 import cli, npu_package, ops
-from vllm_ascend_k3.bench.cases import ascendc, expert_ffn, moe_front, triton
+from vllm_ascend_k3.bench.cases import ascendc, expert_ffn, moe_front, moe_tail, triton
 from vllm_ascend_k3.bench.cases.work import Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.diagnostics.selftest import steps, stock
@@ -37,6 +37,7 @@ WORKS = {
     "expert_ffn": (partial(expert_ffn.work, hidden=128, intermediate=64), [2, 0, 3]),
     "moe_route": (triton._route, 3),
     "moe_front": (moe_front._moe_front, 2, 1, True),
+    "moe_tail": (moe_tail.work, 2, True),
     "mla_decode": (triton._mla_decode, [256, 128], 3),
     "dequant_situ_quant": (ascendc._dequant_situ_quant, 64, 4, 1),
     "situ_and_mul": (triton._situ, 64, 4),

@@ -30,12 +30,6 @@ def on_this_machine(name, point, folder, *overrides):
     (model / "config.json").write_text(json.dumps(config))
     if description:
         plain = dict.fromkeys(sizes.weights, "FLOAT")
-        if recipe.options.has_quantized_cache:
-            mla = [name.removesuffix(".kv_b_proj.weight") for name in sizes.weights if "kv_b_proj" in name]
-            scales = [
-                f"{layer}.fa_{x}.{part}" for layer in mla for x in "qkv" for part in ("scale", "offset")
-            ]
-            description |= dict.fromkeys(scales, "FAQuant") | {"fa_quant_type": "FAKQuant"}
         (model / DESCRIPTION).write_text(json.dumps(plain | description))
 
     nodes = [f"127.0.0.{1 + node}" for node in range(placement.node_count(recipe))]

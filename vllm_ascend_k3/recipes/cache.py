@@ -37,11 +37,9 @@ class Cache:
         channels = shape["num_heads"] // role.tp * shape["head_dim"]
         state = channels * shape["head_dim"] * (2 if options.mamba_ssm_cache_dtype == "bfloat16" else 4)
         state += 3 * channels * (shape["short_conv_kernel_size"] - 1 + drafted) * width
-        token = cached_numbers(text, role.tp) * (1 if options.has_quantized_cache else width)
+        token = cached_numbers(text, role.tp) * width
         alignment = max(options.block_size or 0, BLOCK_ALIGNMENT)
         self.block_tokens = alignment * ceil(state / (alignment * token))
-        if options.has_quantized_cache:  # The rotary part keeps its two bytes, which vLLM has not counted.
-            token += text["qk_rope_head_dim"]
         page = self.block_tokens * token
 
         # A layer is known by its stage. Those of a draft are on the last.

@@ -24,7 +24,7 @@ def pages_agree(recipe: Recipe) -> bool:
 def is_on(recipe: Recipe, kind: Kind, sizes: Sizes) -> bool:
     """For the model, and not its draft."""
     role, asked = recipe.roles[kind], recipe.connector.flash_mla
-    if role.options.has_quantized_cache or (recipe.store and kind != "decode"):
+    if recipe.store and kind != "decode":
         return False
     is_allowed = kind == "both" or (pages_agree(recipe) if asked is None else asked)
     return is_allowed and _suits(recipe, role, sizes.text["num_attention_heads"])

@@ -13,7 +13,15 @@ from vllm_ascend_k3.recipes.schema import Recipe
 from vllm_ascend_k3.recipes.sizes import Sizes
 
 # The one limit of our AscendC kernels that a preset can exceed. Their own checks need torch.
-_BFLOAT16_ONLY = ("kda", "kda_sublayer", "mla_prolog", "attn_residual", "moe_front", "shared_experts")
+_BFLOAT16_ONLY = (
+    "kda",
+    "kda_sublayer",
+    "mla_prolog",
+    "attn_residual",
+    "moe_front",
+    "shared_experts",
+    "moe_tail",
+)
 
 _EXPERTS: dict[str, Literal["w4a8", "mxfp4"]] = {"W4A8_DYNAMIC": "w4a8", "MXFP4": "mxfp4"}
 _SHARED_EXPERTS: dict[str, Literal["int8", "mxfp8"]] = {
@@ -65,7 +73,6 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         kda_projections=_kda_projections(sizes),
         conv_state_dim_first=role.environment.get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS",
         flash_mla=flash_mla.is_on(recipe, kind, sizes),
-        quantized_cache=role.options.has_quantized_cache,
         nz_cache=_is_on(additional.get("enable_kv_nz")),
         mla_projections=_mla_projections(sizes),
         experts=_EXPERTS.get(_scheme(sizes, is_moe_layer, "block_sparse_moe.experts.0.w1"), "other"),

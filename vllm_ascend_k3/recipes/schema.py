@@ -121,10 +121,6 @@ class Options(Section):
     additional_config: _JsonObject = {}
     hf_overrides: _JsonObject = {}
 
-    @property
-    def has_quantized_cache(self) -> bool:
-        return self.kv_cache_dtype in ("fp8", "int8")
-
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
 

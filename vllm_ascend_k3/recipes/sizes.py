@@ -52,8 +52,6 @@ def sizes_of(recipe: Recipe) -> Sizes:
             config, source = formats.read_json(folder / CONFIG), str(folder / CONFIG)
             described = folder / formats.DESCRIPTION
             format = formats.read_format(config, formats.read_json(described) if described.exists() else None)
-            if not format.cache_scales and any(x.options.has_quantized_cache for x in recipe.roles.values()):
-                raise CheckpointError(f"{folder} has no scales for the quantised cache of kv_cache_dtype")
         else:
             config, source = _released(model, mtp), "the released model"
             format = formats.read_format(*describe(config, _weights(config, mtp), model.format, model.quarot))
@@ -147,18 +145,10 @@ def _check_parts(recipe: Recipe) -> None:
 
 
 def _check_cache_dtype(recipe: Recipe) -> None:
-    """A handoff copies pages as they are, and only an A5 prefills into a quantised cache."""
     for kind, role in recipe.roles.items():
-        if not role.options.has_quantized_cache:
-            continue
-        field = recipe.field_of(kind, "kv_cache_dtype")
-        if (recipe.chip, role.options.kv_cache_dtype) != ("a5", "fp8"):
-            problem = "the only quantised cache that a prefill can fill and a handoff can copy is fp8 on A5"
-            raise RecipeError(field, problem)
-        if not all(other.options.has_quantized_cache for other in recipe.roles.values()):
-            raise RecipeError(field, "prefill and decode need the same, since a handoff copies the pages")
-        if recipe.model.format not in MODELSLIM:
-            raise RecipeError(field, f"it needs scales from ModelSlim, which {recipe.model.format} lacks")
+        if role.options.kv_cache_dtype in ("fp8", "int8"):
+            problem = "vllm-ascend can neither allocate a quantised cache for K3 nor fill it from a prompt"
+            raise RecipeError(recipe.field_of(kind, "kv_cache_dtype"), problem)
 
 
 def _check_stages(recipe: Recipe, kind: Kind, layers: int) -> None:

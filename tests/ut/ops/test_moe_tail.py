@@ -34,7 +34,13 @@ def call(arguments):
 
 MUTATION_CASES = [
     lambda shape=shape: call(inputs(*shape))
-    for shape in ((3, 96, 64, True), (1030, 32, 32, False), (1030, 32, 96, True), (20, 1024, 1024, True))
+    for shape in (
+        (3, 96, 64, True),
+        (1030, 32, 32, False),
+        (1030, 32, 96, True),
+        (20, 1024, 1024, True),
+        (2, 4096, 32, True),
+    )
 ]
 
 

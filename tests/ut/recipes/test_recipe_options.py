@@ -118,7 +118,7 @@ def test_a_variable_may_be_empty_and_there_may_be_two_interfaces(run):
         ("options.max_model_len=0", "at least 1, or auto"),
         ("options.max_model_len=1.5K", "options.max_model_len: "),
         ("options.additional_config='{a'", "or be their JSON"),
-        ("options.kv_cache_dtype=fp8", "fp8 on A5"),
+        ("options.kv_cache_dtype=fp8", "a quantised cache for K3"),
     ],
 )
 def test_what_cannot_work_is_still_refused(run, setting, message):

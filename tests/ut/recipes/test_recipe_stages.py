@@ -1,9 +1,8 @@
-"""Pipeline stages, context parallelism and a quantised cache. tests/ascend compares them with vLLM's plan."""
+"""Pipeline stages and context parallelism. tests/ascend compares them with vLLM's plan."""
 
 import pytest
 
 from vllm_ascend_k3.errors import CommandError
-from vllm_ascend_k3.fixtures import MODEL
 from vllm_ascend_k3.recipes import loading
 from vllm_ascend_k3.recipes.commands import processes
 from vllm_ascend_k3.recipes.fit import fit, requests_without_draft
@@ -91,12 +90,6 @@ def test_vllms_own_spelling_means_the_same(setting):
     assert processes(recipe)[:4] == processes(plain)[:4] and recipe.roles["decode"].dcp == 1
 
 
-def test_an_fp8_cache_keeps_a_tokens_rotary_part_in_two_bytes():
-    recipe = load("a5-8node-pd", "draft=null", "options.kv_cache_dtype=fp8")
-    found = fit(recipe, "decode", sizes_of(recipe), 1536 * 100)
-    assert found.attention_blocks * found.block_bytes == 1536 * 100 * 24 * (512 + 2 * 64)
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
@@ -110,17 +103,11 @@ def test_an_fp8_cache_keeps_a_tokens_rotary_part_in_two_bytes():
         ("a3-8node-pd", ["roles.decode.dcp=4", "options.decode_context_parallel_size=2"], "set only dcp"),
         ("a3-8node-pd", ["roles.decode.draft_options.model=/x"], "draft_options.model: it follows from"),
         ("a3-8node-pd", ["options.prefill_context_parallel_size=2"], "cannot place prefill context"),
-        ("a3-8node-pd", ["options.kv_cache_dtype=int8"], "kv_cache_dtype: the only quantised cache"),
+        ("a3-8node-pd", ["options.kv_cache_dtype=int8"], "kv_cache_dtype: vllm-ascend can neither"),
         ("a3-8node-pd", ["connector.name=MooncakeConnectorV2", "draft.replay=true"], "draft.replay: "),
         ("a3-8node-pd", ["router.policy=cache"], "router.policy: it should be 'cache_aware'"),
         ("a3-4node", ["model.layers=4", "roles.both={dp: 1, pp: 5}"], "pp: the model has 4 layers"),
-        ("a5-8node-pd", ["draft=null", "roles.decode.options.kv_cache_dtype=fp8"], "need the same"),
-        ("a5-4node", ["options.kv_cache_dtype=fp8"], "scales from ModelSlim, which mxfp4 lacks"),
-        (
-            "a5-4node",
-            ["options.kv_cache_dtype=fp8", f"model={{path: {MODEL}, format: w4a8}}"],
-            "has no scales",
-        ),
+        ("a5-8node-pd", ["roles.decode.options.kv_cache_dtype=fp8"], "a quantised cache for K3"),
     ],
     ids=lambda value: value[-1][:40] if isinstance(value, list) else "",
 )

@@ -19,6 +19,7 @@ _LAYER_STEPS = {
     "kda_sublayer": (("kda_sublayer",),),
     "moe_front": (("moe_front",),),
     "shared_experts": (("situ_and_mul",), ("dequant_situ_quant",)),
+    "moe_tail": (("moe_tail",),),
     "attn_residual": (("attn_res_fwd",),),
     "expert_ffn": (("expert_ffn",),),
     "router": (("moe_route",),),

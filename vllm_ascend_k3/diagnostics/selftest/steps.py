@@ -34,6 +34,7 @@ _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in
     "attn_residual": ["e4_t8192"],
     "moe_front": ["t8_int8", "t2"],
     "expert_ffn": ["e14_t64", "e14_t8192"],
+    "moe_tail": ["t8_int8", "t2"],
     "moe_route": ["t32"],
     "moe_group": ["t32"],
 }

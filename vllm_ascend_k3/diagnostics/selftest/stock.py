@@ -238,6 +238,26 @@ def _moe_front(a: Any) -> Run:
     return run
 
 
+def _moe_tail(a: Any) -> Run:
+    import torch_npu
+    from vllm_ascend.device.hardware_profile import HardwareCapability, get_current_hardware_profile
+
+    if a.weight.dtype != torch.int8:
+        return lambda: torch_npu.npu_rms_norm(a.x, a.norm_weight, 1e-5)[0] @ a.weight
+    up = torch_npu.npu_format_cast(as_matrix(a.weight).contiguous(), _FRACTAL_NZ)
+    scales = a.weight_scale.to(a.x.dtype)
+    fuses = get_current_hardware_profile().supports(HardwareCapability.RMS_NORM_DYNAMIC_QUANT)
+
+    def run() -> object:
+        if fuses:
+            x, steps = torch.ops._C_ascend.npu_rms_norm_dynamic_quant(a.x, a.norm_weight, epsilon=1e-5)
+        else:
+            x, steps = torch_npu.npu_dynamic_quant(torch_npu.npu_rms_norm(a.x, a.norm_weight, 1e-5)[0])
+        return torch_npu.npu_quant_matmul(x, up, scales, pertoken_scale=steps, output_dtype=a.x.dtype)
+
+    return run
+
+
 def _mla_decode(a: Any) -> Run:
     """CANN's operator takes a power of two of heads, two dense caches, and the lengths on the host."""
     import torch_npu
@@ -280,6 +300,7 @@ OPERATORS: dict[str, Callable[[Any], Run]] = {
     "expert_ffn": stock_experts.expert_ffn,
     "moe_route": _moe_route,
     "moe_front": _moe_front,
+    "moe_tail": _moe_tail,
     "mla_decode": _mla_decode,
     "dequant_situ_quant": lambda a: partial(torch.ops._C_ascend.dequant_situ_quant, **vars(a)),
     "situ_and_mul": _situ_and_mul,

@@ -73,6 +73,9 @@ class MlaImpl(patches.OpenMlaImpl):
     def preprocess_decodes(self, hidden: Tensor, cache: Any, batch: Any) -> DecodeMLAPreprocessResult:
         tokens, angles, flash = len(hidden), (batch.decode.sin, batch.decode.cos), batch.external_flashmla
         slots = batch.slot_mapping[:tokens] if flash is None else flash.slots
+        if self.use_flashmla and not self.use_dcp:
+            # In one piece, which spares two copies into FlashMLA's buffer.
+            return DecodeMLAPreprocessResult(packed_query=self.absorb(hidden, angles, cache, slots, True)[0])
         latent = rope = None
         if self.needs_every_new_key(batch):
             pages = [x.new_empty(cdiv(tokens, x.shape[1]), *x.shape[1:]) for x in cache[:2]]
@@ -84,13 +87,16 @@ class MlaImpl(patches.OpenMlaImpl):
         queries = self.reorg_decode_q(*queries)  # With context parallelism, a rank attends for all heads.
         return DecodeMLAPreprocessResult(*queries, *cache[:2], current_k_nope=latent, current_k_pe=rope)
 
-    def absorb(self, hidden: Tensor, angles: Any, cache: Any, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def absorb(
+        self, hidden: Tensor, angles: Any, cache: Any, slots: Tensor, packed: bool = False
+    ) -> tuple[Tensor, Tensor]:
         assert self.prolog is not None
         tokens, scales = len(hidden), None
         sin, cos = (x.flatten(0, -2)[:tokens] for x in angles) if self.use_mla_rope else (None, None)
         if self.prolog.up_q_scales is not None:
             hidden, scales = torch_npu.npu_dynamic_quant(hidden)
-        return self.prolog(hidden, cache[0], cache[1], slots[:tokens], hidden_scales=scales, sin=sin, cos=cos)
+        options = {"hidden_scales": scales, "sin": sin, "cos": cos}
+        return self.prolog(hidden, cache[0], cache[1], slots[:tokens], packed=packed, **options)
 
 
 class ContextParallelMlaImpl(AscendMlaDCPImpl, MlaImpl):

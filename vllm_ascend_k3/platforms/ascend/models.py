@@ -8,6 +8,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import (
     AscendKimiK3DeltaAttention,
     AscendKimiLinearForCausalLM,
     AscendKimiMLAAttention,
+    AscendKimiRoutedOutputTransform,
 )
 from vllm_ascend.models.kimi_k3.kimi_k3_dspark import AscendK3DSparkForCausalLM
 from vllm_ascend.models.kimi_k3.kimi_k3_mtp import AscendKimiK3MTP
@@ -24,6 +25,7 @@ from vllm_ascend_k3.platforms.ascend import (
     mla,
     mla_decode,
     moe_front,
+    moe_tail,
     residual,
     router,
     rules,
@@ -49,6 +51,7 @@ _INSTALLERS = {
     # After `router`, which then chooses for the steps that this one leaves.
     "moe_front": (AscendKimiLinearForCausalLM, moe_front.install),
     "shared_experts": (AscendMoERunner, shared_experts.install),
+    "moe_tail": (AscendKimiRoutedOutputTransform, moe_tail.install),
 }
 
 
@@ -56,7 +59,7 @@ def install_layers(model: nn.Module, config: VllmConfig) -> None:
     """Runs before any weight is read, and logs one line for each kind of layer and outcome."""
     if support.other_model(target_of(config)):
         return
-    features = features_of(config)
+    features = features_of(config, latent_projections=moe_tail.projections_of(model))
     if not features.k31:
         use_published_eps(model)
     if isinstance(model, AscendKimiLinearForCausalLM):

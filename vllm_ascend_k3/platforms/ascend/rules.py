@@ -13,6 +13,8 @@ from vllm_ascend_k3.platforms.ascend import support
 FLASH_MLA_HEADS = frozenset((8, 12, 64, 96))
 # By chip: the most rows on a rank that `moe_front` serves. With more, it is not modelled as faster.
 MOE_FRONT_ROWS = {"A3": 128, "A5": 32}
+# The same for `moe_tail`.
+MOE_TAIL_ROWS = 12
 
 
 class Outcome(NamedTuple):
@@ -69,7 +71,7 @@ class Features:
     # The kind of rows that vllm-ascend's SiTU writes for the down projection.
     shared_experts: Literal["plain", "int8", "mxfp8"] = "plain"
     shared_width: int = 0  # Their activation's, on one rank.
-    latent_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
+    latent_projections: Literal["plain", "int8", "mxfp8", "other"] = "int8"
     nz_plain_weights: bool = False  # `weight_nz_mode` is 2.
     # The shared experts' input is gathered on a second stream, beside the latent down projection.
     overlapped_gather: bool = False
@@ -125,6 +127,10 @@ def _not_faster(on: Features) -> dict[str, dict[str, object]]:
     return {
         "moe_front": {
             "vllm-ascend hides an all-gather behind the down projection here": on.overlapped_gather
+        },
+        "moe_tail": {
+            "it is modelled as faster only on A3, with int8": (on.chip, on.latent_projections)
+            != ("A3", "int8")
         },
     }
 
@@ -187,6 +193,13 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
             not in ("plain", "int8"),
             "weight_nz_mode is 2": on.nz_plain_weights,
             "its router also maps experts to their replicas": on.eplb,
+            "LoRA is on": on.lora,
+            "weights are offloaded": on.offloaded_weights,
+            "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
+        },
+        "moe_tail": {
+            "the latent projections are neither plain nor dynamic int8": on.latent_projections
+            not in ("plain", "int8"),
             "LoRA is on": on.lora,
             "weights are offloaded": on.offloaded_weights,
             "VLLM_BATCH_INVARIANT is on": on.batch_invariant,

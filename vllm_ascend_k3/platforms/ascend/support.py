@@ -21,6 +21,7 @@ DEFAULT_LAYERS = (
     "attn_residual",
     "moe_front",
     "shared_experts",
+    "moe_tail",
 )
 # vllm-ascend has fused operators for the others, so they are ours only when asked for.
 LAYERS = (*DEFAULT_LAYERS, "situ", "expert_ffn", "router", "mla_decode")

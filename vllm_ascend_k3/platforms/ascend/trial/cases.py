@@ -204,12 +204,14 @@ def _prolog_calls(widths: list[int], rotates: bool, int8: bool, dtype: str) -> C
     up_k = _random(heads, nope_dim, kv_rank, dtype=dtype, scale=nope_dim**-0.5)
     gammas = _random(q_rank, dtype=dtype), _random(kv_rank, dtype=dtype)
     weights = vars(MlaProlog.pack(q_a, kv_a, q_b, up_k, *gammas, _EPSILON, *scales))
-    for tokens in (3, 150):  # The kernel splits a few tokens' work in another way than many.
+    # The kernel splits a few tokens' work in another way than many.
+    for tokens, index, packed in ((3, torch.int32, False), (150, torch.int64, True)):
         kv, kr = _random(2, _PAGE, 1, kv_rank + rope_dim, dtype=dtype).split([kv_rank, rope_dim], dim=-1)
-        slots = torch.randperm(2 * _PAGE)[:tokens]
+        slots = torch.randperm(2 * _PAGE, dtype=index)[:tokens]
         slots[1] = -1
         step: dict[str, Any] = {"weights": weights, "kv_cache": kv, "kr_cache": kr, "slots": slots}
         step["hidden"], step["hidden_scales"] = rows(tokens, hidden, 1.0)
+        step["packed"] = packed
         if rotates:
             angles = _random(tokens, rope_dim // 2).repeat(1, 2)
             step |= {"sin": angles.sin().to(kv.dtype), "cos": angles.cos().to(kv.dtype)}
@@ -360,6 +362,24 @@ def moe_front(widths: list[int], top_k: int, is_quantized: bool, dtype: str) -> 
         for tokens, blocks in ((1, 1), (19, 6)):
             rows = {"running_sum": new(tokens, width), "bank": new(tokens, 8, width), "blocks": blocks}
             yield _front, arguments | down | rows | {"delta": new(tokens, width) if tokens > 1 else None}
+
+
+def _tail(weight: Tensor, **arguments: Any) -> Tensor:
+    return ops.npu_moe_tail(weight=_as_served(weight), **arguments)
+
+
+def moe_tail(widths: list[int], is_quantized: bool, dtype: str) -> Calls:
+    width, _, latent = widths
+    if not latent:
+        return
+    ups = [{"weight": _random(width, latent, dtype=dtype).T}]
+    if is_quantized:
+        integers = torch.randint(-127, 128, (latent, width), dtype=torch.int8)
+        ups.append({"weight": integers, "weight_scale": _random(width)})
+    for up in ups:
+        for tokens in (1, 11):
+            rows = {"x": _random(tokens, latent, dtype=dtype), "norm_weight": _random(latent, dtype=dtype)}
+            yield _tail, up | rows
 
 
 def mla_decode(heads: int, widths: list[int], requests: int, steps: int, dtype: str) -> Calls:

@@ -73,6 +73,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
         "router": {"moe_route": {"experts": model["num_experts"], "top_k": model["num_experts_per_token"]}},
         "mla_decode": {"mla_decode": attention},
         "moe_front": {"moe_front": front},
+        "moe_tail": {"moe_tail": {name: front[name] for name in ("widths", "is_quantized", "dtype")}},
     }
     if deployment.is_quantized:
         operators["shared_experts"]["dequant_situ_quant"] = operators["situ"]["dequant_situ_quant"]
