@@ -1,6 +1,6 @@
 // RMSNorm and dynamic int8 quantisation of one token's float32 row in the UB. A row is whole blocks, and has
-// at most 255 repeats. A "factor" is one value for the whole row, repeated over a block. Each function has
-// finished when it returns, so the caller needs no barrier after it.
+// at most 255 repeats. A "factor" is one value for the whole row, repeated over a block. The caller needs no
+// barrier after any function but QuantizeRow.
 #pragma once
 
 #include "common/rows.h"
@@ -136,7 +136,6 @@ __aicore__ inline void QuantizeRow(const LocalTensor<int8_t>& y, const Floats& s
   Cast(halves, x, RoundMode::CAST_RINT, count);
   Barrier();
   Cast(y, halves, RoundMode::CAST_RINT, count);
-  Barrier();
 }
 
 // y = sums columnScales scale, where the scale is a factor. y may be the sums' own buffer.
