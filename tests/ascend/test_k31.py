@@ -54,15 +54,16 @@ def test_its_kda_layers_are_ours_and_its_mla_is_not(tiny_k3, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
 @forked
-def test_steps_with_drafts(tiny_k3, tmp_path):
+def test_steps_with_drafts(tiny_k3, tmp_path, ranks):
     model, options, _ = speculation("dspark", tiny_k3, tmp_path)
     add_indexer(model)
+    options |= {"tensor_parallel_size": ranks, "enable_expert_parallel": ranks > 1}
+    options["max_num_batched_tokens"] = 128 * ranks  # On two ranks a prompt is not cut below a block.
     engine = Engine(model, compilation_config={"cudagraph_capture_sizes": [18]}, max_num_seqs=3, **options)
     generate_across_a_block(engine, ReferenceK3(model))
-    [rank] = engine.ranks()
-    assert rank.kinds >= {"prefill+drafts", "drafts+padding"} and rank.replays
-    assert (
-        rank.operators >= {"chunk_kda_fwd", "kda_decode", "state_copy"}
-        and "mla_prolog_v3" not in rank.operators
-    )
+    for rank in engine.ranks():
+        assert rank.kinds >= {"prefill+drafts", "drafts+padding"} and rank.replays
+        assert rank.operators >= {"chunk_kda_fwd", "kda_decode", "state_copy"}
+        assert "mla_prolog_v3" not in rank.operators

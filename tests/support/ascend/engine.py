@@ -129,6 +129,7 @@ def report(worker):
     return SimpleNamespace(
         layers={(model, layer): served_by for model, layer, served_by, wanted in layers if wanted},
         operators={launch["operator"] for launch in worker.launch_counts()},
+        passed={operator for operator, result in worker.own_results.items() if result.status == "passed"},
         kinds=getattr(worker, "kinds", None),
         replays=Graph.replays,
         flash_mla={x.impl.use_flashmla for x in modules if hasattr(getattr(x, "impl", None), "use_flashmla")},
