@@ -60,7 +60,8 @@ def test_steps_with_drafts(tiny_k3, tmp_path, ranks):
     model, options, _ = speculation("dspark", tiny_k3, tmp_path)
     add_indexer(model)
     options |= {"tensor_parallel_size": ranks, "enable_expert_parallel": ranks > 1}
-    options["max_num_batched_tokens"] = 128 * ranks  # On two ranks a prompt is not cut below a block.
+    if ranks > 1:  # The long prompt is then not cut. It must miss the first step, and fit beside the drafts.
+        options["max_num_batched_tokens"] = 144
     engine = Engine(model, compilation_config={"cudagraph_capture_sizes": [18]}, max_num_seqs=3, **options)
     generate_across_a_block(engine, ReferenceK3(model))
     for rank in engine.ranks():
