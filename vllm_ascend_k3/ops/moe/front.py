@@ -123,12 +123,10 @@ def npu_moe_front(
     norm = checked_norm(("norm_weight", "epsilon"), norm_weight, epsilon, running_sum)
     out_norm = checked_norm(("out_weight", "out_epsilon"), out_weight, out_epsilon, running_sum)
 
-    new = running_sum.new_empty
-    results = FrontResults(
-        *(new((tokens, columns)) for columns in (width, width, latent)),
-        *(new((tokens, columns), dtype=torch.float32) for columns in (experts, top_k)),
-        new((tokens, top_k), dtype=torch.int32),
-    )
+    widths = width, width, latent, experts, top_k, top_k
+    dtypes = 3 * alike + (torch.float32, torch.float32, torch.int32)
+    shapes = zip(widths, dtypes, strict=True)
+    results = FrontResults(*(running_sum.new_empty((tokens, n), dtype=dtype) for n, dtype in shapes))
     if has_values(results.total):
         routing = Routing(bias, renormalize, scale)
         inputs = FrontInputs(
