@@ -28,10 +28,11 @@ __aicore__ inline void ActivateGates(const Floats& decays, const Floats& betas, 
 __aicore__ inline void L2Norm(const Floats& x, uint32_t rows, const Floats& scratch);
 
 // S *= decay;  u = beta (v - S k);  S += u k^T;  o = S q, on up to 64 rows of S, a multiple of 8. o may be v.
-// `updated()` runs as soon as S may be stored.
-template <typename Updated>
-__aicore__ inline void DeltaStep(const Floats& state, const Floats& o, const Token& token, uint32_t rows,
-                                 const Floats& scratch, Updated updated);
+// It takes two calls, between which S may be stored.
+__aicore__ inline void StartDeltaStep(const Floats& state, const Floats& o, const Token& token, uint32_t rows,
+                                      const Floats& scratch);
+__aicore__ inline void FinishDeltaStep(const Floats& state, const Floats& o, const Token& token,
+                                       uint32_t rows, const Floats& scratch);
 
 // out = scale o / sqrt(<o, o> + epsilon) * weight * sigmoid(gate), for up to 16 rows of o, `pitch` floats
 // apart. `out` and `gate` are bfloat16.

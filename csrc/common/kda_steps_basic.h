@@ -52,9 +52,8 @@ __aicore__ inline void L2Norm(const Floats& x, uint32_t rows, const Floats& scra
   Normalise(x, rows, 1.0f, kL2Epsilon, scratch);
 }
 
-template <typename Updated>
-__aicore__ inline void DeltaStep(const Floats& state, const Floats& o, const Token& token, uint32_t rows,
-                                 const Floats& scratch, Updated updated) {
+__aicore__ inline void StartDeltaStep(const Floats& state, const Floats&, const Token& token, uint32_t rows,
+                                      const Floats& scratch) {
   const Floats u = scratch[rows * kDotScratch], column = scratch;
   MulByRow(state, state, token.decay, rows);
   Barrier();
@@ -68,7 +67,10 @@ __aicore__ inline void DeltaStep(const Floats& state, const Floats& o, const Tok
   Barrier();
   AddOuterProduct(state, column, token.key, rows);
   Barrier();
-  updated();
+}
+
+__aicore__ inline void FinishDeltaStep(const Floats& state, const Floats& o, const Token& token,
+                                       uint32_t rows, const Floats& scratch) {
   Dots(o, state, token.query, 0, rows, scratch);
 }
 

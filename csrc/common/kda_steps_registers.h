@@ -59,14 +59,15 @@ __aicore__ inline void L2Norm(const Floats& x, uint32_t rows, const Floats&) {
   asc_vf_call<reg::NormaliseRows>(Address(x), static_cast<uint16_t>(rows), 1.0f, kL2Epsilon);
 }
 
-template <typename Updated>
-__aicore__ inline void DeltaStep(const Floats& state, const Floats& o, const Token& token, uint32_t rows,
-                                 const Floats& scratch, Updated updated) {
+__aicore__ inline void StartDeltaStep(const Floats& state, const Floats& o, const Token& token, uint32_t rows,
+                                      const Floats& scratch) {
   asc_vf_call<reg::DeltaStep>(Address(state), Address(o), Address(token.key), Address(token.query),
                               Address(token.decay), Address(token.value), Address(token.beta),
                               Address(scratch), static_cast<uint16_t>(rows / 8));
-  updated();
 }
+
+// The start has written o too.
+__aicore__ inline void FinishDeltaStep(const Floats&, const Floats&, const Token&, uint32_t, const Floats&) {}
 
 __aicore__ inline void GatedNorm(const Raw& out, const Floats& o, uint32_t pitch, const Raw& gate,
                                  const Floats& weight, uint32_t rows, float scale, float epsilon,

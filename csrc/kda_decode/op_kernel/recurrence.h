@@ -41,9 +41,9 @@ class Recurrence {
         const Floats v = values[t * kKeyDim + row];
         const Token token{kq[2 * t * kKeyDim], kq[(2 * t + 1) * kKeyDim], Decays::Get()[t * kKeyDim], v,
                           Betas::Get()[t * kBlockFloats]};
-        DeltaStep(States::Get(half), v, token, kHalfRows, Scratch::Get(), [&]() __aicore__ {
-          if (tasks_.Pool().Holds(slot)) states_.Store(tasks_.State(slot, task).Slice(row, kHalfRows), half);
-        });
+        StartDeltaStep(States::Get(half), v, token, kHalfRows, Scratch::Get());
+        if (tasks_.Pool().Holds(slot)) states_.Store(tasks_.State(slot, task).Slice(row, kHalfRows), half);
+        FinishDeltaStep(States::Get(half), v, token, kHalfRows, Scratch::Get());
         if (t + 1 < count) {
           states_.Keep(half);
         } else {

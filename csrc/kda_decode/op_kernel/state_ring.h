@@ -52,7 +52,6 @@ class StateRing {
       Cast(half[c], Get(slot)[c], RoundMode::CAST_RINT, kRepeatFloats, kHalfRows,
            UnaryRepeatParams(1, 1, kNarrowBlocks, kPitchBlocks));
     }
-    Barrier();
     Order<HardEvent::V_MTE3>(kSpare);
     CopyOut(target, half.ReinterpretCast<uint8_t>());
     SetFlag<HardEvent::MTE3_V>(kSpare);

@@ -93,8 +93,10 @@ class Kernel {
           Barrier();
         }
         for (uint32_t t = 0; t < range.count; ++t) {
-          DeltaStep(State::Get(), Outputs::Get()[t * kRows], TokenAt(t, row), kRows, Scratch::Get(),
-                    [&]() __aicore__ { Save(token + t, head, firstRow + row); });
+          const Floats o = Outputs::Get()[t * kRows];
+          StartDeltaStep(State::Get(), o, TokenAt(t, row), kRows, Scratch::Get());
+          Save(token + t, head, firstRow + row);
+          FinishDeltaStep(State::Get(), o, TokenAt(t, row), kRows, Scratch::Get());
           // A3's step has barriers of its own after the save.
           if (K3_VECTOR_REGISTERS || t + 1 == range.count) Barrier();
         }
