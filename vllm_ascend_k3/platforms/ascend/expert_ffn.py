@@ -62,7 +62,8 @@ class FusedExperts(AscendW4A8DynamicFusedMoEMethod):
 
 def install(experts: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours in if it applies, and says so."""
-    scheme, model = getattr(experts.quant_method, "quant_method", None), config.model_config.hf_text_config
+    scheme: Any = getattr(experts.quant_method, "quant_method", None)
+    model = config.model_config.hf_text_config
     is_w4a8 = (
         type(scheme) is AscendW4A8DynamicFusedMoEMethod
         and scheme.quant_method == ASCEND_QUANTIZATION_METHOD
