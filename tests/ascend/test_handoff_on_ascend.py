@@ -293,7 +293,8 @@ def test_from_a_pipeline_to_context_parallelism(start, tiny_k3, tmp_path, monkey
     assert decode.accepted_drafts() >= 4
     for rank in decode.ranks():
         assert set(rank.layers.values()) == {"ours"}
-        assert rank.operators >= {"kda_sublayer", "mla_prolog_v3"} and "chunk_kda_fwd" not in rank.operators
+        assert rank.operators & {"kda_decode", "kda_sublayer"}
+        assert "mla_prolog_v3" in rank.operators and "chunk_kda_fwd" not in rank.operators
     for rank in prefill.ranks():
         assert "stock" not in rank.layers.values() and rank.operators >= {"chunk_kda_fwd", "state_copy"}
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from tests.support.ascend.engine import TEXT, Engine, errors, forked, loaded_worker
 from tests.support.ascend.npu import graph
-from tests.support.ascend.speculation import generate_across_a_block, speculation
+from tests.support.ascend.speculation import speculation
 from tests.support.formats import quantized
 from tests.support.k3_reference import ReferenceK3
 from tests.support.published import MEAN_ERROR
@@ -50,6 +51,11 @@ def test_why_it_stays_out(tiny_k3):
         with change:
             assert reason in kda_sublayer.install(layer, config).reason and type(layer) is kda.DeltaAttention
     assert kda_sublayer.install(layer, config).served_by == "ours"
+
+    context = SimpleNamespace(attn_metadata={layer.prefix: SimpleNamespace(num_prefills=0)})
+    context.cudagraph_runtime_mode = None
+    with patch.object(kda_sublayer, "get_forward_context", lambda: context):
+        assert layer.fused_step(17) is None  # With unquantised weights, that many are no faster.
 
 
 @pytest.mark.long
@@ -130,11 +136,13 @@ def test_a_ranks_heads_at_the_released_width(tmp_path, tmp_path_factory, format,
 @forked
 def test_the_ranks_terms_are_summed(tiny_k3, tmp_path, chip, sequence_parallel):
     """By an all-reduce; by the decoder layer's ReduceScatter; and on A5 by that of `o_proj` itself."""
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "kda,kda_sublayer"
     model, drafts, _ = speculation("dspark", tiny_k3, tmp_path)
-    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [18]}
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [12]}
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": sequence_parallel}
-    engine = Engine(model, max_num_seqs=3, compilation_config=graphs, **drafts, **parallel)
-    generate_across_a_block(engine, ReferenceK3(tiny_k3))
+    engine = Engine(model, max_num_seqs=2, compilation_config=graphs, **drafts, **parallel)
+    assert_right(engine.generate([TEXT[:30], TEXT[:5]], [12, 2]), tiny_k3)
+    assert engine.accepted_drafts() > 0
     for rank in engine.ranks():
         assert "kda_sublayer" in rank.operators and "drafts+padding" in rank.kinds and rank.replays
 

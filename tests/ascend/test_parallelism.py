@@ -17,7 +17,7 @@ from vllm_ascend_k3.recipes import loading
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("worker_imports")]
 
-KDA = {"causal_conv1d", "chunk_kda_fwd", "kda_sublayer", "state_copy"}
+KDA = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "state_copy"}
 GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [18]}
 
 

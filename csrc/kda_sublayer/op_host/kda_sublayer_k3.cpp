@@ -25,6 +25,7 @@ constexpr size_t Position(size_t layerInput) { return kLayerInputs + layerInput;
 constexpr size_t kQkvScales = Position(decode::kAccepted) + 1;
 
 constexpr int64_t kBf16 = 2;
+constexpr int64_t kShortTask = 4;  // in tokens
 constexpr int64_t kAlignment = 512;
 constexpr uint32_t kBatchSchedule = 1;
 
@@ -68,12 +69,16 @@ bool ReadDecode(KdaDecodeTiling& decode, const gert::TilingContext& context, con
   return true;
 }
 
-// A group should give every vector core a sequence's head.
+// As many as add no round of tasks for the vector cores. A round of short tasks hides behind the next group's
+// weights, so those need only keep half of the cores busy.
 int64_t Groups(const KdaDecodeTiling& decode, int64_t vectors) {
-  const int64_t heads = decode.kda.heads;
-  int64_t groups = std::clamp<int64_t>(decode.kda.packing.sequences * heads / vectors, 1, kMaxGroups);
-  while (heads % groups != 0) --groups;
-  return groups;
+  const int64_t heads = decode.kda.heads, tasks = decode.batch.sequences * heads;
+  for (int64_t groups = kMaxGroups; groups > 1; --groups) {
+    const bool addsNoRound = groups * DivideUp(tasks / groups, vectors) == DivideUp(tasks, vectors);
+    const bool hides = decode.batch.steps <= kShortTask && 2 * tasks / groups >= vectors;
+    if (heads % groups == 0 && (addsNoRound || hides)) return groups;
+  }
+  return 1;
 }
 
 void TileProducts(Products& t, const int64_t* sizes, int64_t qkvBytes, WeightLayout qkvLayout,
@@ -116,7 +121,8 @@ void PlaceTokens(KdaDecodeTiling& decode, const Products& t) {
 }
 
 ge::graphStatus Tile(gert::TilingContext* context) {
-  KdaSublayerTiling& tiling = *context->GetTilingData<KdaSublayerTiling>();
+  KdaSublayerTiling& both = *context->GetTilingData<KdaSublayerTiling>() = {};
+  VectorTiling& tiling = both.vector;
   const int64_t* sizes = ListOf(context->GetAttrs(), kSizes, kSizeCount);
   const bool isInt8 = context->GetInputDesc(kQkvWeight)->GetDataType() == ge::DT_INT8;
   if (!CheckWeights(*context, sizes, isInt8) || !ReadDecode(tiling.decode, *context, sizes))
@@ -126,13 +132,14 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const WeightLayout int8Layout =
       *context->GetAttrs()->GetBool(kQkvIsNz) ? WeightLayout::kNz : WeightLayout::kNd;
 
-  Products& t = tiling.products = {};
+  Products& t = tiling.products;
   t.tokens = sizes[kTokens];
   t.groups = Groups(tiling.decode, 2 * cubes);
   TileProducts(t, sizes, isInt8 ? 1 : kBf16, isInt8 ? int8Layout : WeightLayout::kTransposedNd, cubes);
   context->GetWorkspaceSizes(1)[0] =
       platform.GetLibApiWorkSpaceSize() + PlanWorkspace(t) + decode::WorkspaceBytes(tiling.decode, 2 * cubes);
   PlaceTokens(tiling.decode, t);
+  both.cube = t;
   // The cores wait for each other, so all of them must run at once.
   context->SetScheduleMode(kBatchSchedule);
   return context->SetBlockDim(cubes);

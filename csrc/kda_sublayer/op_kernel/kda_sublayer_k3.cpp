@@ -2,18 +2,19 @@
 //
 //   cubes                                  vectors
 //   1. [a, beta] = x [f_a, b]              x = scale * int8, if q, k and v have int8 weights
-//   2. [q, k, v, g] = x W, by group        add up 1
-//   3. gate = a f_b                        add up 2, and dequantise it
-//      2 of the next group                 4. o = KdaDecode(q, k, v, gate, beta, g) of the group
+//                                          add up 1
+//   2. gate = a f_b
+//   3. [q, k, v, g] = x W, for a group
+//      3 for the next group                add up 3, and dequantise it
+//                                          4. o = KdaDecode(q, k, v, gate, beta, g), for the group
 //   5. y = o Wo
 //
 // The time is that of the memory, which reads 40 to 110 MB of weights and moves the states. So the cubes
-// never wait without weights on their way: the heads pass in groups, one of which decodes while the next is
-// projected, and Wo fills L1 while the last decodes. In step 2, each of the four weights has cubes of its
-// own.
+// never wait without weights on their way. The heads pass in groups, one of which decodes while the next is
+// projected, and Wo fills L1 while the last decodes. In step 3, each weight has cubes of its own.
 //
-// The cubes' L1 and L0 are those of common/matmul.h. The UB is in turn that of the decode, and this:
-// UB, in KiB: a float32 token 32, scratch 34; at the top, in 2 x 24.5, out 2 x 8, the tokens' scales 8.
+// L1 and L0 belong to common/matmul.h. The UB is in turn the decode's, and this, in KiB:
+// a float32 token 32, scratch 34; above the decode's states, in 2 x 24.5, out 2 x 8, the tokens' scales 8.
 #include "common/flags.h"
 #include "common/matmul.h"
 #include "kda_decode/op_kernel/decode.h"
@@ -54,10 +55,14 @@ __aicore__ inline void RunCube(const Products& t, const Weights& weights, const 
   Matmul out(t.out, at.Attended(), {weights.o}, at.Y());
 
   MatmulCube cube;
+  // 1.
   cube.Run(lowRank, gate, groups[0]);
   SignalVectors(kSumsReady);
+  // 2.
   Await(kTokensReady);
+  for (Matmul& each : groups) each.tokensReady = true;
   cube.Run(gate, groups[0]);
+  // 3.
   for (uint32_t group = 0; group < t.groups; ++group) {
     cube.Run(groups[group], groups[group + 1]);
     SignalVectors(kSumsReady);
@@ -65,6 +70,7 @@ __aicore__ inline void RunCube(const Products& t, const Weights& weights, const 
   // Wo is all that the memory has to do until the last decode starts, so no cube may begin it early.
   Meet<PIPE_MTE2, PIPE_MTE2>(kWeightsRead);
   cube.Prefetch(out);
+  // 5.
   Await(kTokensReady);
   cube.Run(out);
 }
@@ -75,9 +81,10 @@ __aicore__ inline void AwaitSums() {
   Meet<PIPE_MTE3, PIPE_MTE2>(kVectorsMet);
 }
 
-__aicore__ inline void RunVector(const KdaSublayerTiling& tiling, const Weights& weights, const Tensors& at,
+__aicore__ inline void RunVector(const VectorTiling& tiling, const Weights& weights, const Tensors& at,
                                  const decode::Addresses& layer) {
   const Products& t = tiling.products;
+  // 1.
   {
     Projections projections(t, at, weights.qkvScales);
     if (at.IsInt8()) projections.Quantize();
@@ -85,9 +92,9 @@ __aicore__ inline void RunVector(const KdaSublayerTiling& tiling, const Weights&
     projections.AddUpLowRank();
     PassToCubes(kVectorsDone, kTokensReady);
   }
+  // 3. and 4.
   const int32_t heads = tiling.decode.kda.heads / t.groups;
   for (int32_t group = 0; group < t.groups; ++group) {
-    PipeBarrier<PIPE_ALL>();
     const decode::Share share{static_cast<uint32_t>(GetBlockIdx()), Projections::Cores(), group * heads,
                               heads};
     decode::RunVector(layer, tiling.decode, share, [&]() __aicore__ {
@@ -115,12 +122,11 @@ extern "C" __global__ __aicore__ void kda_sublayer_k3(
   REGISTER_TILING_DEFAULT(k3::KdaSublayerTiling);
   const Weights weights{qkvWeight, qkvScales, gWeight, fAWeight, fBWeight, bWeight, oWeight};
   if ASCEND_IS_AIC {
-    // A cube reads its tiling line by line, so it takes only the first member.
-    GET_TILING_DATA_WITH_STRUCT(Products, products, tilingData);
+    GET_TILING_DATA_MEMBER(k3::KdaSublayerTiling, cube, products, tilingData);
     const k3::KernelScope scope;
     RunCube(products, weights, Tensors(products, x, y, AscendC::GetUserWorkspace(workspace)));
   } else {
-    GET_TILING_DATA(tiling, tilingData);
+    GET_TILING_DATA_MEMBER(k3::KdaSublayerTiling, vector, tiling, tilingData);
     const k3::KernelScope scope;
     const Tensors at(tiling.products, x, y, AscendC::GetUserWorkspace(workspace));
     GM_ADDR qkv = at.Projected(kQ).data.GetPhyAddr(0);

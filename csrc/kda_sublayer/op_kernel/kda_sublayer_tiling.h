@@ -40,11 +40,18 @@ struct Products {
   WorkspacePlan workspace;
 };
 
+struct VectorTiling {
+  Products products;
+  KdaDecodeTiling decode;
+};
+
 }  // namespace sublayer
 
+// Cores queue for addresses within 512 bytes, and the cubes must not wait behind the vectors.
 struct KdaSublayerTiling {
-  sublayer::Products products;
-  KdaDecodeTiling decode;
+  sublayer::Products cube;
+  uint8_t gap[512];
+  sublayer::VectorTiling vector;
 };
 
 }  // namespace k3

@@ -4,6 +4,7 @@
 
 #include "common/token_row.h"
 #include "common/transfer.h"
+#include "kda_decode/op_kernel/ub_plan.h"
 #include "tensors.h"
 
 namespace k3 {
@@ -12,10 +13,10 @@ namespace sublayer {
 constexpr uint32_t kTileRows = 16;
 constexpr uint32_t kTileBytes = 24 * kKiB;
 
-// The decode's first states arrive meanwhile, so this stays in the top of the UB and to the last two events.
-constexpr int32_t kFirstEvent = kEvents - 2;
+// The decode's first states arrive meanwhile, so this keeps to the UB and the events that it leaves free.
+constexpr int32_t kFirstEvent = decode::kTokensEvent;
 // A slot holds a token, or all splits of a tile of sums and behind them its columns' scales.
-using In = InUb<kUbBytes - 80 * kKiB, kTileBytes + kRowBytes, 2>;
+using In = InUb<decode::kFreeUb, kTileBytes + kRowBytes, 2>;
 using Out = InUb<In::kEnd, kTileRows*(kKeyDim + kMaxLocalHeads) * kBf16, 2>;
 using TokenScales = InUb<Out::kEnd, kMaxTokens * kBlockBytes>;
 // Only before the first decode.

@@ -64,8 +64,8 @@ def test_one_token_of_one_head(backend, seeded):
 @pytest.mark.parametrize(
     ("backend", "qkv", "heads", "sequences"),
     [
-        ("ascendc-a3", "int8", 2, 49),
-        ("ascendc-a5", "bfloat16", 3, 64),
+        ("ascendc-a3", "int8", 2, 25),
+        ("ascendc-a5", "bfloat16", 3, 32),
         pytest.param("ascendc-a3", "bfloat16", 6, 130, marks=pytest.mark.long),
         pytest.param("ascendc-a5", "int8 nz", 6, 130, marks=pytest.mark.long),
     ],
@@ -73,6 +73,22 @@ def test_one_token_of_one_head(backend, seeded):
 )
 def test_enough_sequences_for_groups_of_heads(backend, seeded, qkv, heads, sequences):
     check_steps(Sublayer(96, heads, sequences, qkv=qkv), 1, ([1] * sequences, [1] * sequences))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("qkv", ["bfloat16", "int8 nz"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_groups_in_which_some_cores_end_on_padding(twin_backend, seeded, qkv, dtype):
+    """The projections of the next group take over the UB from whatever the decode did last."""
+    layer, lengths = Sublayer(32, 3, 140, 2, qkv, dtype=dtype), [n % 3 for n in range(70)]
+    slots = [[-1, -1] if n % 5 == 0 else [2 * n, 2 * n + 1] for n in range(70)]
+    requests, x = [SublayerRequest(layer, 2 * n) for n in range(70)], layer.tokens(sum(lengths))
+    y = layer.run(x, lengths, slots)
+    for request, row, own, got in zip(requests, slots, x.split(lengths), y.split(lengths), strict=True):
+        if row[0] < 0:
+            assert not got.any()
+        elif len(own):
+            assert_close(got, request.step(own, 1))
 
 
 @pytest.mark.long

@@ -318,7 +318,7 @@ CASES = [
     *(
         Case("kda_sublayer", f"b{b}_h{h}_t{t}{'_int8' * int8}", partial(_kda_sublayer, b, h, t, int8))
         for int8, shapes in (
-            (True, ((8, 6, 4), (4, 6, 8), (16, 6, 8), (32, 6, 8), (16, 6, 1), (32, 12, 8))),
+            (True, ((8, 6, 4), (4, 6, 8), (16, 6, 8), (32, 6, 8), (16, 6, 1))),
             (False, ((8, 6, 4), (1, 12, 1), (16, 12, 1))),
         )
         for b, h, t in shapes

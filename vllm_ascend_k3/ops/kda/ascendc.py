@@ -11,8 +11,6 @@ from vllm_ascend_k3.ops.ascendc.weights import NZ, TRANSPOSED_ND, by_rows, with_
 from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, Projections, StatePool, Tokens
 from vllm_ascend_k3.ops.layer_tensors import offset_table
 
-MAX_SUBLAYER_TOKENS = 256
-
 
 def _rows(x: Tensor) -> Tensor:
     """`x`, [B, T, H, *], in a form that the kernels read: each token a dense row of its own."""
@@ -166,9 +164,8 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
 
 
 def kda_sublayer_unsupported_reason(tokens: int, hidden: int, heads: int, **decode: Any) -> str | None:
-    if tokens > MAX_SUBLAYER_TOKENS or heads > 128:
-        most = f"{MAX_SUBLAYER_TOKENS} tokens and 128 heads"
-        return f"T is {tokens} and H is {heads}, and its kernel takes up to {most}"
+    if tokens > 256 or heads > 128:
+        return f"T is {tokens} and H is {heads}, and its kernel takes up to 256 tokens and 128 heads"
     if hidden % 32 or hidden > 8192:
         return f"C is {hidden}, and its kernel takes a multiple of 32 up to 8192"
     return kda_decode_unsupported_reason(**decode)

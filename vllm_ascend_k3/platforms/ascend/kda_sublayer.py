@@ -15,12 +15,13 @@ from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8Dynamic
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda_step import KdaStep
-from vllm_ascend_k3.ops.kda.ascendc import MAX_SUBLAYER_TOKENS
 from vllm_ascend_k3.platforms.ascend import backends, kda, kda_step, patches, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
 
 
 class Sublayer(kda.DeltaAttention):
+    most_tokens: int
+
     def forward(self, hidden_states: Tensor, positions: Tensor) -> Tensor:
         step = self.fused_step(len(hidden_states))
         if step is None or step.decodes is None:
@@ -44,7 +45,7 @@ class Sublayer(kda.DeltaAttention):
         if context.attn_metadata is None or context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
             return None
         batch = context.attn_metadata[self.prefix]
-        return None if batch.num_prefills or tokens > MAX_SUBLAYER_TOKENS else kda_step.translate(batch)
+        return None if batch.num_prefills or tokens > self.most_tokens else kda_step.translate(batch)
 
     def projections(self) -> dict[str, Any]:
         """Views of vllm-ascend's own weights, so a reload needs nothing from us."""
@@ -78,13 +79,15 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
     )
     if (ruled := rules.outcome("kda_sublayer", features)) != rules.OURS:
         return ruled
+    tokens = rules.KDA_SUBLAYER_TOKENS[features.chip][features.kda_projections]
     spec = kda.decode_spec(layer, config)
-    spec |= {"tokens": MAX_SUBLAYER_TOKENS, "hidden": layer.hidden_size, "heads": layer.local_num_heads}
+    spec |= {"tokens": tokens, "hidden": layer.hidden_size, "heads": layer.local_num_heads}
     if reason := backends.fallback_reason(config, layer.A_log.device.type, {"kda_sublayer": spec}):
         return rules.stock(reason)
     if not isinstance(layer, kda.DeltaAttention):
         return rules.stock(rules.NEEDS_KDA)
     patches.swap_class(layer, Sublayer)
+    layer.most_tokens = tokens
     return rules.OURS
 
 

@@ -11,6 +11,9 @@ from vllm_ascend_k3.platforms.ascend import support
 
 # vllm-ascend's `MLA_FLASH_SUPPORTED_Q_HEADS`.
 FLASH_MLA_HEADS = frozenset((8, 12, 64, 96))
+# By chip and by the weights of q, k and v: the most tokens that `kda_sublayer` serves. With more, the
+# separate launches are modelled as faster.
+KDA_SUBLAYER_TOKENS = {"A3": {"int8": 128, "plain": 16}, "A5": {"int8": 32, "plain": 16}}
 # By chip: the most rows on a rank that `moe_front` serves. With more, it is not modelled as faster.
 MOE_FRONT_ROWS = {"A3": 128, "A5": 32}
 # The same for `moe_tail`.
