@@ -16,8 +16,11 @@ from vllm_ascend_k3.platforms.ascend import rules, support
 
 
 def test_every_operator_has_a_case(in_this_process, monkeypatch):
-    monkeypatch.setenv("VLLM_ASCEND_K3_SOC", "a5")
-    assert sorted(steps.survey()["operators"]) == policy.operators()
+    surveyed = set()
+    for soc in ("a3", "a5"):  # Each has an operator that the other lacks.
+        monkeypatch.setenv("VLLM_ASCEND_K3_SOC", soc)
+        surveyed |= steps.survey()["operators"].keys()
+    assert sorted(surveyed) == policy.operators()
 
 
 def test_selftest_checks_models_and_reports(tmp_path, capsys):
