@@ -52,7 +52,8 @@ stopped: list[JITFunction] = []
 def to_linalg(chip: Chip, kernel: JITFunction, arguments: tuple[Any, ...], constants: dict[str, Any]) -> str:
     target = compiler.AscendBackend(GPUTarget("npu", chip.name, 0))
     options = target.parse_options(chip.options)
-    values = dict(zip(kernel.arg_names, arguments, strict=False)) | constants
+    values = {p.name: p.default for p in kernel.params if p.has_default}
+    values |= dict(zip(kernel.arg_names, arguments, strict=False)) | constants
     # As in a launch, None and 1 become constants, and alignments are noted.
     attributes = target.get_attrs_descriptor(kernel.params, [values[name] for name in kernel.arg_names])
     ones = attributes.get_constants()

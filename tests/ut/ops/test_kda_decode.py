@@ -163,6 +163,15 @@ def test_a_step_without_tokens_commits_the_records(backend, steps):
     assert_close(layer.decode(projected[steps:], [1], [1], [0]), request.step(projected[steps:], 1))
 
 
+def test_replay_keeps_the_states_digits_and_a_rejected_nan_out_of_it(portable_backend):
+    layer = Layer(1, 1, 7, replay=True)
+    request, projected = Request(layer, 0), layer.project(4)
+    projected[3] = torch.nan
+    assert_close(layer.decode(projected, [4], [0])[:3], request.step(projected[:3], 3))
+    layer.decode(layer.project(1), [1], [0], [3])
+    assert relative_error(layer.states[0], request.state) < 1e-4
+
+
 def test_records_in_slots_of_their_own_can_be_folded_into_two_states(backend):
     layer = Layer(2, 5, 4, replay=True)
     layer.records = layer.records[:2]

@@ -7,6 +7,7 @@ import torch
 
 from tests.support.ops.kda_case import assert_close, int32, offsets
 from tests.support.ops.row_case import assert_registered, view
+from tests.support.ops.triton_backend import ON_GPU
 from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -99,6 +100,13 @@ def test_lengths_and_pages_that_lie_outside(portable_backend):
 def test_scores_past_the_range_of_exp(portable_backend):
     arguments, keys = batch([200], heads=2)
     assert_attended([*arguments[:-1], 30.0], keys)
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1, torch.bfloat16), (30, torch.bfloat16), (1, torch.float16)])
+def test_many_heads_whose_later_scores_far_exceed_the_first(portable_backend, scale, dtype):
+    """The requests are long enough for each worker to take several tiles."""
+    arguments, keys = batch([20000 if ON_GPU else 260, 70], heads=17, rank=64, dtype=dtype)
+    assert_attended([*arguments[:-1], float(scale)], keys)
 
 
 @pytest.mark.parametrize(

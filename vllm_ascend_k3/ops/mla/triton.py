@@ -10,10 +10,12 @@ softmax over request n in part w + n, which no other pair has, and `merge` joins
 
 The running sum of the lengths is the whole plan. The heads of all of a request's tokens are the rows of one
 matrix, so drafts read the cache no more often than one token does, as long as they fit a program's ROWS.
+
+A WIDE program is bound by its arithmetic, so it takes the maximum of the scores only in its first tile, and
+lets later weights exceed 1. If they grow too large, it starts the request again, and rescales at every tile.
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -22,13 +24,15 @@ from torch import Tensor
 from triton.language import tensor
 
 from vllm_ascend_k3.ops.mla.operands import LatentCache
-from vllm_ascend_k3.ops.triton.launch import dense, padded, run, strided
+from vllm_ascend_k3.ops.triton.launch import dense, described, padded, run, strided
 from vllm_ascend_k3.ops.triton.numbers import dot, rounded
 from vllm_ascend_k3.ops.triton.sequences import bounds, zero_unused
 from vllm_ascend_k3.ops.triton.settings import settings_for
-from vllm_ascend_k3.ops.triton.warpgroup import after_prefetch
+from vllm_ascend_k3.ops.triton.warpgroup import after_prefetch, thread_sums
 
 _NO_SCORE = tl.constexpr(-1e30)
+# Weights up to this sum leave float32 room for the values.
+_HEAVIEST = tl.constexpr(2.0**60)
 # The widest key whose tiles fit shared memory beside the queries of `attend_wide`.
 _WIDEST_KEY = 576
 # These change from step to step, in value or in alignment, and must not cause a new compilation.
@@ -102,40 +106,67 @@ def _cached(
 
 
 @triton.jit
-def _attend(
+def _add_tile(
+    total: tensor, mass: tensor, highest: tensor, coming: tensor, tile: tensor, rescales: tensor,
     query: tensor, query_rope: tensor, kv: tensor, kv_page: tensor, kv_row: tensor, kr: tensor,
     kr_page: tensor, kr_row: tensor, pages: tensor, table: tensor, scale: tensor,
-    length: tensor, seen: tensor, begin: tensor, stop: tensor,
+    length: tensor, seen: tensor, stop: tensor,
     QUERIES: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The softmax of each row over its first `seen` keys in these tiles, and the log2 of its mass."""
-    ROWS: tl.constexpr = query.shape[0]
-    steps = tl.arange(0, TILE)[None, :]
-    highest, mass = tl.full((ROWS,), _NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros(query.shape, tl.float32)
+    """Its first four arguments, a tile later. The score `highest` has a weight of 1."""
+    first = tile * TILE
+    count = tl.minimum(length - first, TILE)
+    page = tl.where((coming >= 0) & (coming < pages), coming, -1).to(tl.int32)
     # Looked up a turn early, the page takes none of the pipeline's stages.
-    coming = tl.load(table + begin * TILE // PAGE)
-    for tile in tl.range(begin, stop, num_stages=STAGES):
-        first = tile * TILE
-        count = tl.minimum(length - first, TILE)
-        page = tl.where((coming >= 0) & (coming < pages), coming, -1).to(tl.int32)
-        coming = tl.load(table + (first + TILE) // PAGE, tile + 1 < stop, other=0)
-        latent = _cached(kv, kv_page, kv_row, page, first % PAGE, count, query.shape[1], TILE, DESCRIPTORS)
-        rope = _cached(kr, kr_page, kr_row, page, first % PAGE, count, query_rope.shape[1], TILE, DESCRIPTORS)
-        rope = tl.trans(rope)
-        if after_prefetch(first, STAGES):
-            # One product that feeds another is not shared between warpgroups. The sum and the `if` part them.
-            scores = dot(query, tl.trans(latent)) * scale + dot(query_rope, rope) * scale
-            if length - first < TILE + QUERIES - 1:
-                place = steps + (count - TILE if DESCRIPTORS else 0)
-                scores = tl.where((place >= 0) & (place < seen[:, None] - first), scores, float("-inf"))
+    coming = tl.load(table + (first + TILE) // PAGE, tile + 1 < stop, other=0)
+    latent = _cached(kv, kv_page, kv_row, page, first % PAGE, count, query.shape[1], TILE, DESCRIPTORS)
+    rope = _cached(kr, kr_page, kr_row, page, first % PAGE, count, query_rope.shape[1], TILE, DESCRIPTORS)
+    rope = tl.trans(rope)
+    if after_prefetch(first, STAGES):
+        # One product that feeds another is not shared between warpgroups. The sum and the `if` part them.
+        scores = dot(query, tl.trans(latent)) * scale + dot(query_rope, rope) * scale
+        if length - first < TILE + QUERIES - 1:
+            place = tl.arange(0, TILE)[None, :] + (count - TILE if DESCRIPTORS else 0)
+            scores = tl.where((place >= 0) & (place < seen[:, None] - first), scores, float("-inf"))
+        if rescales:
             peak = tl.maximum(highest, tl.max(scores, 1))
-            fade, shares = tl.exp2(highest - peak), tl.exp2(scores - peak[:, None])
-            total = dot(rounded(shares, latent.dtype), latent, total * fade[:, None])
-            mass, highest = mass * fade + tl.sum(shares, 1), peak
-    mass = tl.maximum(mass, 1.0)  # It is less only in a row that saw no key.
-    return total * (1 / mass)[:, None], highest + tl.log2(mass)
+            fade = tl.exp2(highest - peak)[:, None]
+            total, mass, highest = total * fade, mass * fade, peak
+        shares = tl.exp2(scores - highest[:, None])
+        mass += shares if mass.shape[1] == TILE else thread_sums(shares)
+        total = dot(rounded(shares, latent.dtype), latent, total)
+    return total, mass, highest, coming
+
+
+@triton.jit
+def _attend(
+    query: tensor, query_rope: tensor, kv: tensor, kv_page: tensor, kv_row: tensor, kr: tensor,
+    kr_page: tensor, kr_row: tensor, pages: tensor, table: tensor, scale: tensor,
+    length: tensor, seen: tensor, begin: tensor, stop: tensor, rescales: tensor,
+    QUERIES: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    DESCRIPTORS: tl.constexpr, WIDE: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Each row's softmax over its first `seen` keys in these tiles, its mass, and the score that weighs 1."""
+    ROWS: tl.constexpr = query.shape[0]
+    total, mass = tl.zeros(query.shape, tl.float32), tl.zeros((ROWS, 8 if WIDE else TILE), tl.float32)
+    highest, coming = tl.full((ROWS,), _NO_SCORE, tl.float32), tl.load(table + begin * TILE // PAGE)
+    if WIDE:
+        # Hoisting from this loop would overflow the registers. triton-ascend lacks the option against it.
+        for tile in tl.range(begin, stop, num_stages=STAGES, disable_licm=True):
+            total, mass, highest, coming = _add_tile(
+                total, mass, highest, coming, tile, rescales | (tile == begin), query, query_rope, kv,
+                kv_page, kv_row, kr, kr_page, kr_row, pages, table, scale, length, seen, stop, QUERIES, PAGE,
+                TILE, STAGES, DESCRIPTORS,
+            )  # fmt: skip
+    else:
+        for tile in tl.range(begin, stop, num_stages=STAGES):
+            total, mass, highest, coming = _add_tile(
+                total, mass, highest, coming, tile, True, query, query_rope, kv, kv_page, kv_row, kr, kr_page,
+                kr_row, pages, table, scale, length, seen, stop, QUERIES, PAGE, TILE, STAGES, DESCRIPTORS,
+            )  # fmt: skip
+    mass = tl.maximum(tl.sum(mass, 1), 1.0)  # It is less only in a row that saw no key.
+    return total * (1 / mass)[:, None], mass, highest
 
 
 @triton.jit(do_not_specialize=[*_BATCH, "pages", "table_request"])
@@ -146,7 +177,7 @@ def share_out(
     lengths: tensor, plan: tensor, offsets: tensor, requests: tensor, tokens: tensor, longest: tensor,
     workers: tensor, REQUESTS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr,
     ROPE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
+    DESCRIPTORS: tl.constexpr, WIDE: tl.constexpr = False,
 ) -> None:  # fmt: skip
     worker, index = tl.program_id(1), tl.arange(0, REQUESTS)
     if plan is None:
@@ -158,8 +189,10 @@ def share_out(
     low, high = worker * share, (worker + 1) * share
     done = tl.sum(((ends <= low) & (index < requests)).to(tl.int32), 0)
     last = tl.sum(((ends < high) & (index < requests)).to(tl.int32), 0)
-    for each in range(done, tl.minimum(last + 1, requests)):
-        request = tl.cast(each, tl.int32)
+    # Float16 has no room for weights far above 1.
+    request, rescales = done, tl.full((), q.dtype.element_ty == tl.float16, tl.int1)
+    while request < tl.minimum(last + 1, requests):
+        again = tl.full((), False, tl.int1)
         length, start, end = _span(request, lengths, plan, requests, longest, REQUESTS, TILE)
         first, after = _queries(offsets, request, tokens, REQUESTS)
         count, first_row = after - first, tl.program_id(0) * ROWS
@@ -168,25 +201,28 @@ def share_out(
             & (first_row < count * HEADS)
             & (count <= QUERIES)
         ):
-            rows = first_row + tl.arange(0, ROWS)
+            rows, filled = tl.arange(0, ROWS), count * HEADS - first_row
             rank, rope = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :]
             top, row, real = (
-                first.to(tl.int64) * HEADS,
+                first.to(tl.int64) * HEADS + first_row,
                 rows[:, None].to(tl.int64),
-                rows[:, None] < count * HEADS,
+                rows[:, None] < filled,
             )
             query = tl.load(q + top * q_row + (row * q_row + rank), real, other=0.0)
             query_rope = tl.load(qr + top * qr_row + (row * qr_row + rope), real, other=0.0)
-            mix, mass = _attend(
+            mix, mass, highest = _attend(
                 query, query_rope, kv, kv_page, kv_row, kr, kr_page, kr_row, pages,
                 table + request.to(tl.int64) * table_request, scale, length,
-                length - tl.maximum(count - 1 - rows // HEADS, 0), tl.maximum(low - start, 0),
-                tl.where(high < end, high - start, tl.cdiv(length, TILE)), QUERIES, PAGE, TILE, STAGES,
-                DESCRIPTORS,
+                length - tl.maximum(count - 1 - (first_row + rows) // HEADS, 0), tl.maximum(low - start, 0),
+                tl.where(high < end, high - start, tl.cdiv(length, TILE)), rescales, QUERIES, PAGE, TILE,
+                STAGES, DESCRIPTORS, WIDE,
             )  # fmt: skip
-            part = (worker + request).to(tl.int64) * (QUERIES * HEADS)
+            part = (worker + request).to(tl.int64) * (QUERIES * HEADS) + first_row
             tl.store(parts + part * RANK + (rows[:, None] * RANK + rank), rounded(mix, query.dtype), real)
-            tl.store(masses + part + rows, mass, rows < count * HEADS)
+            tl.store(masses + part + rows, highest + tl.log2(mass), rows < filled)
+            if WIDE:
+                again = (tl.max(mass, 0) > _HEAVIEST) & ~rescales
+        request, rescales = request + tl.where(again, 0, 1), rescales | again
 
 
 @triton.jit(do_not_specialize=_BATCH)
@@ -231,12 +267,6 @@ def _aligned(x: Tensor) -> bool:
     return all(size > 0 and size % 8 == 0 for size in x.stride()[:2]) and x.data_ptr() % 16 == 0
 
 
-def _described(x: Tensor, tile: int) -> Any:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor.from_tensor(x, [1, tile, x.shape[2]])
-
-
 def mla_decode_unsupported_reason(dtype: torch.dtype, widths: tuple[int, int], page_size: int) -> str | None:
     if dtype == torch.float32:
         return "the cache is torch.float32, and its kernel takes 16 bits"
@@ -257,7 +287,10 @@ def mla_decode(
     groups, tile = triton.cdiv(rows, tuning["ROWS"]), math.gcd(page, tuning.pop("TILE"))
     workers = max(tuning.pop("workers") // groups, 1)
     descriptors = settings.descriptors and _aligned(cache.kv) and _aligned(cache.kr)
-    kv, kr = ((_described(x, tile) if descriptors else x, *x.stride()[:2]) for x in (cache.kv, cache.kr))
+    kv, kr = (
+        (described(x, 1, tile, x.shape[2]) if descriptors else x, *x.stride()[:2])
+        for x in (cache.kv, cache.kr)
+    )
     batch = (
         out.new_empty(workers + requests, rows, rank),
         out.new_empty(workers + requests, rows, dtype=torch.float32),

@@ -53,6 +53,13 @@ def strided(x: Tensor | None, axes: int) -> tuple[Any, ...]:
     return x, *x.stride()[:axes]
 
 
+def described(x: Tensor, *tile: int) -> Any:
+    """A descriptor, through which a kernel loads tiles of this shape."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(x, list(tile))
+
+
 def padded(count: int, least: int = 32) -> int:
     """Room for a count that changes from step to step. Each size is compiled apart, so they grow fourfold."""
     while least < count:

@@ -16,6 +16,8 @@ class Settings:
     scan: dict[str, Any]
     # For more programs than `processors`: the same ROWS, in less shared memory.
     crowded_scan: dict[str, Any]
+    # For long sequences, if one has that many: more ROWS, so that fewer programs read each chunk.
+    wide_scan: dict[str, Any]
     decode: dict[str, Any]
     # With drafts, a program has several tokens' work for each row that it reads.
     verify: dict[str, Any]
@@ -42,6 +44,8 @@ class Settings:
     eviction: str = ""
     # Whether tiles may be fetched through tensor descriptors, which triton-ascend lacks.
     descriptors: bool = False
+    # Whether tiles are arranged for the registers of Hopper's matrix products.
+    warpgroup: bool = False
     # Sequences are cut into segments while their programs fit these, and while each keeps so many chunks.
     processors: int = 0
     segment_chunks: int = 16
@@ -53,9 +57,10 @@ class Settings:
 # Half a state is 32 KiB, which leaves the UB room for its temporaries.
 NPU = Settings(
     recur=dict(ROWS=64),
-    prepare=dict(WARPGROUP=False),
+    prepare={},
     scan=dict(ROWS=64, STAGES=1),
     crowded_scan=dict(ROWS=64, STAGES=1),
+    wide_scan=dict(ROWS=64, STAGES=1),
     decode=dict(ROWS=32),
     verify=dict(ROWS=32, STRIPS=1),
     replay=dict(ROWS=32, STRIPS=1),
@@ -77,9 +82,10 @@ NPU = Settings(
 # The interpreter pays for each program. It cuts short sequences too, so that tests reach that code.
 INTERPRETER = Settings(
     recur=dict(ROWS=128),
-    prepare=dict(WARPGROUP=True),
+    prepare={},
     scan=dict(ROWS=128, STAGES=1),
     crowded_scan=dict(ROWS=128, STAGES=2),
+    wide_scan=dict(ROWS=128, STAGES=2),
     decode=dict(ROWS=64),
     verify=dict(ROWS=128, STRIPS=2),
     replay=dict(ROWS=128, STRIPS=4),
@@ -87,13 +93,14 @@ INTERPRETER = Settings(
     group=dict(TILE=256),
     group_blocks=dict(BLOCK=256, TILE=256),
     attend=dict(ROWS=16, TILE=32, STAGES=2, workers=5),
-    attend_wide=dict(ROWS=32, TILE=64, STAGES=2, workers=6),
+    attend_wide=dict(ROWS=32, TILE=64, STAGES=2, WIDE=True, workers=6),
     merge=dict(PARTS=2, BLOCK=256),
     merge_wide=dict(PARTS=4, BLOCK=512),
     copy=dict(BLOCK=4096),
     copiers=16,
     tile=16384,
     descriptors=True,
+    warpgroup=True,
     processors=6,
     segment_chunks=1,
 )
@@ -111,12 +118,13 @@ def _cuda(device: torch.device) -> Settings:
     processors = properties.multi_processor_count
     roomy = properties.shared_memory_per_block_optin >= 225 * 1024  # as `attend_wide` takes
     attend = dict(ROWS=16, TILE=32, STAGES=2, num_warps=4, workers=2 * processors)
-    attend_wide = dict(ROWS=64, TILE=64, STAGES=2, num_warps=8, workers=processors)
+    attend_wide = dict(ROWS=64, TILE=64, STAGES=2, WIDE=True, num_warps=8, workers=processors)
     return Settings(
         recur=dict(ROWS=4, num_warps=1),
-        prepare=dict(WARPGROUP=True, num_warps=4, maxnreg=128),  # four programs on a multiprocessor
+        prepare=dict(num_warps=4, maxnreg=128),  # four programs on a multiprocessor
         scan=dict(ROWS=64, STAGES=3 if roomy else 2, num_warps=4),
         crowded_scan=dict(ROWS=64, STAGES=2, num_warps=4),  # two
+        wide_scan=dict(ROWS=128, STAGES=3 if roomy else 2, num_warps=8),
         decode=dict(ROWS=32, num_warps=8, maxnreg=80),  # three
         verify=dict(ROWS=128, STRIPS=2, num_warps=8, maxnreg=128),  # two
         replay=dict(ROWS=128, STRIPS=4, num_warps=8, maxnreg=128),
@@ -134,5 +142,6 @@ def _cuda(device: torch.device) -> Settings:
         route=dict(num_warps=1),
         eviction="evict_last",
         descriptors=True,
+        warpgroup=True,
         processors=processors,
     )

@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from vllm_ascend_k3.ops.triton.numbers import dot
+from vllm_ascend_k3.ops.triton.states import loaded_place
 
 
 @triton.jit
@@ -31,17 +32,18 @@ def store_rows(tile: tensor, x: tensor, rows: tensor, WARPGROUP: tl.constexpr) -
     """Stores `x`, whose columns are in `token_order`, in these `rows` of a dense tile."""
     if WARPGROUP:
         x = x.reshape(x.shape[0], 4, 4, 2).permute(0, 2, 1, 3).reshape(x.shape[0], 32)
-    tl.store(tile + (rows[:, None] * x.shape[1] + tl.arange(0, x.shape[1])[None, :]), x)
+    entries = tile + (rows[:, None] * x.shape[1] + tl.arange(0, x.shape[1])[None, :])
+    tl.store(entries, x, cache_modifier=".cs" if WARPGROUP else "")
 
 
 @triton.jit
 def store(tile: tensor, x: tensor, WARPGROUP: tl.constexpr) -> None:
-    """The same for all of 64 rows. A store gives a warp eight rows in turn, so w and h swap too."""
+    """The same for 64 channels, in the state's order. A warp stores eight rows in turn, so w and h swap."""
     rows = tl.arange(0, x.shape[0])
     if WARPGROUP:
         x = x.reshape(4, 2, 8, 32).permute(1, 0, 2, 3).reshape(64, 32)
         rows = (rows & 7) | ((rows & 24) << 1) | ((rows & 32) >> 2)
-    store_rows(tile, x, rows, WARPGROUP)
+    store_rows(tile, x, loaded_place(rows, WARPGROUP), WARPGROUP)
 
 
 @triton.jit
@@ -87,6 +89,12 @@ def dot_square(a: tensor, right: tensor, WARPGROUP: tl.constexpr) -> tensor:
     """Half of the product is idle, but the warps no longer each read all of `right`."""
     product, _ = dot_pair(a, a, right, None, None, WARPGROUP)
     return product
+
+
+@triton.jit
+def thread_sums(x: tensor) -> tensor:
+    """Eight partial sums for each row of a product that two warpgroups share. They need no exchange."""
+    return tl.sum(tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 16, 4, 2), 4), 2).reshape(x.shape[0], 8)
 
 
 @triton.jit

@@ -13,23 +13,20 @@ L2_NORM_EPSILON = tl.constexpr(operands.L2_NORM_EPSILON)
 
 
 @triton.jit
-def log2_decay(
-    x: tensor,
-    A_log: tensor,
-    dt_bias: tensor,
-    head: tensor,
-    channels: tensor,
-    lower_bound: tensor,
-    GATE: tl.constexpr,
-    K: tl.constexpr,
-) -> tensor:
+def gate_weights(A_log: tensor, dt_bias: tensor, head: tensor, channels: tensor, K: tl.constexpr) -> tuple:
+    """A head's entries of both, or zeros."""
+    log_rate = 0.0 if A_log is None else tl.load(A_log + head)
+    return log_rate, 0.0 if dt_bias is None else tl.load(dt_bias + head * K + channels)
+
+
+@triton.jit
+def log2_decay(x: tensor, log_rate: tensor, bias: tensor, lower_bound: tensor, GATE: tl.constexpr) -> tensor:
     """The gate of one head's inputs `x`, [..., K]."""
     x = x.to(tl.float32)
-    bias = 0.0 if dt_bias is None else tl.load(dt_bias + head * K + channels)
     if GATE == _GIVEN:
         g = (x + bias) * LOG2_E
     else:
-        rate = tl.exp(tl.load(A_log + head)) * -LOG2_E
+        rate = tl.exp(log_rate) * -LOG2_E
         if GATE == BOUNDED:
             root = tl.rsqrt(1 + tl.exp2(rate * x + rate * bias))  # squared, it is cheaper than a division
             g = (lower_bound * LOG2_E) * root * root

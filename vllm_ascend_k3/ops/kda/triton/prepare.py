@@ -12,16 +12,24 @@ Queries and keys are scaled to unit length inside, which keeps the scores and W 
 3. For each half: store Z.
 4. Rarely: shorten the stored -K, Q and P of rows that the L2 norm's epsilon leaves tiny.
 
-Halves leave registers for a fourth program on a multiprocessor. Tiles are [channels, tokens].
+Halves leave registers for a fourth program on a multiprocessor. Tiles are [channels, tokens], and
+the channels are stored in the order in which `scan` holds those of the state.
 """
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
-from vllm_ascend_k3.ops.kda.triton.activations import BOUNDED, L2_NORM_EPSILON, log2_decay, write_strength
+from vllm_ascend_k3.ops.kda.triton.activations import (
+    BOUNDED,
+    L2_NORM_EPSILON,
+    gate_weights,
+    log2_decay,
+    write_strength,
+)
 from vllm_ascend_k3.ops.triton.numbers import dot, inverse_root, rounded, split
 from vllm_ascend_k3.ops.triton.sequences import bounds, first_chunk, owner, rank_by_length
+from vllm_ascend_k3.ops.triton.states import loaded_place
 from vllm_ascend_k3.ops.triton.warpgroup import (
     dot_pair,
     dot_square,
@@ -45,14 +53,14 @@ def _rows(x: tensor, stride: tensor, tokens: tensor, real: tensor, WIDTH: tl.con
 
 @triton.jit
 def _lifted_gate(
-    x: tensor, A_log: tensor, dt_bias: tensor, head: tensor, channels: tensor, lower_bound: tensor,
-    real: tensor, GATE: tl.constexpr, K: tl.constexpr,
-) -> tensor:  # fmt: skip
+    x: tensor, log_rate: tensor, bias: tensor, lower_bound: tensor, real: tensor, GATE: tl.constexpr
+) -> tensor:
+    # Not `transposed` first: the assembler of Triton 3.6 then gives a product a wrong address.
     lift = tl.where(real, _LIFT, 0.0)
     if GATE == BOUNDED:
-        g = log2_decay(x, A_log, dt_bias, head, channels, lower_bound * lift, GATE, K)
+        g = log2_decay(x, log_rate, bias, lower_bound * lift, GATE)
     else:
-        g = log2_decay(x, A_log, dt_bias, head, channels, lower_bound, GATE, K)
+        g = log2_decay(x, log_rate, bias, lower_bound, GATE)
         g = tl.where(g < _STEEPEST, _STEEPEST, g) * lift
     return g.to(tl.float16)
 
@@ -110,7 +118,7 @@ def _half(
     i, j = rows[:, None], rows[None, :]
     query_length = scale if L2_NORM else scale / query_factor
     key_length = 1.0 if L2_NORM else 1 / key_factor
-    decays += tl.arange(0, g.shape[1])
+    decays += loaded_place(tl.arange(0, g.shape[1]), WARPGROUP)
     if GATE == BOUNDED:
         # Half a chunk decays by e^-80 at most, so bfloat16 holds the decay from the middle and its inverse.
         # The middle token's own column would be zeros, and carries the first half's sum instead.
@@ -195,35 +203,42 @@ def prepare(
     CHUNK: tl.constexpr = 1 << LEVELS
     HALF: tl.constexpr = K // 2
     PART: tl.constexpr = K * CHUNK
-    chunk = tl.program_id(0) // HEADS
+    # Backwards, so that L2 is left with the chunks that `scan` begins with.
+    chunk = chunks - 1 - tl.program_id(0) // HEADS
     head = (tl.program_id(0) % HEADS).to(tl.int64)
     sequence = owner(offsets, chunk, sequences, tokens, CHUNK, OFFSETS)
     start, end = bounds(offsets, sequence, tokens, OFFSETS)
     first = start + (chunk - first_chunk(sequence, start, CHUNK)) * CHUNK
     if (first == start) & (head == 0) & (sequence >= 0):
-        tl.store(order + rank_by_length(offsets, sequence, sequences, tokens, OFFSETS), sequence)
+        # The queue of `scan`, whose programs would take longer to find the bounds again.
+        entry = order + 3 * rank_by_length(offsets, sequence, sequences, tokens, OFFSETS)
+        tl.store(entry, sequence)
+        tl.store(entry + 1, start)
+        tl.store(entry + 2, end)
+
+    rows, channels = token_order(CHUNK, WARPGROUP), tl.arange(0, HALF)
+    i, j = rows[:, None], rows[None, :]
+    # A short chunk is completed with tokens that change nothing.
+    real, token = i < end - first, first.to(tl.int64)
+    g += token * g_token + head * g_head
+    q += token * q_token + head // GROUP * q_head
+    k += token * k_token + head // GROUP * k_head
+    beta += token * beta_token + head * beta_head
+    betas, present = beta + rows.to(tl.int64) * beta_token, rows < end - first
+    if WARPGROUP:
+        # One for every thread. The compiler repeats a smaller load, and its sigmoid, for each layout.
+        betas, present = betas[:, None].broadcast_to(CHUNK, 4), real
+    raw_beta = tl.load(betas, present, other=0.0)
+    log_rate, bias0 = gate_weights(A_log, dt_bias, head, channels, K)
+    _, bias1 = gate_weights(None, dt_bias, head, HALF + channels, K)
+    g0, g1 = _rows(g, g_token, i, real, HALF), _rows(g + HALF, g_token, i, real, HALF)
+    q0, q1 = _rows(q, q_token, i, real, HALF), _rows(q + HALF, q_token, i, real, HALF)
+    k0, k1 = _rows(k, k_token, i, real, HALF), _rows(k + HALF, k_token, i, real, HALF)
+    # With the loads inside the branch, the assembler would wait for some before it starts the others.
     if first < end:
-        rows, channels = token_order(CHUNK, WARPGROUP), tl.arange(0, HALF)
-        i, j = rows[:, None], rows[None, :]
-        # A short chunk is completed with tokens that change nothing.
-        real, token = i < end - first, first.to(tl.int64)
-        g += token * g_token + head * g_head
-        q += token * q_token + head // GROUP * q_head
-        k += token * k_token + head // GROUP * k_head
-        beta += token * beta_token + head * beta_head
-        betas, present = beta + rows.to(tl.int64) * beta_token, rows < end - first
-        if WARPGROUP:
-            # One for every thread. The compiler repeats a smaller load, and its sigmoid, for each layout.
-            betas, present = betas[:, None].broadcast_to(CHUNK, 4), real
-        strength = tl.load(betas, present, other=0.0)
-        g0, g1 = _rows(g, g_token, i, real, HALF), _rows(g + HALF, g_token, i, real, HALF)
-        q0, q1 = _rows(q, q_token, i, real, HALF), _rows(q + HALF, q_token, i, real, HALF)
-        k0, k1 = _rows(k, k_token, i, real, HALF), _rows(k + HALF, k_token, i, real, HALF)
-        g0 = _lifted_gate(g0, A_log, dt_bias, head, channels, lower_bound, real, GATE, K)
-        g1 = _lifted_gate(g1, A_log, dt_bias, head, HALF + channels, lower_bound, real, GATE, K)
         query_factor, query_rest = _to_unit_length(q0, q1, L2_NORM)
         key_factor, key_rest = _to_unit_length(k0, k1, L2_NORM)
-        strength = write_strength(strength, beta_scale, BETA_SIGMOID)
+        strength = write_strength(raw_beta, beta_scale, BETA_SIGMOID)
         if WARPGROUP:
             strength = tl.sum(strength, 1) / 4
         else:
@@ -232,12 +247,14 @@ def prepare(
 
         item = head * chunks + chunk
         pack = operands + item * (4 * PART)
+        gate0 = _lifted_gate(g0, log_rate, bias0, lower_bound, real, GATE)
         high0, low0, qk, kk = _half(
-            q0, k0, g0, query_factor[None, :], key_factor[None, :], scale, pack, decays + item * K,
+            q0, k0, gate0, query_factor[None, :], key_factor[None, :], scale, pack, decays + item * K,
             None, None, rows, GATE, L2_NORM, PART, LEVELS, WARPGROUP,
         )  # fmt: skip
+        gate1 = _lifted_gate(g1, log_rate, bias1, lower_bound, real, GATE)
         high1, low1, qk, kk = _half(
-            q1, k1, g1, query_factor[None, :], key_factor[None, :], scale, pack + PART // 2,
+            q1, k1, gate1, query_factor[None, :], key_factor[None, :], scale, pack + PART // 2,
             decays + item * K + HALF, qk, kk, rows, GATE, L2_NORM, PART, LEVELS, WARPGROUP,
         )  # fmt: skip
 

@@ -4,7 +4,12 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from vllm_ascend_k3.ops.kda.triton.activations import L2_NORM_EPSILON, log2_decay, write_strength
+from vllm_ascend_k3.ops.kda.triton.activations import (
+    L2_NORM_EPSILON,
+    gate_weights,
+    log2_decay,
+    write_strength,
+)
 from vllm_ascend_k3.ops.triton.numbers import inverse_root, rounded
 from vllm_ascend_k3.ops.triton.sequences import bounds, holds, zero_unused
 
@@ -75,7 +80,8 @@ def recur(
                 query *= inverse_root(tl.sum(query * query, 0) + L2_NORM_EPSILON)
                 key *= inverse_root(tl.sum(key * key, 0) + L2_NORM_EPSILON)
 
-            state *= tl.exp2(log2_decay(gate, A_log, dt_bias, head, channels, lower_bound, GATE, K))[None, :]
+            log_rate, bias = gate_weights(A_log, dt_bias, head, channels, K)
+            state *= tl.exp2(log2_decay(gate, log_rate, bias, lower_bound, GATE))[None, :]
             error = value - tl.sum(state * key[None, :], 1)
             state += (write_strength(strength, beta_scale, BETA_SIGMOID) * error)[:, None] * key[None, :]
             if holds(target, pool_slots, null_slot):

@@ -17,6 +17,8 @@ from vllm_ascend_k3.ops.triton.settings import Settings, settings_for
 # Chunks of 32 tokens: the longest whose halves a bounded gate cannot decay out of bfloat16's range.
 _LEVELS = 5
 _CHUNK = 1 << _LEVELS
+# In a shorter sequence, a lone program on a multiprocessor would mostly wait for its state.
+_LONG = 256
 
 
 def pool_arguments(pool: StatePool) -> tuple[Any, ...]:
@@ -75,13 +77,25 @@ def recurrent_kda(tokens: Tokens, pool: StatePool, accepted: Tensor | None, out:
     )  # fmt: skip
 
 
-def _spans(settings: Settings, programs: int, length: int) -> int:
+def _spans(settings: Settings, programs: int, sequences: int, length: int) -> int:
     """Into how many spans `scan` divides `length` tokens, if each takes so many programs. 0 cuts nothing."""
-    room = settings.processors // programs
-    # Two programs on a multiprocessor are each a third slower, which only the first few segments make up for.
-    room = max(room, min(2 * room, 4))
+    # The search for a long sequence costs some microseconds, and seldom finds one among many.
+    room = settings.processors // programs if sequences <= 32 else 0
+    if sequences <= 4:
+        # Two programs on a multiprocessor are each a third slower, which only the first segments make up for.
+        room = max(room, min(2 * room, 4))
     spans = min(room, length // _CHUNK // settings.segment_chunks, settings.most_segments)
     return spans if spans >= FEWEST_SEGMENTS.value else 0
+
+
+def _schedule(settings: Settings, rows: int, sequences: int, length: int) -> tuple[int, dict[str, Any]]:
+    """The spans and the tiles of `scan`, for so many rows in the states of all heads."""
+    programs = rows // settings.scan["ROWS"]
+    if programs > settings.processors and length >= _LONG * sequences:
+        return 0, settings.wide_scan
+    spans = _spans(settings, programs, sequences, length)
+    crowded = max(spans, sequences) * programs > settings.processors
+    return spans, settings.crowded_scan if crowded else settings.scan
 
 
 chunk_kda_fwd_unsupported_reason = recurrent_kda_unsupported_reason
@@ -91,10 +105,9 @@ def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | N
     _, heads, v_dim, k_dim = pool.states.shape
     _, sequences, length = batch = _batch(tokens)
     settings = settings_for(out.device)
-    rows = settings.scan["ROWS"]
+    spans, tuning = _schedule(settings, heads * v_dim, sequences, length)
+    rows = tuning["ROWS"]
     each = heads * v_dim // rows  # the programs of a sequence or a segment
-    spans = _spans(settings, each, length)
-    tuning = settings.crowded_scan if max(spans, sequences) * each > settings.processors else settings.scan
 
     chunks = length // _CHUNK + sequences
     workspace = (
@@ -103,14 +116,14 @@ def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | N
         out.new_empty(heads, chunks, k_dim, dtype=torch.float32),  # the decay over the chunk
         chunks,
     )
-    order = out.new_empty(sequences, dtype=torch.int32)
+    order = out.new_empty(sequences, 3, dtype=torch.int32)  # each sequence's number, start and end
     sums = out.new_empty(heads, spans, v_dim, k_dim, dtype=torch.float32) if spans else None
     maps = out.new_empty(heads, spans, 2, k_dim, k_dim) if spans else None
     carried = (
         *workspace, sums, maps, spans, *_strided(tokens.v), *pool_arguments(pool), dense(pool.slots),
         dense(has_initial_state), *batch,
     )  # fmt: skip
-    shape = dict(HEADS=heads, K=k_dim, OFFSETS=padded(sequences))
+    shape = dict(HEADS=heads, K=k_dim, OFFSETS=padded(sequences), WARPGROUP=settings.warpgroup)
     tiles = dict(V=v_dim, CHUNK=_CHUNK, **shape, **tuning)
     run(
         prepare, (chunks * heads,), out.device, *_inputs(tokens), *workspace, *batch, order,

@@ -22,6 +22,7 @@ from triton.language import tensor
 
 from vllm_ascend_k3.ops.triton.numbers import dot, rounded, split
 from vllm_ascend_k3.ops.triton.sequences import bounds, first_chunk, holder, holds, zero_unused
+from vllm_ascend_k3.ops.triton.states import as_loaded, as_stored, entries_of
 from vllm_ascend_k3.ops.triton.warpgroup import after_prefetch
 
 # These change from step to step, in value or in alignment, and must not cause a new compilation.
@@ -57,16 +58,14 @@ def _chunks_of(segment: tensor, segments: tensor, length: tensor, CHUNK: tl.cons
 
 
 @triton.jit
-def _home(
-    pool: tensor, slot: tensor, pool_slot: tensor, pool_row: tensor, rows: tensor, K: tl.constexpr
-) -> tensor:
-    return pool + slot * pool_slot + rows.to(tl.int64)[:, None] * pool_row + tl.arange(0, K)[None, :]
+def _load_state(entries: tensor, wanted: tensor, WARPGROUP: tl.constexpr) -> tensor:
+    state = tl.load(entries) if wanted is None else tl.load(entries, wanted, other=0.0)
+    return as_loaded(state.to(tl.float32), WARPGROUP)
 
 
 @triton.jit
-def _initial_state(home: tensor, resumes: tensor, sequence: tensor) -> tensor:
-    state = tl.load(home) if resumes is None else tl.load(home, tl.load(resumes + sequence) != 0, other=0.0)
-    return state.to(tl.float32)
+def _store_state(entries: tensor, state: tensor, WARPGROUP: tl.constexpr) -> None:
+    tl.store(entries, rounded(as_stored(state, WARPGROUP), entries.dtype.element_ty))
 
 
 @triton.jit
@@ -116,7 +115,7 @@ def summarise(
     null_slot: tensor, slots: tensor, resumes: tensor,
     offsets: tensor, sequences: tensor, tokens: tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, OFFSETS: tl.constexpr,
-    CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, WARPGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Leaves B in `sums`, and M in two parts in `maps`, at the span after the segment's own.
 
@@ -129,11 +128,14 @@ def summarise(
     if (segment + 1 < segments) & ((segment > 0) | (first_row < V)):
         slot = (sequence if slots is None else tl.load(slots + sequence)).to(tl.int64)
         if holds(slot, pool_slots, null_slot):
-            at, block = head * spans + span, rows[:, None] * K + channels[None, :]
+            at = head * spans + span
+            own_sums = sums + (at * V + first_row) * K + entries_of(K, ROWS, K, WARPGROUP)
             if segment == 0:
-                home = _home(pool + head * pool_head, slot, pool_slot, pool_row, rows, K)
-                state = _initial_state(home, resumes, sequence)
-                tl.store(sums + at * (V * K) + block, state)
+                pool += slot * pool_slot + head * pool_head + first_row.to(tl.int64) * pool_row
+                home = pool + entries_of(pool_row, ROWS, K, WARPGROUP)
+                resumed = None if resumes is None else tl.load(resumes + sequence) != 0
+                state = _load_state(home, resumed, WARPGROUP)
+                _store_state(own_sums, state, WARPGROUP)
             else:
                 state = tl.where(rows[:, None] - V == channels[None, :], 1.0, 0.0)
             begin, stop = _chunks_of(segment, segments, end - start, CHUNK)
@@ -143,28 +145,28 @@ def summarise(
                 tl.where(first_row < V, end - start, 0), rows, 0, K, CHUNK, STAGES,
             )  # fmt: skip
             if first_row < V:
-                tl.store(sums + (at + 1) * (V * K) + block, state)
+                _store_state(own_sums + V * K, state, WARPGROUP)
             else:
                 high, low = split(state, tl.bfloat16)
-                parts = maps + (at + 1) * (2 * K * K) + (block - V * K)
+                parts = maps + (at + 1) * (2 * K * K) + ((rows[:, None] - V) * K + channels[None, :])
                 tl.store(parts, high)
                 tl.store(parts + K * K, low)
 
 
 @triton.jit
 def _state_before(
-    segment: tensor, sums: tensor, maps: tensor, at: tensor, rows: tensor, K: tl.constexpr, V: tl.constexpr,
-    STAGES: tl.constexpr,
+    segment: tensor, sums: tensor, maps: tensor, at: tensor, K: tl.constexpr, V: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr, WARPGROUP: tl.constexpr,
 ) -> tensor:  # fmt: skip
-    """`at` is where the summaries of the sequence begin."""
+    """`sums` points at the program's first row, and `at` is where the summaries of the sequence begin."""
     channels = tl.arange(0, K)
-    block, square = rows[:, None] * K + channels[None, :], channels[:, None] * K + channels[None, :]
-    state = tl.load(sums + (at + tl.minimum(segment, 1)) * (V * K) + block)
+    block, square = entries_of(K, ROWS, K, WARPGROUP), channels[:, None] * K + channels[None, :]
+    state = _load_state(sums + (at + tl.minimum(segment, 1)) * (V * K) + block, None, WARPGROUP)
     for earlier in tl.range(2, segment + 1, num_stages=2 if STAGES > 2 else 1):
         parts = maps + (at + earlier) * (2 * K * K) + square
         m_high, m_low = tl.load(parts), tl.load(parts + K * K)
         high, low = split(state, tl.bfloat16)
-        state = tl.load(sums + (at + earlier) * (V * K) + block)
+        state = _load_state(sums + (at + earlier) * (V * K) + block, None, WARPGROUP)
         state = dot(high, m_high, dot(high, m_low, dot(low, m_high, state)))
     return state
 
@@ -178,18 +180,19 @@ def scan(
     offsets: tensor, sequences: tensor, tokens: tensor,
     order: tensor, marks: tensor, copies: tensor, out: tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, OFFSETS: tl.constexpr,
-    CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, WARPGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = V // ROWS
     turn, head = tl.program_id(0) // (HEADS * BLOCKS), (tl.program_id(0) // BLOCKS % HEADS).to(tl.int64)
-    rows = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)
+    first_row = tl.program_id(0) % BLOCKS * ROWS
+    rows = first_row + tl.arange(0, ROWS)
     if False if sums is None else turn < spans:
         sequence, start, end, segment, segments = _segment_of(
             turn, spans, offsets, sequences, tokens, OFFSETS
         )
     else:
-        sequence = tl.load(order + turn - spans)
-        start, end = bounds(offsets, sequence, tokens, OFFSETS)
+        entry = order + 3 * (turn - spans)
+        sequence, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
         segment, segments = tl.full((), 0, tl.int32), tl.full((), 1, tl.int32)
         if sums is not None:
             segments = tl.where(_segments(start, end, tokens, spans) > 0, 0, 1)
@@ -197,11 +200,20 @@ def scan(
         slot = (sequence if slots is None else tl.load(slots + sequence)).to(tl.int64)
         live = holds(slot, pool_slots, null_slot)
         if live & (start < end):
-            home = _home(pool + head * pool_head, slot, pool_slot, pool_row, rows, K)
-            if False if sums is None else segments > 1:
-                state = _state_before(segment, sums, maps, head * spans + turn - segment, rows, K, V, STAGES)
+            pool += head * pool_head + first_row.to(tl.int64) * pool_row
+            entries = entries_of(pool_row, ROWS, K, WARPGROUP)
+            home = pool + slot * pool_slot + entries
+            resumed = None if resumes is None else tl.load(resumes + sequence) != 0
+            if sums is None:
+                state = _load_state(home, resumed, WARPGROUP)
             else:
-                state = _initial_state(home, resumes, sequence)
+                state = tl.zeros((ROWS, K), tl.float32)
+                if segments > 1:
+                    at, own_sums = head * spans + turn - segment, sums + first_row * K
+                    state = _state_before(segment, own_sums, maps, at, K, V, ROWS, STAGES, WARPGROUP)
+                # In an `else`, this load would have to end before any of the first chunk's starts.
+                wanted = segments == 1 if resumes is None else resumed & (segments == 1)
+                state += _load_state(home, wanted, WARPGROUP)
             begin, stop = _chunks_of(segment, segments, end - start, CHUNK)
             item = head * chunks + first_chunk(sequence, start, CHUNK)
             values = v + head * v_head + start.to(tl.int64) * v_token
@@ -216,14 +228,13 @@ def scan(
                         state, operands, mixes, decays, item, begin, pause, values, v_token, results,
                         end - start, rows, HEADS * V, K, CHUNK, STAGES,
                     )  # fmt: skip
-                    spare = _home(pool + head * pool_head, copy, pool_slot, pool_row, rows, K)
-                    tl.store(spare, rounded(state, pool.dtype.element_ty))
+                    _store_state(pool + copy * pool_slot + entries, state, WARPGROUP)
                     begin = pause
             state = _advance(
                 state, operands, mixes, decays, item, begin, stop, values, v_token, results, end - start,
                 rows, HEADS * V, K, CHUNK, STAGES,
             )  # fmt: skip
             if segment == segments - 1:
-                tl.store(home, rounded(state, pool.dtype.element_ty))
+                _store_state(home, state, WARPGROUP)
         if segment == 0:
             zero_unused(out + head * V + rows, sequence, sequences, start, end, tokens, live, HEADS * V)
