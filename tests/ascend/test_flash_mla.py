@@ -30,7 +30,8 @@ def test_mxfp8_projections_with_drafts(tiny_k3, tmp_path):
     engine, reference = Engine(model, max_num_seqs=3, **options), ReferenceK3(model)
     generate_across_a_block(engine, reference)
     [rank] = engine.ranks()
-    assert set(rank.layers.values()) == {"ours"} and rank.flash_mla == {True}
+    others = {layer for (_, layer), served_by in rank.layers.items() if served_by != "ours"}
+    assert others <= {"kda_sublayer"} and rank.flash_mla == {True}  # That layer takes no MXFP8.
     assert rank.kinds >= {"prefill+drafts", "drafts+padding"} and rank.replays
 
     layers = engine.runner.model.language_model.model.layers

@@ -17,7 +17,7 @@ from vllm_ascend_k3.recipes import loading
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("worker_imports")]
 
-KDA = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "state_copy"}
+OPERATORS = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "state_copy", "mla_prolog_v3"}
 GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [18]}
 
 
@@ -25,10 +25,12 @@ TWO_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 SHARDED = {"decode_context_parallel_size": 2, "cp_kv_cache_interleave_size": 128}
 
 
-def assert_ours_ran_on_every_rank(engine, *, graphs=True):
+def assert_ours_ran_on_every_rank(engine, *, graphs=True, sublayer=True):
+    """The layer `kda_sublayer` takes neither replay nor MXFP8."""
     for rank in engine.ranks():
-        assert set(rank.layers.values()) == {"ours"}
-        assert rank.operators >= {*KDA, "mla_prolog_v3"} and rank.passed >= {*KDA, "mla_prolog_v3"}
+        others = {layer for (_, layer), served_by in rank.layers.items() if served_by != "ours"}
+        assert others <= (set() if sublayer else {"kda_sublayer"}), rank
+        assert rank.operators >= OPERATORS and rank.passed >= OPERATORS, rank
         assert "prefill" in rank.kinds and (("drafts+padding" in rank.kinds and rank.replays) or not graphs)
 
 
@@ -37,7 +39,7 @@ def run_with_drafts(tiny_k3, folder, **options):
     graphs = {} if options.get("enforce_eager") else {"compilation_config": GRAPHS}
     engine = Engine(model, max_num_seqs=3, **graphs, **drafts, **options)
     generate_across_a_block(engine, ReferenceK3(tiny_k3))
-    assert_ours_ran_on_every_rank(engine, graphs=bool(graphs))
+    assert_ours_ran_on_every_rank(engine, graphs=bool(graphs), sublayer=not options.get("use_replayssm"))
     return engine
 
 
@@ -77,7 +79,7 @@ def test_mxfp8_projections_and_flash_mla_on_two_ranks(tiny_k3, tmp_path):
     options = drafts | TWO_RANKS | SHARDED | {"quantization": "ascend", "compilation_config": GRAPHS}
     engine = Engine(model, max_num_seqs=3, **options)
     generate_across_a_block(engine, ReferenceK3(model))
-    assert_ours_ran_on_every_rank(engine)
+    assert_ours_ran_on_every_rank(engine, sublayer=False)
     assert all(rank.flash_mla == {True} for rank in engine.ranks())
 
 
