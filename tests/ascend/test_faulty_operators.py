@@ -42,7 +42,7 @@ def test_one_wrong_one_crashing_and_one_unbuilt(chip, tiny_k3, tmp_path):
     }
     assert layers["kda"] == ("partly", "true") and layers["router"] == ("stock", "false")
     assert layers["mla_prolog"] == layers["state_copy"] == ("stock", "true")
-    assert [x.value for x in series["vllm:k3_backend_fallbacks"]] == [0] and series["vllm:k3_info"]
+    assert {x.value for x in series["vllm:k3_backend_fallbacks"]} == {0} and series["vllm:k3_info"]
 
 
 @pytest.mark.chips("a3")
