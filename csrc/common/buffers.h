@@ -33,7 +33,8 @@ class Channel {
   static constexpr int32_t kNextEvent = FirstEvent + Slots::kSlots;
   static_assert(kNextEvent <= kEvents, "the channels of these two pipes need too many events");
 
-  __aicore__ inline Channel() {
+  // It may use only the first `slots`.
+  __aicore__ inline Channel(int32_t slots = Slots::kSlots) : slots_(slots) {
     for (int32_t event = FirstEvent; event < kNextEvent; ++event) SetFlag<Drained>(event);
   }
   __aicore__ inline ~Channel() {
@@ -47,7 +48,7 @@ class Channel {
   }
   __aicore__ inline void Publish() {
     SetFlag<Filled>(FirstEvent + head_);
-    head_ = (head_ + 1) % Slots::kSlots;
+    head_ = head_ + 1 == slots_ ? 0 : head_ + 1;
   }
   template <typename T>
   __aicore__ inline LocalTensor<T> Receive() {
@@ -56,7 +57,7 @@ class Channel {
   }
   __aicore__ inline void Release() {
     SetFlag<Drained>(FirstEvent + tail_);
-    tail_ = (tail_ + 1) % Slots::kSlots;
+    tail_ = tail_ + 1 == slots_ ? 0 : tail_ + 1;
   }
 
   // For a consumer that takes each slot at once: Acquire, HandOver after each write, and Recycle.
@@ -70,6 +71,7 @@ class Channel {
   }
 
  private:
+  int32_t slots_;
   int32_t head_ = 0;
   int32_t tail_ = 0;
 };

@@ -16,26 +16,92 @@ __aicore__ inline void OrderTerms(uint32_t m, uint32_t n) {
   if ((m / kFractalSide) * (n / kFractalSide) < 10) PipeBarrier<PIPE_M>();
 }
 
+// Lays out the fractals of `x` along its rows.
+__aicore__ inline void LoadFractals(const LocalTensor<bfloat16_t>& target, const L1Matrix& x,
+                                    bool transposeEach) {
+  uint32_t runs = x.rows / kFractalSide;
+  uint32_t length = x.columns / kFractalSide;
+  if constexpr (kLoadsTiles) {
+    // A tile's m runs along the fractals that touch in L1.
+    if (transposeEach && x.rowStep == 1)
+      return LoadTile(target, x.data, runs, length, x.columnStep, length, true);
+    if (!transposeEach && x.columnStep == 1)
+      return LoadTile(target, x.data, length, runs, x.rowStep, length, false);
+  }
+  if (x.rowStep == length * x.columnStep) {
+    length *= runs;
+    runs = 1;
+  }
+  if (!kLoadsTiles && length < runs) {
+    // Fewer loads go down the columns.
+    for (uint32_t i = 0; i < length; ++i) {
+      LoadData(target[i * kFractalSize], x.data[i * x.columnStep * kFractalSize],
+               LoadData2DParams(0, runs, x.rowStep, 0, length - 1, transposeEach, 0));
+    }
+    return;
+  }
+  for (uint32_t run = 0; run < runs; ++run) {
+    const LocalTensor<bfloat16_t> to = target[run * length * kFractalSize];
+    const LocalTensor<bfloat16_t> from = x.data[run * x.rowStep * kFractalSize];
+    if constexpr (kLoadsTiles) {
+      LoadTile(to, from, 1, length, x.columnStep, transposeEach ? length : 1, transposeEach);
+    } else {
+      LoadData(to, from, LoadData2DParams(0, length, x.columnStep, 0, 0, transposeEach, 0));
+    }
+  }
+}
+
+// L0A takes each fractal row by row, and L0B column by column. The matrices of a batch follow each other.
+__aicore__ inline void LoadLeft(const LocalTensor<bfloat16_t>& target, const L1Matrix& a) {
+  for (uint32_t i = 0; i < a.batch; ++i)
+    LoadFractals(target[i * a.Size()], kL0AIsNz ? a[i].T() : a[i], a.transposed);
+}
+__aicore__ inline void LoadRight(const LocalTensor<bfloat16_t>& target, const L1Matrix& b) {
+  for (uint32_t i = 0; i < b.batch; ++i) LoadFractals(target[i * b.Size()], b[i], !b.transposed);
+}
+
+// Writes the first `target.count` rows of a sum of m x n.
+template <typename T, typename Sum>
+__aicore__ inline void StoreSum(const GmRows& target, const LocalTensor<Sum>& sum, uint16_t m, uint16_t n) {
+  FixpipeParamsV220 parameters(n, target.count, m, target.stride / sizeof(T), false);
+  if constexpr (sizeof(T) != sizeof(float)) parameters.quantPre = QuantMode_t::F322BF16;
+  Fixpipe<T, Sum, CFG_ROW_MAJOR>(As<T>(target.data), sum, parameters);
+}
+
+// Rounds a sum into L1, as an operand of later products. The target is not transposed.
+__aicore__ inline void KeepSum(const L1Matrix& target, const LocalTensor<float>& sum, uint16_t m,
+                               uint16_t n) {
+  const uint16_t rows = target.rowStep == 1 ? m : kFractalSide;
+  const uint32_t stride = target.columnStep * (kNzStrideInElements ? kFractalSize : kFractalSide);
+  FixpipeParamsV220 parameters(n, rows, m, stride, false);
+  parameters.quantPre = QuantMode_t::F322BF16;
+  for (uint32_t i = 0; i < target.batch; ++i) {
+    for (uint32_t row = 0; row < m; row += rows) {
+      Fixpipe<bfloat16_t, float, CFG_NZ>(target[i].Rows(row, rows).data, sum[i * m * n + row * kFractalSide],
+                                         parameters);
+    }
+  }
+}
+
 // The factors in L0A and L0B: Load, any number of Mmad, then Release. Each has two slots, so that loads and
 // products overlap.
 class CubeOperands {
  public:
   static constexpr uint32_t kMaxBytes = kL0ABytes / 2;
 
-  // The matrices of a batch follow each other. A single `a` serves all of `b`.
+  // A single `a` serves all of a batch `b`.
   template <typename T = bfloat16_t>
-  __aicore__ inline void Load(const L1Matrix& a, const L1Matrix& b) {
+  __aicore__ inline void Load(L1Matrix a, const L1Matrix& b) {
     // One pair of events covers a slot of L0A and the same slot of L0B.
     left = slots_.Acquire<bfloat16_t>();
     right = Rights::Get<bfloat16_t>(slot_);
     slot_ ^= 1;
-    // L0A takes each fractal row by row, and L0B column by column.
-    for (uint32_t i = 0; i < b.batch; ++i)
-      LoadFractals(left[i * a.Size()], kL0AIsNz ? a[i].T() : a[i], a.transposed);
+    a.batch = b.batch;
+    LoadLeft(left, a);
     if constexpr (sizeof(T) == 1) {
       LoadSquares(right.ReinterpretCast<T>(), b);
     } else {
-      for (uint32_t i = 0; i < b.batch; ++i) LoadFractals(right[i * b.Size()], b[i], !b.transposed);
+      LoadRight(right, b);
     }
     slots_.HandOver();
   }
@@ -48,42 +114,7 @@ class CubeOperands {
   using Lefts = Region<TPosition::A2, kL0ABytes, 0, kMaxBytes, 2>;
   using Rights = Region<TPosition::B2, kL0BBytes, 0, kMaxBytes, 2>;
 
-  // Lays out the fractals of `x` along its rows.
-  __aicore__ static inline void LoadFractals(const LocalTensor<bfloat16_t>& target, const L1Matrix& x,
-                                             bool transposeEach) {
-    uint32_t runs = x.rows / kFractalSide;
-    uint32_t length = x.columns / kFractalSide;
-    if constexpr (kLoadsTiles) {
-      // A tile's m runs along the fractals that touch in L1.
-      if (transposeEach && x.rowStep == 1)
-        return LoadTile(target, x.data, runs, length, x.columnStep, length, true);
-      if (!transposeEach && x.columnStep == 1)
-        return LoadTile(target, x.data, length, runs, x.rowStep, length, false);
-    }
-    if (x.rowStep == length * x.columnStep) {
-      length *= runs;
-      runs = 1;
-    }
-    if (!kLoadsTiles && length < runs) {
-      // Fewer loads go down the columns.
-      for (uint32_t i = 0; i < length; ++i) {
-        LoadData(target[i * kFractalSize], x.data[i * x.columnStep * kFractalSize],
-                 LoadData2DParams(0, runs, x.rowStep, 0, length - 1, transposeEach, 0));
-      }
-      return;
-    }
-    for (uint32_t run = 0; run < runs; ++run) {
-      const LocalTensor<bfloat16_t> to = target[run * length * kFractalSize];
-      const LocalTensor<bfloat16_t> from = x.data[run * x.rowStep * kFractalSize];
-      if constexpr (kLoadsTiles) {
-        LoadTile(to, from, 1, length, x.columnStep, transposeEach ? length : 1, transposeEach);
-      } else {
-        LoadData(to, from, LoadData2DParams(0, length, x.columnStep, 0, 0, transposeEach, 0));
-      }
-    }
-  }
-
-  // The same for an int8 matrix that is not transposed, whose fractals can only be turned in pairs.
+  // LoadRight for an int8 matrix that is not transposed, whose fractals can only be turned in pairs.
   __aicore__ static inline void LoadSquares(const LocalTensor<int8_t>& target, const L1Matrix& x) {
     constexpr uint32_t kSquareBytes = 4 * kFractalSize;
     const LocalTensor<int8_t> source = x.data.ReinterpretCast<int8_t>();
@@ -118,28 +149,15 @@ class CubeSum {
     n_ = n;
   }
 
-  // Writes the first `target.count` rows of the sum.
   template <typename T, typename Sum = float>
   __aicore__ inline void Store(const GmRows& target) {
-    FixpipeParamsV220 parameters(n_, target.count, m_, target.stride / sizeof(T), false);
-    if constexpr (sizeof(T) != sizeof(float)) parameters.quantPre = QuantMode_t::F322BF16;
     sums_.HandOver();
-    Fixpipe<T, Sum, CFG_ROW_MAJOR>(As<T>(target.data), sum.ReinterpretCast<Sum>(), parameters);
+    StoreSum<T>(target, sum.ReinterpretCast<Sum>(), m_, n_);
   }
 
-  // Rounds the sum into L1, as an operand of later products. The target is not transposed.
   __aicore__ inline void Keep(const L1Matrix& target) {
-    const uint16_t rows = target.rowStep == 1 ? m_ : kFractalSide;
-    const uint32_t stride = target.columnStep * (kNzStrideInElements ? kFractalSize : kFractalSide);
-    FixpipeParamsV220 parameters(n_, rows, m_, stride, false);
-    parameters.quantPre = QuantMode_t::F322BF16;
     sums_.HandOver();
-    for (uint32_t i = 0; i < target.batch; ++i) {
-      for (uint32_t row = 0; row < m_; row += rows) {
-        Fixpipe<bfloat16_t, float, CFG_NZ>(target[i].Rows(row, rows).data,
-                                           sum[i * m_ * n_ + row * kFractalSide], parameters);
-      }
-    }
+    KeepSum(target, sum, m_, n_);
   }
 
   // Only where kCubeWritesUb.

@@ -63,4 +63,23 @@ __aicore__ inline void LoadMatrices(const LocalTensor<bfloat16_t>& target, const
            Nd2NzParams(matrices, rows, columns, from, stride, rows, 1, to));
 }
 
+// A matrix of `rows` rows, from a source with any stride. Zeros complete it.
+__aicore__ inline void LoadPadded(const LocalTensor<bfloat16_t>& target, const GmRows& source,
+                                  uint16_t rows) {
+  const uint16_t columns = source.bytes / sizeof(bfloat16_t);
+  if (source.count < rows) {
+    const uint16_t filled = source.count;
+    Fill(target[filled * kFractalSide].ReinterpretCast<int16_t>(),
+         InitConstValueParams<int16_t>(columns / kFractalSide, rows - filled, filled, 0));
+  }
+  // The copy's stride has 16 bits.
+  const int64_t stride = source.stride / sizeof(bfloat16_t);
+  const uint16_t step = stride <= UINT16_MAX ? source.count : 1;
+  for (uint32_t row = 0; row < source.count; row += step) {
+    DataCopy(
+        target[row * kFractalSide], As<bfloat16_t>(source.Slice(row, step).data),
+        Nd2NzParams(1, step, columns, 0, step > 1 ? static_cast<uint16_t>(stride) : columns, rows, 1, 0));
+  }
+}
+
 }  // namespace k3

@@ -11,6 +11,11 @@ class Sequences {
  public:
   __aicore__ inline Sequences(GM_ADDR offsets, const Packing& packing)
       : offsets_(Global<int32_t>(offsets)), packing_(packing), end_(packing.tokens) {
+    Restart();
+  }
+
+  __aicore__ inline void Restart() {
+    index_ = 0;
     if (packing_.hasOffsets) {
       start_ = Offset(0, 0);
       end_ = Offset(1, start_);

@@ -5,9 +5,13 @@
 namespace k3 {
 namespace {
 
-// A window's packs: eight chunks of 96 heads. The rest of L2 is for the staging buffers, and the inputs that
-// stream through.
-constexpr int64_t kWindowBytes = 68 << 20;
+// A longer window has fewer barriers. But the first one's preparation and the last one's scan run alone.
+constexpr int64_t kWindowSteps = 3;
+// The ring holds the window that is scanned, the one that is prepared, and the steps by which the vector
+// cores are ahead of the cube's barrier. With fewer than three of those, the cores would wait for each other
+// for ever.
+constexpr int64_t kStepsAhead = 5;
+constexpr int64_t kMaxItems = 1 << 29;
 constexpr uint32_t kBatchSchedule = 1;
 
 enum Input : size_t { kOutputGate = kda::kSlots + 4, kNormWeight };
@@ -29,6 +33,20 @@ bool ReadNorm(ChunkKdaFwdTiling& t, const gert::TilingContext& context) {
   return ReadLayout(t.outputGate, "output_gate", elements, ge::DT_BF16, sizes, strides, kKeyDim);
 }
 
+// The fewest heads that keep all cores busy. Fewer heads make longer runs, so a state moves less often.
+int64_t GroupHeads(int64_t heads, int64_t cores) {
+  int64_t group = std::min(heads, cores);
+  while (heads % group != 0) ++group;
+  return group;
+}
+
+// The kernel counts its items in 32 bits.
+bool CountsItems(int64_t chunks, int64_t heads) {
+  K3_REQUIRE(chunks <= kMaxItems / heads, "got up to %ld chunks of %ld heads, expected at most 2^29 in all",
+             chunks, heads);
+  return true;
+}
+
 ge::graphStatus Tile(gert::TilingContext* context) {
   ChunkKdaFwdTiling& tiling = *context->GetTilingData<ChunkKdaFwdTiling>();
   if (!kda::ReadArguments(tiling.kda, *context) ||
@@ -41,13 +59,17 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const int64_t cores =
       std::min<int64_t>(platform.GetCoreNumAic(), chunks * heads * valueDim / chunk::kMinWidth);
 
-  tiling.packBytes = chunk::kPackValues + chunk::kChunk * valueDim * 2;
-  const int64_t fitting = kWindowBytes / (heads * tiling.packBytes);
-  tiling.windowChunks = std::min(chunks, std::max<int64_t>(fitting, 1));
+  if (!CountsItems(chunks, heads)) return ge::GRAPH_FAILED;
+  const int64_t group = GroupHeads(heads, cores), stepItems = 2 * cores;
+  const int64_t window = DivideUp(kWindowSteps * stepItems, group);
+  tiling.groupHeads = group;
+  tiling.windowChunks = window;
+  tiling.ringSteps = DivideUp(2 * window * group, stepItems) + kStepsAhead;
   tiling.packsOffset = cores * chunk::kCoreBytes;
-  tiling.carryOffset = tiling.packsOffset + tiling.windowChunks * heads * tiling.packBytes;
+  tiling.carryOffset =
+      tiling.packsOffset + std::min(chunks * heads, tiling.ringSteps * stepItems) * chunk::kPackBytes;
   const int64_t carryBytes =
-      chunks > tiling.windowChunks ? 2 * heads * valueDim * kKeyDim * sizeof(float) : 0;
+      chunks * heads > window * group ? 2 * group * valueDim * kKeyDim * sizeof(float) : 0;
   context->GetWorkspaceSizes(1)[0] = platform.GetLibApiWorkSpaceSize() + tiling.carryOffset + carryBytes;
   // The cores wait for each other, so all of them must run at once.
   context->SetScheduleMode(kBatchSchedule);

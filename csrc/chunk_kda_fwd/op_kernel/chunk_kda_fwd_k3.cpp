@@ -4,121 +4,144 @@
 //
 //   R = K S^T - V      O = Q S^T + P R      S = S * decay + R^T Z
 //
-// where P = Aqk W and Z = W^T Kend hold the triangular solve W, and do not depend on S. The chunks pass in
-// windows that fit L2, each in two or three phases:
+// where P = Aqk W and Z = W^T Kend hold the triangular solve W, and do not depend on S. So all chunks can be
+// prepared side by side, and only the scan goes chunk after chunk:
 //
-//   prepare, all chunks side by side:  operands (vector) > Score (cube) > solve (vector) > Fold (cube)
-//   scan, chunk after chunk:           Scan (cube) <> state (vector)
-//   with an output gate:               norm (vector), on the O that the scan has left in L2
+//   prepare   operands (vector) > Score (cube) > solve (vector) > Fold (cube)
+//   scan      on the cube, with the state in L0C
+//   norm      with an output gate, on the vector cores
 //
-// UB, in KiB: in 2 x 16, out 2 x 16, three float32 tiles of 32, decay factors 4, scratch 19,
-//             and on A5 the state's updates 2 x 32.
-// L1, in KiB: loaded operands 2 x 160, states 2 x 32, kept sums 2 x 16, minus the identity 8.
-// L0A, L0B and L0C are each used in two halves.
+// The preparation never stops. The scan follows it in windows of a few chunks, whose packs are still in L2.
+// The cube cores meet after each window, and the vector cores only wait for their own cube:
+//
+//   vector    prepare 0     prepare 1     prepare 2     prepare 3, norm 0
+//   cube      prepare 0  |  prepare 1  |  prepare 2  |  prepare 3
+//                        |  scan 0     |  scan 1     |  scan 2
+//
+// UB, in KiB: in 2 x 16, out 2 x 16, three float32 tiles of 32, decay factors 5, scratch 19.
+//     With A5's registers: in 2 x 49, out 2 x 40, keys 2 x 32, decay factors 4.
+// L1: identities 9, operands 2 x 72, packs 3 x 96 (Fold takes the third), kept sums 16, the state 3 x 16.
+// L0C: two sums of 32, and two states of 32. The preparation uses L0A and L0B in halves; see scan.h for its
+// plan.
 #include "norm_stage.h"
 #include "operands.h"
 #include "products.h"
+#include "scan.h"
 #include "solve.h"
-#include "state_stage.h"
+#if K3_VECTOR_REGISTERS
+#include "register_stages.h"
+#endif
 
 namespace k3 {
 namespace chunk {
 
-// A cube core runs this with its two vector cores. In the preparation the vector cores work on the next
-// chunk's operands while the cube scores this one.
+// The vector stages in the basic API. They leave the rest of the solve to the cube.
+class BasicStages {
+ public:
+  __aicore__ inline BasicStages(const KdaInputs& inputs, const NormInputs& norm, const KdaArguments& kda)
+      : operands_(ports, inputs, kda), solve_(ports, inputs), norm_(norm) {}
+
+  __aicore__ static inline Floats Spare() { return TileQ::Get(); }
+  // The cube writes only their lower blocks.
+  __aicore__ inline void ClearScores(const Workspace& workspace, uint32_t side) {
+    for (int32_t step = 0; step < 2; ++step)
+      ports.outQueue.StoreZeros(
+          Matrix(workspace.Staging(side, step)[kStagingScores], kLeftRows, kChunk * sizeof(float)));
+  }
+  __aicore__ inline void Operands(const Item& item, int32_t) { operands_.Run(item); }
+  __aicore__ inline void Solve(const Item& item, int32_t) { solve_.Run(item); }
+  __aicore__ inline void Norm(const TokenRange& tokens) { GatedNorm(ports, norm_, tokens); }
+
+  VectorPorts ports;
+
+ private:
+  OperandStage operands_;
+  SolveStage solve_;
+  const NormInputs& norm_;
+};
+
+// A cube core runs this with its two vector cores.
 class Kernel {
  public:
   __aicore__ inline Kernel(const KdaAddresses& at, const SlotAddresses& slots, GM_ADDR workspace,
-                           int64_t core, const ChunkKdaFwdTiling& tiling)
+                           int32_t core, const ChunkKdaFwdTiling& tiling)
       : at_(at),
         kda_(tiling.kda),
         tiling_(tiling),
         core_(core),
         workspace_(workspace, core, tiling),
         table_(slots, tiling.kda.pool, tiling.given),
-        window_(Cursor(Sequences(at.offsets, kda_.packing), table_), tiling) {}
+        first_(Sequences(at.offsets, kda_.packing), table_, tiling),
+        items_(first_, tiling) {}
 
   __aicore__ inline void RunCube() {
-    Products products(workspace_, at_.out, kda_);
-    for (; window_.chunks > 0; EndWindow()) {
-      for (int64_t step = 0; step == 0 || HasStep(step - 1); ++step) {
-        if (HasStep(step)) products.Score(Pair(step));
-        if (step > 0) products.Fold(Pair(step - 1));
+    CubePorts ports(workspace_, kda_.gate);
+    if (items_.count == 0) return;
+    Products products(ports, workspace_, items_, kda_.gate, core_);
+    for (Window window(first_, tiling_); window.index < items_.windows; window.Next()) {
+      // This window's scan is spread over the next one's preparation, to fill the gaps in which the cube
+      // would wait for the vector cores.
+      Scan scan(ports, workspace_, window, table_, at_, kda_, core_);
+      for (int32_t turns = products.TurnsUntilPacked(items_.StepsOf(window.index + 2));; --turns) {
+        scan.Run(DivideUp(scan.StepsLeft(), Greater(turns, 1)));
+        if (turns == 0) break;
+        products.Turn();
       }
-      SyncAll<false>();
-      products.Scan(ChunkScans(window_, kda_, core_), window_.width);
+      Meet<PIPE_FIX, PIPE_S>(kCubesMeet);
+      if (window.index >= 0) SignalVectors(kWindowScanned);
     }
   }
 
-  __aicore__ inline void RunVector(uint32_t side, const NormAddresses& normAt) {
-    VectorPorts ports;
+  template <typename Stages>
+  __aicore__ inline void RunVector(uint32_t side, const NormInputs& norm) {
     const KdaInputs inputs(at_, kda_);
-    SolveStage solve(ports, inputs, workspace_, side);
-    OperandStage operands(ports, inputs, workspace_, kda_);
-    NormStage norm(ports, normAt, at_.out, tiling_);
-    ZeroUnusedOutput(ports);
-    while (window_.chunks > 0) {
-      Cursor cursor = window_.start;
-      int64_t chunk = 0;
-      TokenRange ranges[2];
-      for (int64_t step = 0; step == 0 || HasStep(step - 1); ++step) {
-        const int64_t item = Item(side, step);
-        if (window_.Has(item)) {
-          cursor.Skip(item / kda_.heads - chunk);
-          chunk = item / kda_.heads;
-          ranges[step % 2] = cursor.Tokens(item % kda_.heads);
-          operands.Run(ranges[step % 2], item, workspace_.Staging(side, step));
-        }
-        if (HasStep(step)) SignalCube(kOperandsReady);
-        if (step == 0) continue;
-        Await(kScoresReady);
-        if (window_.Has(Item(side, step - 1)))
-          solve.Run(ranges[(step - 1) % 2], workspace_.Staging(side, step - 1));
-        SignalCube(kSolved);
+    Stages stages(inputs, norm, kda_);
+    StoreIdentities(workspace_, side, stages.ports.outQueue, Stages::Spare());
+    stages.ClearScores(workspace_, side);
+    ZeroUnusedOutput(stages.ports.outQueue);
+    if (items_.count == 0) return;
+    ItemTokens prepared(first_, items_.heads), normed(first_, items_.heads);
+    Item items[2];
+    for (int32_t step = 0, scanned = 0; step < items_.steps + tiling_.ringSteps; ++step) {
+      // This step's packs replace those of an old one, whose outputs are then ready too.
+      const int32_t old = step - tiling_.ringSteps;
+      for (; scanned < items_.WindowsOf(Greater(old + 1, 0)); ++scanned) Await(kWindowScanned);
+
+      if (const int32_t item = items_.Of(core_, side, step); items_.Has(item)) {
+        items[step % 2] = {prepared(item), workspace_.Staging(side, step), workspace_.Pack(item)};
+        stages.Operands(items[step % 2], step);
       }
-      // The states load while the cube ends the preparation.
-      StateStage state(ports, table_, workspace_, window_, side);
-      ChunkScans scans(window_, kda_, core_);
-      for (uint32_t i = 0; i < kMaxScans; ++i) state.Begin(scans[i]);
-      SyncAll<false>();
-      while (ChunkScan* scan = scans.Turn()) state.Step(*scan);
-      const Window scanned = window_;
-      EndWindow();
-      if (tiling_.hasNorm) norm.Run(scanned);
+      if (step < items_.steps + (UsesRegisters(kda_.gate) ? 2 : 0)) SignalCube(kOperandsReady);
+
+      // The cube has scored the last step meanwhile.
+      if (step > 0 && step <= items_.steps) {
+        Await(kScoresReady);
+        if (items_.Has(items_.Of(core_, side, step - 1))) stages.Solve(items[(step - 1) % 2], step - 1);
+        if (!UsesRegisters(kda_.gate)) SignalCube(kSolved);
+      }
+      if (const int32_t item = items_.Of(core_, side, old); tiling_.hasNorm && items_.Has(item))
+        stages.Norm(normed(item));
     }
   }
 
  private:
-  __aicore__ inline int64_t Item(uint32_t side, int64_t step) const {
-    return window_.Item(core_, side, step);
-  }
-  __aicore__ inline bool HasStep(int64_t step) const { return window_.Has(Item(0, step)); }
-  __aicore__ inline ItemPair Pair(int64_t step) const {
-    return {step, {Item(0, step), Item(1, step)}, window_.Has(Item(1, step)) ? 2u : 1u};
-  }
-
-  __aicore__ inline void EndWindow() {
-    window_.Next();
-    // The next window overwrites the packs, and the norm reads what other cores have written.
-    if (window_.chunks > 0 || tiling_.hasNorm) SyncAll<false>();
-  }
-
-  __aicore__ inline void ZeroUnusedOutput(VectorPorts& ports) const {
+  template <typename OutQueue>
+  __aicore__ inline void ZeroUnusedOutput(OutQueue& outQueue) const {
     const TokenTensor out(at_.out, kda_.out);
     for (int32_t head = GetBlockIdx(); head < kda_.heads; head += 2 * GetBlockNum()) {
-      for (Sequences sequence(at_.offsets, kda_.packing); !sequence.Done(); sequence.Next()) {
-        sequence.ZeroUnused(ports.outQueue, out, table_.IsPadding(sequence.Index()), head, kda_.valueDim);
-      }
+      for (Sequences sequence(at_.offsets, kda_.packing); !sequence.Done(); sequence.Next())
+        sequence.ZeroUnused(outQueue, out, table_.IsPadding(sequence.Index()), head, kda_.valueDim);
     }
   }
 
   const KdaAddresses& at_;
   const KdaArguments& kda_;
   const ChunkKdaFwdTiling& tiling_;
-  const int64_t core_;
+  const int32_t core_;
   const Workspace workspace_;
   const SlotTable table_;
-  Window window_;
+  const Cursor first_;
+  const Items items_;
 };
 
 }  // namespace chunk
@@ -138,10 +161,17 @@ extern "C" __global__ __aicore__ void chunk_kda_fwd_k3(GM_ADDR q, GM_ADDR k, GM_
   const k3::KdaAddresses at{q, k, v, gate, beta, stateOut, aLog, dtBias, offsets, slots, out};
   const k3::SlotAddresses table{stateOut, slots, resumes, checkpoints, checkpointSlots};
   GM_ADDR user = AscendC::GetUserWorkspace(workspace);
-  const int64_t block = AscendC::GetBlockIdx();
+  const int32_t block = AscendC::GetBlockIdx();
   if ASCEND_IS_AIC {
     k3::chunk::Kernel(at, table, user, block, tiling).RunCube();
   } else {
-    k3::chunk::Kernel(at, table, user, block / 2, tiling).RunVector(block % 2, {outputGate, normWeight});
+    k3::chunk::Kernel kernel(at, table, user, block / 2, tiling);
+    const k3::chunk::NormInputs norm{
+        {out, tiling.kda.out}, {outputGate, tiling.outputGate}, k3::Global(normWeight), tiling.normEpsilon};
+#if K3_VECTOR_REGISTERS
+    if (k3::chunk::UsesRegisters(tiling.kda.gate))
+      return kernel.RunVector<k3::chunk::RegisterStages>(block % 2, norm);
+#endif
+    kernel.RunVector<k3::chunk::BasicStages>(block % 2, norm);
   }
 }

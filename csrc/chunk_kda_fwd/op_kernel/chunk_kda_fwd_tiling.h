@@ -13,50 +13,47 @@ constexpr uint32_t kBlocks = kChunk / kBlock;
 // The scan takes from kMinWidth to kMaxWidth value channels at a time.
 constexpr uint32_t kMinWidth = 32;
 constexpr uint32_t kMaxWidth = 128;
-// Each cube core scans up to this many units in turn, which hide each other's round trips to the vector
-// cores.
-constexpr uint32_t kMaxScans = 3;
 
 constexpr uint32_t kWideRow = kKeyDim * 2;   // bytes in a bfloat16 row of K channels
 constexpr uint32_t kNarrowRow = kChunk * 2;  // and of a chunk's tokens
 
-// A pack is all that the scan needs of one chunk of one head. Byte offsets:
-constexpr uint32_t kPackKeys = 0;                                 // bfloat16 [64, K], decayed from the start
-constexpr uint32_t kPackQueries = kPackKeys + kChunk * kWideRow;  // the same
-constexpr uint32_t kPackZ = kPackQueries + kChunk * kWideRow;     // high and low parts of [64, K]
-constexpr uint32_t kPackP = kPackZ + 2 * kChunk * kWideRow;       // bfloat16 [64, 64]
-constexpr uint32_t kPackDecay = kPackP + kChunk * kNarrowRow;     // float32 [K], over the whole chunk
-constexpr uint32_t kPackValues = kPackDecay + kKeyDim * 4;        // bfloat16 [64, V]
+// A pack is what the scan needs of one chunk of one head, besides V. Long rows load faster, so its bfloat16
+// matrices of 64 rows lie side by side. Byte offsets:
+constexpr uint32_t kPackQueries = 0;
+constexpr uint32_t kPackKeys = kPackQueries + kWideRow;
+constexpr uint32_t kPackZ = kPackKeys + kWideRow;   // the high part, then the low part
+constexpr uint32_t kPackP = kPackZ + 2 * kWideRow;  // transposed
+constexpr uint32_t kPackRow = kPackP + kNarrowRow;
+// Below them, the decay over the chunk: eight diagonal matrices of 16 x 16, high parts and then low parts.
+constexpr uint32_t kPackDecay = kChunk * kPackRow;
+constexpr uint32_t kPackBytes = kPackDecay + kBlock * 2 * kWideRow;
 
 // Each vector core has two staging buffers, in which it exchanges a chunk's matrices with its cube core.
-constexpr uint32_t kLeftRows = 2 * kChunk;                             // per block, 16 queries then 16 keys
-constexpr uint32_t kRightRows = kBlock * kBlocks * (kBlocks + 1) / 2;  // per block, the keys up to its end
-constexpr uint32_t kStagingOperands = 0;                               // bfloat16 [left + right, K]
-constexpr uint32_t kStagingScores = (kLeftRows + kRightRows) * kWideRow;  // float32 [left, 64]
-constexpr uint32_t kStagingSolved =
-    kStagingScores + kLeftRows * kChunk * 4;  // high and low parts of [W^T; Aqk]
-constexpr uint32_t kStagingAkk = kStagingSolved + 4 * kChunk * kNarrowRow;  // and of Akk
-constexpr uint32_t kStagingBytes = kStagingAkk + 2 * kChunk * kNarrowRow;
+constexpr uint32_t kLeftRows = 2 * kChunk;                                // per block, 16 queries and 16 keys
+constexpr uint32_t kRightRows = kBlock * kBlocks * (kBlocks + 1) / 2;     // per block, the keys up to its end
+constexpr uint32_t kStagingOperands = 0;                                  // bfloat16 [left + right, K]
+constexpr uint32_t kStagingScores = (kLeftRows + kRightRows) * kWideRow;  // float32 [left, 64], or transposed
+// W^T, Aqk and Akk, each with its high and low parts side by side.
+constexpr uint32_t kStagingSolved = kStagingScores + kLeftRows * kChunk * 4;
+constexpr uint32_t kSplitSquareBytes = kChunk * 2 * kNarrowRow;
+constexpr uint32_t kStagingBytes = kStagingSolved + 3 * kSplitSquareBytes;
 
 // What a cube core shares with its two vector cores.
-constexpr uint32_t kScanState = 0;                     // bfloat16 [width, K]
-constexpr uint32_t kScanDelta = kMaxWidth * kWideRow;  // float32 [width, K]
-constexpr uint32_t kScanBytes = kScanDelta + kMaxWidth * kKeyDim * 4;
-constexpr uint32_t kCoreMinusIdentity = 0;  // bfloat16 [64, 64]
-constexpr uint32_t kCoreStaging = kChunk * kNarrowRow;
-constexpr uint32_t kCoreScans = kCoreStaging + 4 * kStagingBytes;
-constexpr uint32_t kCoreBytes = kCoreScans + kMaxScans * kScanBytes;
+constexpr uint32_t kCoreIdentities = 0;  // bfloat16 [64, 64], then its last 16 rows as float32
+constexpr uint32_t kCoreStaging = kChunk * kNarrowRow + kBlock * kChunk * 4;
+constexpr uint32_t kCoreBytes = kCoreStaging + 4 * kStagingBytes;
 
 }  // namespace chunk
 
-// The workspace holds each core's part, then a window's packs, then two float32 states of all heads.
+// The workspace holds each core's part, then a ring of packs, then two float32 states of a group.
 struct ChunkKdaFwdTiling {
   KdaArguments kda;
-  int64_t windowChunks;
-  int64_t packBytes;
+  TokenLayout outputGate;
   int64_t packsOffset;
   int64_t carryOffset;
-  TokenLayout outputGate;
+  int32_t groupHeads;  // A window holds chunks of this many heads.
+  int32_t windowChunks;
+  int32_t ringSteps;  // The ring holds the packs of this many steps.
   SlotInputs given;
   int32_t hasNorm;
   float normEpsilon;

@@ -6,6 +6,7 @@
 // the vector unit scores the blocks on the diagonal itself.
 #pragma once
 
+#include "diagonals.h"
 #include "vector_memory.h"
 
 namespace k3 {
@@ -13,17 +14,13 @@ namespace chunk {
 
 class OperandStage {
  public:
-  __aicore__ inline OperandStage(VectorPorts& ports, const KdaInputs& inputs, const Workspace& workspace,
-                                 const KdaArguments& kda)
-      : ports_(ports),
-        inputs_(inputs),
-        workspace_(workspace),
-        kda_(kda),
-        bounded_(kda.gate.form == kGateBounded) {}
+  __aicore__ inline OperandStage(VectorPorts& ports, const KdaInputs& inputs, const KdaArguments& kda)
+      : ports_(ports), inputs_(inputs), kda_(kda), bounded_(kda.gate.form == kGateBounded) {}
 
-  __aicore__ inline void Run(const TokenRange& range, int64_t item, const Bytes& staging) {
+  __aicore__ inline void Run(const Item& item) {
     const Floats q = TileQ::Get(), k = TileK::Get(), decay = TileD::Get();
-    const Bytes pack = workspace_.Pack(item);
+    const TokenRange& range = item.tokens;
+    const Bytes &staging = item.staging, &pack = item.pack;
     // A short chunk is completed with tokens that change nothing.
     FillTail(decay, range, 1.0f);
     FillTail(q, range, 0.0f);
@@ -38,29 +35,29 @@ class OperandStage {
     TakeScaled(q, range, kda_.scale);
     TakeScaled(k, range, 1.0f);
     if (!bounded_) ScoreDiagonal(staging);
-    Accumulate(pack);
+    Accumulate();
 
-    StoreLeft(q, staging, pack[kPackQueries]);
+    StoreLeft(q, staging, InPack(pack, kPackQueries, kWideRow));
     if (bounded_) {
-      StoreLeft(k, staging[kBlock * kWideRow], pack[kPackKeys]);
+      StoreLeft(k, staging[kBlock * kWideRow], InPack(pack, kPackKeys, kWideRow));
       Div(k, k, decay, kTileFloats);
       Barrier();
     } else {
       FillTail(q, range, 0.0f);
       ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
       TakeScaled(q, range, 1.0f);
-      StoreLeft(q, staging[kBlock * kWideRow], pack[kPackKeys]);
+      StoreLeft(q, staging[kBlock * kWideRow], InPack(pack, kPackKeys, kWideRow));
     }
-    CopyValues(range, item);
     StoreRight(staging);
-    ports_.StoreSplit(pack[kPackZ], k, kTileFloats, decay);
+    ports_.StoreSplit(InPack(pack, kPackZ, 2 * kWideRow), k, decay);
+    MakeDiagonalBlocks(q, Before(kBlocks));
+    ports_.StoreSplit(DecayOf(pack), q, decay);
   }
 
  private:
   static constexpr uint32_t kBlockSpan = kBlock * kKeyDim;
 
-  // D falls to e^-80, where small entries of q D would underflow. So it is kept 2^40 times too large.
-  __aicore__ inline float Lift() const { return bounded_ ? 1099511627776.0f : 1.0f; }
+  __aicore__ inline float Lift() const { return bounded_ ? kLift : 1.0f; }
   // The decay over a block, and that from the start of the chunk to a block, divided by the lift.
   __aicore__ static inline Floats Across(uint32_t block) { return Factors::Get()[block * kKeyDim]; }
   __aicore__ static inline Floats Before(uint32_t block) {
@@ -77,7 +74,7 @@ class OperandStage {
   }
 
   // Turns each token's decay into D.
-  __aicore__ inline void Accumulate(const Bytes& pack) {
+  __aicore__ inline void Accumulate() {
     const Floats d = TileD::Get();
     for (uint32_t at = 0; at < kTileFloats; at += kBlockSpan) Muls(d[at], d[at], Lift(), kKeyDim);
     Duplicate(Before(0), 1.0f / Lift(), kKeyDim);
@@ -101,15 +98,13 @@ class OperandStage {
     }
     for (uint32_t block = 0; block < kBlocks; ++block) {
       Barrier();
-      const Floats next = block + 1 < kBlocks ? Before(block + 1) : ports_.outQueue.Acquire<float>();
-      Mul(next, Before(block), Across(block), kKeyDim);
+      Mul(Before(block + 1), Before(block), Across(block), kKeyDim);
     }
-    ports_.outQueue.Send(Dense(pack[kPackDecay], kRowBytes));
   }
 
   // x D goes to the staging buffer, and x decayed from the start of the chunk to the pack. Overwrites the
   // query tile.
-  __aicore__ inline void StoreLeft(const Floats& x, const Bytes& left, const Bytes& packed) {
+  __aicore__ inline void StoreLeft(const Floats& x, const Bytes& left, const GmRows& packed) {
     const Floats y = TileQ::Get();
     Mul(y, x, TileD::Get(), kTileFloats);
     Barrier();
@@ -120,7 +115,7 @@ class OperandStage {
       MulByRow(y[block * kBlockSpan], y[block * kBlockSpan], Before(block), kBlock);
     }
     Barrier();
-    ports_.outQueue.Store(Matrix(packed, kChunk, kWideRow), y, sizeof(bfloat16_t));
+    ports_.outQueue.Store(packed, y, sizeof(bfloat16_t));
     Barrier();
   }
 
@@ -160,22 +155,8 @@ class OperandStage {
     }
   }
 
-  // Through the pack, the values reach the scan completed with zeros and already in L2.
-  __aicore__ inline void CopyValues(const TokenRange& range, int64_t item) {
-    constexpr uint32_t kWords = kMaxWidth * sizeof(bfloat16_t) / sizeof(float);
-    for (int32_t first = 0; first < kda_.valueDim; first += kMaxWidth) {
-      const Floats values = ports_.outQueue.Acquire<float>();
-      ports_.inQueue.Request(inputs_.v.Rows(range, kMaxWidth, first));
-      ports_.inQueue.Unpack(values, sizeof(float), range.count * kWords);
-      if (range.count < kChunk)
-        Duplicate(values[range.count * kWords], 0.0f, (kChunk - range.count) * kWords);
-      ports_.outQueue.Send(workspace_.PackValues(item, first, kMaxWidth));
-    }
-  }
-
   VectorPorts& ports_;
   const KdaInputs& inputs_;
-  const Workspace& workspace_;
   const KdaArguments& kda_;
   const bool bounded_;
 };

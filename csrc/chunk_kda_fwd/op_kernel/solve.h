@@ -7,6 +7,7 @@
 // takes one instruction for eight columns of all four blocks.
 #pragma once
 
+#include "diagonals.h"
 #include "vector_memory.h"
 
 namespace k3 {
@@ -14,24 +15,12 @@ namespace chunk {
 
 class SolveStage {
  public:
-  // The cube writes only the lower blocks of the scores, and has no other way to get an identity.
-  __aicore__ inline SolveStage(VectorPorts& ports, const KdaInputs& inputs, const Workspace& workspace,
-                               uint32_t side)
-      : ports_(ports), inputs_(inputs) {
-    for (int64_t step = 0; step < 2; ++step) {
-      ports_.outQueue.StoreZeros(
-          Matrix(workspace.Staging(side, step)[kStagingScores], kLeftRows, kChunk * sizeof(float)));
-    }
-    constexpr uint32_t kHalf = kChunk / 2;
-    Duplicate(Factors::Get(), -1.0f, kChunk);
-    MakeDiagonal(TileQ::Get(), Factors::Get());
-    ports_.outQueue.Store(workspace.MinusIdentity().Slice(side * kHalf, kHalf),
-                          TileQ::Get()[side * kHalf * kChunk], sizeof(bfloat16_t));
-    SignalCube(kIdentityReady);
-    Barrier();
-  }
+  __aicore__ inline SolveStage(VectorPorts& ports, const KdaInputs& inputs)
+      : ports_(ports), inputs_(inputs) {}
 
-  __aicore__ inline void Run(const TokenRange& range, const Bytes& staging) {
+  __aicore__ inline void Run(const Item& item) {
+    const TokenRange& range = item.tokens;
+    const Bytes& staging = item.staging;
     const Floats y = TileQ::Get(), aqk = y[kSquareFloats], minusBeta = Factors::Get();
     ports_.inQueue.Request(inputs_.beta.Rows(range, 1));
     inputs_.ActivateBeta(minusBeta, kChunk, ports_.inQueue.Receive<uint8_t>(), range.count, Scratch::Get());
@@ -44,14 +33,14 @@ class SolveStage {
     const Floats akk = ports_.inQueue.Receive<float>();
     Weigh(akk, minusBeta);
     Substitute(y);
-    ports_.StoreSplit(staging[kStagingAkk], akk, kSquareFloats, TileK::Get());
+    ports_.StoreSplit(Solved(staging, 2, 1), akk, TileK::Get());
     ports_.inQueue.Release();
 
     ports_.inQueue.Unpack(aqk, sizeof(float), kSquareFloats);
     Barrier();
     ZeroAboveDiagonal(aqk);
     Barrier();
-    ports_.StoreSplit(staging[kStagingSolved], y, kTileFloats, TileD::Get());
+    ports_.StoreSplit(Solved(staging, 0, 2), y, TileD::Get());
   }
 
  private:
@@ -97,12 +86,8 @@ class SolveStage {
     return {staging[kStagingScores + row * kChunk * sizeof(float)], kBlocks, kBytes, 2 * kBytes};
   }
 
-  __aicore__ static inline void MakeDiagonal(const Floats& square, const Floats& values) {
-    uint64_t diagonal[2] = {0x8040201008040201, 0};
-    Duplicate(square, 0.0f, kSquareFloats);
-    Barrier();
-    Muls(square, values, 1.0f, diagonal, kChunk / kBlockFloats, UnaryRepeatParams(kRow, 0, kNextSquare, 1));
-    Barrier();
+  __aicore__ static inline GmRows Solved(const Bytes& staging, uint32_t first, uint32_t squares) {
+    return Matrix(staging[kStagingSolved + first * kSplitSquareBytes], squares * kChunk, 2 * kNarrowRow);
   }
 
   // Inside the blocks on the diagonal. Zeros are written, not multiplied in: the entries there can be huge.

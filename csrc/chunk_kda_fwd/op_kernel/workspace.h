@@ -8,45 +8,62 @@
 namespace k3 {
 namespace chunk {
 
-constexpr uint16_t kIdentityReady = 0;
+constexpr uint16_t kIdentitiesReady = 0;
 constexpr uint16_t kOperandsReady = 1;
 constexpr uint16_t kScoresReady = 2;
 constexpr uint16_t kSolved = 3;
-constexpr uint16_t kStateReady = 4;  // one per scan
-constexpr uint16_t kDeltaReady = kStateReady + kMaxScans;
-constexpr uint16_t kDeltaTaken = kDeltaReady + kMaxScans;
-static_assert(kDeltaTaken < 11, "SyncAll has the flags from 11 on");
+constexpr uint16_t kCubesMeet = 4;
+constexpr uint16_t kWindowScanned = 5;
+
+constexpr uint32_t kTileFloats = kChunk * kKeyDim;
+constexpr uint32_t kSquareFloats = kChunk * kChunk;
+
+// D falls to e^-80 within a block, where small entries of q D would underflow. So under a bounded gate it is
+// kept 2^40 times too large.
+constexpr float kLift = 1099511627776.0f;
+
+// A5 prepares K3's inputs in its registers, and there it also solves for P and Z without the cube.
+__aicore__ inline bool UsesRegisters(const GateArguments& gate) {
+  return K3_VECTOR_REGISTERS && gate.form == kGateBounded && gate.layout.elementBytes == sizeof(bfloat16_t);
+}
 
 __aicore__ inline GmRows Matrix(const Bytes& data, uint32_t rows, uint32_t rowBytes) {
   return {data, rows, rowBytes, rowBytes};
 }
 
+// Some of a pack's matrices, from byte `first` of its rows.
+__aicore__ inline GmRows InPack(const Bytes& pack, uint32_t first, uint32_t bytes) {
+  return {pack[first], kChunk, bytes, kPackRow};
+}
+__aicore__ inline GmRows DecayOf(const Bytes& pack) { return Matrix(pack[kPackDecay], kBlock, 2 * kWideRow); }
+
+// One chunk of one head, as a vector core prepares it.
+struct Item {
+  TokenRange tokens;
+  Bytes staging;
+  Bytes pack;
+};
+
 class Workspace {
  public:
-  __aicore__ inline Workspace(GM_ADDR address, int64_t core, const ChunkKdaFwdTiling& tiling)
+  __aicore__ inline Workspace(GM_ADDR address, int32_t core, const ChunkKdaFwdTiling& tiling)
       : data_(Global(address)), mine_(data_[core * kCoreBytes]), tiling_(tiling) {}
 
-  __aicore__ inline GmRows MinusIdentity() const {
-    return Matrix(mine_[kCoreMinusIdentity], kChunk, kNarrowRow);
+  // A diagonal of 32 times -1, then 32 times 1.
+  __aicore__ inline GmRows Identities() const { return Matrix(mine_[kCoreIdentities], kChunk, kNarrowRow); }
+  __aicore__ inline GmRows LastRowsAsFloats() const {
+    return Matrix(mine_[kCoreIdentities + kChunk * kNarrowRow], kBlock, kChunk * sizeof(float));
   }
-  __aicore__ inline Bytes Staging(uint32_t side, int64_t step) const {
+  __aicore__ inline Bytes Staging(uint32_t side, int32_t step) const {
     return mine_[kCoreStaging + (side * 2 + step % 2) * kStagingBytes];
   }
-  __aicore__ inline Bytes Pack(int64_t item) const {
-    return data_[tiling_.packsOffset + item * tiling_.packBytes];
+  __aicore__ inline Bytes Pack(int32_t item) const {
+    const int64_t place = item % (tiling_.ringSteps * 2 * static_cast<int32_t>(GetBlockNum()));
+    return data_[tiling_.packsOffset + place * kPackBytes];
   }
-  __aicore__ inline GmRows PackValues(int64_t item, uint32_t first, uint32_t width) const {
-    return {Pack(item)[kPackValues + first * 2], kChunk, width * 2, tiling_.kda.valueDim * 2};
-  }
-  __aicore__ inline GmRows State(uint32_t scan, uint32_t rows) const {
-    return Matrix(mine_[kCoreScans + scan * kScanBytes + kScanState], rows, kWideRow);
-  }
-  __aicore__ inline GmRows Delta(uint32_t scan, uint32_t rows) const {
-    return Matrix(mine_[kCoreScans + scan * kScanBytes + kScanDelta], rows, kKeyDim * sizeof(float));
-  }
-  // The state of the sequence that enters `window` from the one before. Another may leave it meanwhile.
-  __aicore__ inline GmRows Carry(int64_t window, int32_t head, uint32_t firstRow, uint32_t rows) const {
-    const int64_t row = (window % 2 * tiling_.kda.heads + head) * tiling_.kda.valueDim + firstRow;
+  // The states of the sequence that enters `window` from the one before. Another may leave it meanwhile.
+  __aicore__ inline GmRows Carry(int32_t window, uint32_t firstRow, uint32_t rows) const {
+    const int64_t row = window % 2 * tiling_.groupHeads * tiling_.kda.valueDim + firstRow;
     return Matrix(data_[tiling_.carryOffset + row * kKeyDim * sizeof(float)], rows, kKeyDim * sizeof(float));
   }
 

@@ -20,7 +20,8 @@
 #define __aicore__ TWIN_FUNCTION_QUALIFIER("__aicore__")
 #define __host__ TWIN_FUNCTION_QUALIFIER("__host__")
 #define __host_aicore__ __host__ __aicore__
-#define __simd_vf__ TWIN_FUNCTION_QUALIFIER("__simd_vf__")
+// A vector function stays a function, as on the device. Inlined, its registers would take g++ minutes.
+#define __simd_vf__ __attribute__((noinline, flatten)) TWIN_FUNCTION_QUALIFIER("__simd_vf__")
 #define __simd_callee__ TWIN_FUNCTION_QUALIFIER("__simd_callee__")
 #define __callee__ TWIN_FUNCTION_QUALIFIER("__callee__")
 
