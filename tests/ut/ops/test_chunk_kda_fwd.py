@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.ops import triton_backend
-from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
 from tests.support.ops.pipe_counts import last_pipe_counts
 from vllm_ascend_k3 import ops
 
@@ -64,7 +64,7 @@ def test_an_empty_sequence_keeps_its_state(backend):
     "twin_backend", ["ascendc-a3", pytest.param("ascendc-a5", marks=pytest.mark.long)], indirect=True
 )
 def test_sequences_that_cross_windows(twin_backend):
-    """With 96 heads a window is eight chunks: one sequence enters as another leaves."""
+    """A window is six chunks of a group of heads: one sequence enters as another leaves."""
     lengths, slots, resumes = [520, 30, 3, 400], [2, 0, -1, 1], [True, False, True, False]
     case = Case.random(sum(lengths), 96)
     before = case.states(3, torch.bfloat16)
@@ -80,6 +80,36 @@ def test_sequences_that_cross_windows(twin_backend):
         assert_close(pool[slot], want_state)
 
 
+def test_a_strong_decay_forgets_a_huge_state(twin_backend):
+    """The cube decays the state by a product. Adding S (decay - 1) to it would leave a rounding error of S."""
+    case = Case.random(70, 1)
+    case.g[:64] = 30
+    pool = 1e12 * case.states(1)
+    want, want_state = case.definition(pool[0])
+    out = case.through_pool("chunk", pool, offsets([70]), int32([0]))
+    assert_close(out[64:], want[64:])
+    assert_close(pool[0], want_state)
+
+
+def test_a_slow_decay_is_kept_to_sixteen_bits(twin_backend):
+    """Without updates, only the decay acts. Rounded to bfloat16 it would be 1."""
+    case = Case.random(640, 1)
+    case.g[:], case.beta[:], case.A_log[:], case.dt_bias[:] = -13, -60, 0, 0
+    pool = case.states(1)
+    _, want = case.definition(pool[0])
+    case.through_pool("chunk", pool, offsets([640]), int32([0]))
+    assert relative_error(pool[0], want) < 1e-4
+
+
+def test_values_and_states_with_rows_that_one_copy_cannot_step_over(twin_backend):
+    case = Case.random(3, 1)
+    case.v = torch.empty(3, 1, 2**16, dtype=torch.bfloat16)[..., :128].copy_(case.v)
+    pool = torch.empty(1, 1, 128, 2**15)[..., :K].copy_(case.states(1))
+    want, want_state = case.definition(pool[0])
+    assert_close(case.through_pool("chunk", pool, offsets([3]), int32([0])), want)
+    assert_close(pool[0], want_state)
+
+
 def test_a_sequence_gives_the_same_bits_in_any_batch(twin_backend):
     case = Case.random(64 * 12 + 100, 4)
     alone, _ = case[:100].chunked()
@@ -87,14 +117,23 @@ def test_a_sequence_gives_the_same_bits_in_any_batch(twin_backend):
     assert torch.equal(together[:100], alone)
 
 
+@pytest.mark.long
+def test_the_bits_do_not_depend_on_where_a_window_ends(twin_backend):
+    case = Case.random(64 * 9, 24)
+    alone, _ = case[256:].chunked()
+    together, _ = case.chunked(cu_seqlens=offsets([256, 320]))
+    assert torch.equal(together[256:], alone)
+
+
 @pytest.mark.parametrize("form", ["bounded", "softplus"])
 def test_the_products_run_on_the_cube(twin_backend, form):
     """One more chunk costs the vector unit less than a token loop's passes over the state would."""
     work = []
-    for tokens in (64, 128):
+    for tokens in (64, 128, 192):
         Case.random(tokens, 1, form).chunked()
         work.append(last_pipe_counts())
-    assert work[1]["M"].instructions == 2 * work[0]["M"].instructions > 0
+    one, two, three = (counts["M"].instructions for counts in work)
+    assert three - two == two - one > 0
     one_pass_per_token = 64 * 128 * K * 4
     assert work[1]["V"].bytes_written - work[0]["V"].bytes_written < one_pass_per_token
 
@@ -154,7 +193,7 @@ def gated_norm(o, gate, weight, epsilon):
     [
         ([70, 3, 0, 5], 2, 1e-3),  # That epsilon is about the mean square of the outputs.
         ([1, 2, 3, 1], 33, 1e-5),  # A vector core has several items.
-        pytest.param([130, 3, 65, *[1] * 6], 95, 1e-5, marks=pytest.mark.long),  # Two windows.
+        pytest.param([130, 3, 65, *[1] * 6], 95, 1e-5, marks=pytest.mark.long),  # Several windows.
         pytest.param([1000, 3, 200], 6, 1e-5, marks=pytest.mark.long),
     ],
     ids=["short", "heads", "windows", "served"],

@@ -85,14 +85,22 @@ def _random_prompts(seed: int) -> tuple[str, int, list[int]]:
     return f"b{sequences}_h{heads}_random{seed}", heads, [end - start for start, end in pairwise(cuts)]
 
 
+# As many tokens as `t8192`, in the kinds of batch that a server sees.
+_SERVED_BATCHES = [
+    (name.format(heads), heads, lengths)
+    for heads in (6, 12)
+    for name, lengths in (
+        ("b32_h{}_ragged", [6952] + [40] * 31),
+        ("b8_h{}_t1024", [1024] * 8),
+        ("b64_h{}_t128", [128] * 64),
+    )
+]
 # Only a device times these, since the twin would take long.
 _BATCHES = [
     ("h12_t512", 12, [512]),
     ("h24_t8192", 24, [8192]),
     ("h48_t8192", 48, [8192]),
-    ("b8_h12_t1024", 12, [1024] * 8),
     ("b7_h12_ragged", 12, [900, 44, 3000, 500, 2048, 200, 1500]),
-    ("b64_h6_t128", 6, [128] * 64),
     *map(_random_prompts, range(30)),
 ]
 
@@ -291,6 +299,7 @@ CASES = [
         Case("chunk_kda_fwd", f"h{h}_t8192_norm", partial(_chunk_kda_fwd_with_norm, h, 8192), has_peers=False)
         for h in (6, 12)
     ),
+    *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths)) for name, h, lengths in _SERVED_BATCHES),
     *(Case("chunk_kda_fwd", name, partial(_prompts, h, lengths), False) for name, h, lengths in _BATCHES),
     *(
         Case("recurrent_kda", f"b{b}_h{h}_t{t}", partial(_recurrent_kda, b, h, t))
