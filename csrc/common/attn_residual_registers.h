@@ -10,15 +10,6 @@ namespace residual {
 
 constexpr uint32_t kRound = ResidualArguments::kWidthUnit;
 static_assert(kRound == 4 * kRepeatFloats);
-constexpr Reg::CastTrait kToBfloat16{Reg::RegLayout::ZERO, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING,
-                                     RoundMode::CAST_RINT};
-
-__simd_callee__ inline void StoreRounded(__ubuf__ bfloat16_t* to, Vector& x, MaskReg& all) {
-  Reg::RegTensor<bfloat16_t> narrow;
-  Reg::Cast<bfloat16_t, float, kToBfloat16>(narrow, x, all);
-  Reg::StoreAlign<bfloat16_t, StoreDist::DIST_PACK_B32>(to, narrow, all);
-}
-
 __simd_callee__ inline void Clear(Vector& a, Vector& b, Vector& c, Vector& d) {
   Reg::Duplicate(a, 0.0f);
   Reg::Duplicate(b, 0.0f);

@@ -25,6 +25,13 @@ using InUb = Region<TPosition::VECCALC, kUbBytes, Start, Bytes, Slots>;
 template <uint32_t Start, uint32_t Bytes, uint32_t Slots = 1>
 using InL1 = Region<TPosition::A1, kL1Bytes, Start, Bytes, Slots>;
 
+// Holds up the event's second pipe until its first has come this far.
+template <HardEvent Event>
+__aicore__ inline void Order(int32_t event) {
+  SetFlag<Event>(event);
+  WaitFlag<Event>(event);
+}
+
 // A ring of buffers between two pipes: the producer acquires and publishes, the consumer receives and
 // releases. No call holds up the scalar unit, so the producer runs as many slots ahead as there are.
 template <typename Slots, HardEvent Filled, HardEvent Drained, int32_t FirstEvent>

@@ -1,5 +1,4 @@
-// The steps of kda_steps.h on A5. Each is one vector function, which needs no barrier after
-// it.
+// The steps of kda_steps.h on A5. Each is one vector function, which needs no barrier after it.
 #pragma once
 
 #include "common/kda_registers.h"

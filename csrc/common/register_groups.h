@@ -109,15 +109,10 @@ __simd_callee__ inline void Load(Pair<G>& x, __ubuf__ T* at, MaskReg& all, uint3
   Load<Kind>(x.second, at + kVectors<G> * step, all, step);
 }
 
-constexpr Reg::CastTrait kToBfloat16{Reg::RegLayout::ZERO, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING,
-                                     RoundMode::CAST_RINT};
-
 template <Span Kind = Span::kLanes, typename T>
 __simd_callee__ inline void Store(__ubuf__ T* at, Vector& x, MaskReg& all, uint32_t = 0) {
   if constexpr (sizeof(T) != sizeof(float)) {
-    Reg::RegTensor<bfloat16_t> narrow;
-    Reg::Cast<bfloat16_t, float, kToBfloat16>(narrow, x, all);
-    Reg::StoreAlign<bfloat16_t, StoreDist::DIST_PACK_B32>(at, narrow, all);
+    StoreRounded(at, x, all);
   } else if constexpr (Kind == Span::kValue) {
     Reg::StoreAlign<float, StoreDist::DIST_FIRST_ELEMENT_B32>(at, x, all);
   } else if constexpr (Kind == Span::kBlock) {

@@ -41,6 +41,15 @@ __simd_callee__ inline void LoadOne(Vector& x, __ubuf__ float* from) {
   Reg::LoadAlign<float, LoadDist::DIST_BRC_B32>(x, from);
 }
 
+constexpr Reg::CastTrait kToBfloat16{Reg::RegLayout::ZERO, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING,
+                                     RoundMode::CAST_RINT};
+
+__simd_callee__ inline void StoreRounded(__ubuf__ bfloat16_t* to, Vector& x, MaskReg& all) {
+  Reg::RegTensor<bfloat16_t> narrow;
+  Reg::Cast<bfloat16_t, float, kToBfloat16>(narrow, x, all);
+  Reg::StoreAlign<bfloat16_t, StoreDist::DIST_PACK_B32>(to, narrow, all);
+}
+
 // The lowest byte of each lane of 32 bits.
 template <typename T>
 __simd_callee__ inline void StoreBytes(__ubuf__ uint8_t* to, Reg::RegTensor<T>& x, MaskReg& mask) {

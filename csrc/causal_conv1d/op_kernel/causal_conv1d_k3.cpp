@@ -5,9 +5,8 @@
 // A task is a tile of 32 tokens by 256 channels, and the vector cores take tasks in turn. Only a sequence's
 // first tile reads the old conv state, so that task also writes the new one, and no cores race for the slot.
 //
-// UB, in KiB: in 2 x 25 (taps, the inputs for two conv states, three earlier tokens and the tile), out 2 x
-// 16,
-//             and on A3 the tile as float32 before and after the convolution, 35 and 32.
+// UB, in KiB: in 2 x 25 (taps, the inputs for two conv states, three earlier tokens and the tile),
+//             out 2 x 16, and on A3 the tile as float32 before and after the convolution, 35 and 32.
 #include "causal_conv1d_tiling.h"
 #include "common/conv.h"
 #include "common/sequences.h"

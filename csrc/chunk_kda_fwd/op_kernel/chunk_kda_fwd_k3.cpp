@@ -78,17 +78,19 @@ class Kernel {
     CubePorts ports(workspace_, kda_.gate);
     if (items_.count == 0) return;
     Products products(ports, workspace_, items_, kda_.gate, core_);
-    for (Window window(first_, tiling_); window.index < items_.windows; window.Next()) {
-      // This window's scan is spread over the next one's preparation, to fill the gaps in which the cube
-      // would wait for the vector cores.
+    for (Window window(first_, tiling_);; window.Next()) {
+      // The scalar unit plans the scan before the barrier, while the pipes still have work.
       Scan scan(ports, workspace_, window, table_, at_, kda_, core_);
+      if (window.index >= 0) Meet<PIPE_FIX, PIPE_S>(kCubesMeet);
+      if (window.index > 0) SignalVectors(kWindowScanned);
+      if (window.index == items_.windows) return;
+      // The scan is spread over the next window's preparation, to fill the gaps in which the cube would wait
+      // for the vector cores.
       for (int32_t turns = products.TurnsUntilPacked(items_.StepsOf(window.index + 2));; --turns) {
         scan.Run(DivideUp(scan.StepsLeft(), Greater(turns, 1)));
         if (turns == 0) break;
         products.Turn();
       }
-      Meet<PIPE_FIX, PIPE_S>(kCubesMeet);
-      if (window.index >= 0) SignalVectors(kWindowScanned);
     }
   }
 

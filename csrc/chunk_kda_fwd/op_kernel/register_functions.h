@@ -11,15 +11,6 @@ namespace chunk {
 using UbFloats = __ubuf__ float*;
 using UbHalves = __ubuf__ bfloat16_t*;
 
-constexpr Reg::CastTrait kToBfloat16{Reg::RegLayout::ZERO, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING,
-                                     RoundMode::CAST_RINT};
-
-__simd_callee__ inline void StoreRounded(UbHalves to, Vector& x, MaskReg& all) {
-  Reg::RegTensor<bfloat16_t> narrow;
-  Reg::Cast<bfloat16_t, float, kToBfloat16>(narrow, x, all);
-  Reg::StoreAlign<bfloat16_t, StoreDist::DIST_PACK_B32>(to, narrow, all);
-}
-
 // The high part, and a row of K further on the low part.
 __simd_callee__ inline void StoreSplit(UbHalves to, Vector& x, MaskReg& all) {
   Reg::RegTensor<bfloat16_t> high;

@@ -78,8 +78,8 @@ class Scan {
   static constexpr uint32_t kColumns = kKeyDim / kFractalSide;
   // In elements of a loaded pack, whose matrices follow each other.
   static constexpr uint32_t kDecay = kPackDecay / 2, kValues = kPackBytes / 2;
-  // The channels have the events before these. Each slice's high part has one.
-  static constexpr int32_t kFence = 2, kLowKept = 3, kHighKept = 3;
+  // The channels have the events before these. Each slice's high part has its own.
+  static constexpr int32_t kEvent = 2, kLowKept = kEvent + 1, kHighKept = kEvent + 1;
 
   template <typename Place>
   __aicore__ static inline Halves At(uint32_t slot = 0) {
@@ -89,14 +89,9 @@ class Scan {
     return L1Matrix::Nz(pack[first / 2 * kChunk], kChunk, columns);
   }
 
-  // Holds up the second pipe until the first has done all that it was given.
-  template <HardEvent Pipes>
-  __aicore__ static inline void Fence() {
-    SetFlag<Pipes>(kFence);
-    WaitFlag<Pipes>(kFence);
-  }
-  __aicore__ static inline void AwaitLoads() { Fence<HardEvent::MTE1_M>(); }
-  __aicore__ static inline void AwaitProducts() { Fence<HardEvent::M_MTE1>(); }
+  // The cube may be three of these behind, so they take turns among four events.
+  __aicore__ inline void AwaitLoads() { Order<HardEvent::MTE1_M>(kEvent + loads_++ % 4); }
+  __aicore__ static inline void AwaitProducts() { Order<HardEvent::M_MTE1>(kEvent); }
 
   // A lone slice alternates between the two sums, so the new one can begin while the old one is still read.
   __aicore__ inline LocalTensor<float> State(uint32_t slice) const { return States::Get(slice ^ turn_); }
@@ -123,7 +118,8 @@ class Scan {
     AwaitLoads();
     AwaitProducts();
     AddStacked(State(slice), At<LeftS>(), At<RightR>(), high.Size(), false);
-    Keep(low, State(slice));
+    Order<HardEvent::M_FIX>(kEvent);
+    KeepSum(low, State(slice), width_, kKeyDim);
     if (slices_ == 1) turn_ ^= 1;
     if (slices_ == 2) SetFlag<HardEvent::FIX_M>(kLowKept);
 
@@ -147,7 +143,7 @@ class Scan {
     PipeBarrier<PIPE_M>();
     if (slice == 0)
       LoadRight(At<RightZ>(), L1Matrix::Nz(OfPack(pack, kPackZ).data, kChunk, kKeyDim, 2, kTileFloats));
-    Fence<HardEvent::FIX_MTE1>();
+    Order<HardEvent::FIX_MTE1>(kEvent);
     LoadLeft(At<LeftR>(), r.T());
     AwaitLoads();
     AwaitProducts();
@@ -156,6 +152,7 @@ class Scan {
            MmadParams(width_, kKeyDim, kChunk, 0, false, false));
     LoadLeft(At<LeftS>(), Stacked(low));
     AwaitLoads();
+    PipeBarrier<PIPE_M>();
     AddDecayed(State(slice), 0, false);
     if (!at.AtLastChunk()) KeepHigh(slice);
 
@@ -183,13 +180,9 @@ class Scan {
     }
   }
 
-  __aicore__ inline void Keep(const L1Matrix& target, const LocalTensor<float>& state) const {
-    Fence<HardEvent::M_FIX>();
-    KeepSum(target, state, width_, kKeyDim);
-  }
-
   __aicore__ inline void KeepHigh(uint32_t slice) const {
-    Keep(Wide(At<High>(slice), 0, width_), State(slice));
+    Order<HardEvent::M_FIX>(kHighKept + slice);
+    KeepSum(Wide(At<High>(slice), 0, width_), State(slice), width_, kKeyDim);
     SetFlag<HardEvent::FIX_MTE1>(kHighKept + slice);
   }
 
@@ -209,7 +202,7 @@ class Scan {
       rows.bytes == kWideRow ? StoreSum<bfloat16_t>(rows, State(slice), width_, kKeyDim)
                              : StoreSum<float>(rows, State(slice), width_, kKeyDim);
     }
-    Fence<HardEvent::FIX_M>();
+    Order<HardEvent::FIX_M>(kEvent);
   }
 
   __aicore__ inline GmRows Pooled(const ScanCursor& at, int64_t slot) const {
@@ -285,6 +278,7 @@ class Scan {
   const uint32_t width_;
   const uint32_t slices_;
   uint32_t turn_ = 0;
+  uint32_t loads_ = 0;
   int32_t stepsLeft_;
   int32_t requested_ = 0;
   bool hasState_ = false;

@@ -145,7 +145,9 @@ __simd_vf__ inline void Solve(__ubuf__ float* products, __ubuf__ float* scores, 
   for (uint16_t t = 0; t < tokens; ++t) {
     Load(ks, products + 2 * t * kKeyDim, all);
     Load(o, products + (2 * t + 1) * kKeyDim, all);
-    for (uint16_t i = 0; i < t; ++i) {
+    // A hardware loop cannot take another's counter as its bound.
+    const uint16_t earlier = t;
+    for (uint16_t i = 0; i < earlier; ++i) {
       Load(u, products + 2 * i * kKeyDim, all);
       Load<Span::kValue>(akk, scores + i * kScorePitch + 2 * t, all);
       Load<Span::kValue>(aqk, scores + i * kScorePitch + 2 * t + 1, all);

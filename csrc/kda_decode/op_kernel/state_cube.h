@@ -186,7 +186,7 @@ class StateCube {
       const Factors factors =
           LoadFactors(state[row * kKeyDim], kTileFloats, message[Message::kDiagonal], kFractalSide * kKeyDim);
       for (uint32_t odd = 0; odd < 2; ++odd) {
-        if (odd) PipeBarrier<PIPE_M>();
+        PipeBarrier<PIPE_M>();
         for (uint32_t c = odd; c < kKeyDim / kDepth; c += 2) {
           Mmad(sum[c / 2 * kTileRows * kFractalSide], factors.left[c * kTileRows * kDepth],
                factors.right[c * kFractalFloats],
@@ -196,19 +196,12 @@ class StateCube {
       factors_.Recycle();
       sums_.HandOver();
       if (batch_.elementBytes == sizeof(float)) {
-        Store<float>(target.Slice(row, kTileRows), sum);
+        StoreSum<float>(target.Slice(row, kTileRows), sum, kTileRows, kKeyDim);
       } else {
-        Store<bfloat16_t>(target.Slice(row, kTileRows), sum);
+        StoreSum<bfloat16_t>(target.Slice(row, kTileRows), sum, kTileRows, kKeyDim);
       }
       sums_.Recycle();
     }
-  }
-
-  template <typename T>
-  __aicore__ static inline void Store(const GmRows& target, const Floats& sum) {
-    FixpipeParamsV220 parameters(kKeyDim, kTileRows, kTileRows, target.stride / sizeof(T), false);
-    if constexpr (sizeof(T) != sizeof(float)) parameters.quantPre = QuantMode_t::F322BF16;
-    Fixpipe<T, float, CFG_ROW_MAJOR>(As<T>(target.data), sum, parameters);
   }
 
   const DecodeBatch& batch_;

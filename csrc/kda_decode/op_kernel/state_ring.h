@@ -27,7 +27,7 @@ class StateRing {
 
   __aicore__ static inline Floats Get(uint32_t slot) { return Slots::Get(slot); }
 
-  // Each half starts to load once a slot is free. At most one state may be requested and not released.
+  // Each half starts to load once a slot is free. The last request must have started in full before the next.
   __aicore__ inline void Request(const GmRows& state) {
     wanted_ = state;
     Load();
@@ -71,7 +71,7 @@ class StateRing {
   using Narrow = LocalTensor<bfloat16_t>;
   static constexpr uint32_t kSpare = Slots::kSlots - 1;
   static constexpr uint32_t kPitchBlocks = Pitch / kBlockFloats, kGap = kPitchBlocks - kRowBlocks;
-  static constexpr uint32_t kNarrowBlocks = kNarrowRow / kBlockBytes;
+  static constexpr uint32_t kNarrowBlocks = kBfloat16Row / kBlockBytes;
 
   __aicore__ static inline void Free(uint32_t slot) {
     SetFlag<HardEvent::V_MTE2>(slot);

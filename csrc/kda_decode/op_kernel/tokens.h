@@ -30,7 +30,7 @@ class TokenStage {
     const Raw raw = toVector_.Acquire<uint8_t>();
     toConvState_.Acquire<uint8_t>();
     for (uint32_t part = 0; part < kParts; ++part) {
-      const Raw x = raw[kRawInputs + Place(part) * kNarrowRow];
+      const Raw x = raw[kRawInputs + Place(part) * kBfloat16Row];
       CopyIn(x, ConvState(task, part, task.ConvStateRow(), kConvStateRows), kInputGap);
       if (range.count == 0) continue;
       CopyIn(x[kConvStateRows * kInputBytes],
@@ -85,7 +85,7 @@ class TokenStage {
  private:
   static constexpr uint32_t kParts = 3;
   static constexpr uint32_t kInputBytes = kQkvWidth * sizeof(bfloat16_t);
-  static constexpr uint32_t kInputGap = (kInputBytes - kNarrowRow) / kBlockBytes;
+  static constexpr uint32_t kInputGap = (kInputBytes - kBfloat16Row) / kBlockBytes;
 
   // The projection has q, k and v, and the UB has k, q and v.
   __aicore__ static inline uint32_t Place(uint32_t part) { return part < 2 ? 1 - part : part; }
@@ -117,7 +117,7 @@ class TokenStage {
     const Raw kept = toConvState_.Receive<uint8_t>()[kRawInputs + dropped * kInputBytes];
     for (uint32_t part = 0; part < kParts; ++part) {
       CopyOut(ConvState(task, part, 0, kConvStateRows + task.tokens.count - dropped),
-              kept[Place(part) * kNarrowRow], kInputGap);
+              kept[Place(part) * kBfloat16Row], kInputGap);
     }
     toConvState_.Release();
   }

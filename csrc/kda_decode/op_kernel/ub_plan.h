@@ -8,7 +8,7 @@ namespace k3 {
 namespace decode {
 
 constexpr uint32_t kTokens = kDecodeMaxTokens;
-constexpr uint32_t kNarrowRow = kKeyDim * sizeof(bfloat16_t);
+constexpr uint32_t kBfloat16Row = kKeyDim * sizeof(bfloat16_t);
 // The state passes in halves, so that a token's part of a half is one repeat.
 constexpr uint32_t kHalfRows = kRepeatFloats;
 
@@ -16,7 +16,7 @@ constexpr uint32_t kHalfRows = kRepeatFloats;
 constexpr uint32_t kFormBytes = (K3_VECTOR_REGISTERS ? 160 : 96) * kKiB;
 constexpr int32_t kOutEvent = 3, kTokensEvent = 4, kLateEvent = 5;
 
-using Out = InUb<kFormBytes, kTokens * kNarrowRow>;
+using Out = InUb<kFormBytes, kTokens * kBfloat16Row>;
 using OutputQueue = OutQueue<Out, kOutEvent>;
 // Until the tokens are read, the caller may use the rest of the UB, and the events from kTokensEvent on.
 constexpr uint32_t kFreeUb = Out::kEnd;
@@ -25,7 +25,7 @@ constexpr uint32_t kFreeUb = Out::kEnd;
 constexpr uint32_t kRawTaps = 0;
 constexpr uint32_t kRawInputs = kRawTaps + kTaps * kQkvWidth * sizeof(float);
 constexpr uint32_t kRawGate = kRawInputs + (kConvStateRows + kTokens) * kQkvWidth * sizeof(bfloat16_t);
-constexpr uint32_t kRawBetas = kRawGate + kTokens * kNarrowRow;
+constexpr uint32_t kRawBetas = kRawGate + kTokens * kBfloat16Row;
 constexpr uint32_t kRawConstants = kRawBetas + kTokens * kBlockBytes;
 
 // Row 2t is token t's key, row 2t + 1 its query, and the values follow.
@@ -35,14 +35,7 @@ using Scratch = InUb<Decays::kEnd + kBankSkew, kStepScratchBytes>;
 using TokensIn = InUb<Scratch::kEnd, kRawConstants + Gate::kConstantBytes>;
 using Betas = InUb<TokensIn::kEnd, kTokens * kBlockBytes>;
 // The norm's weight, and the output gates.
-using GatesIn = InUb<Betas::kEnd, kRowBytes + kTokens * kNarrowRow>;
-
-// Holds up the event's second pipe until its first has come this far.
-template <HardEvent Event>
-__aicore__ inline void Order(int32_t event) {
-  SetFlag<Event>(event);
-  WaitFlag<Event>(event);
-}
+using GatesIn = InUb<Betas::kEnd, kRowBytes + kTokens * kBfloat16Row>;
 
 }  // namespace decode
 }  // namespace k3

@@ -136,8 +136,7 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   t.tokens = sizes[kTokens];
   t.groups = Groups(tiling.decode, 2 * cubes);
   TileProducts(t, sizes, isInt8 ? 1 : kBf16, isInt8 ? int8Layout : WeightLayout::kTransposedNd, cubes);
-  context->GetWorkspaceSizes(1)[0] =
-      platform.GetLibApiWorkSpaceSize() + PlanWorkspace(t) + decode::WorkspaceBytes(tiling.decode, 2 * cubes);
+  context->GetWorkspaceSizes(1)[0] = platform.GetLibApiWorkSpaceSize() + PlanWorkspace(t);
   PlaceTokens(tiling.decode, t);
   both.cube = t;
   // The cores wait for each other, so all of them must run at once.

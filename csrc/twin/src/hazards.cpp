@@ -104,10 +104,12 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
   const uint32_t ownPipe = Agent(core, instruction.pipe);
   // A cleared unit flag shows that a Fixpipe has read L0C, and not that its results have arrived.
   const bool awaitsUnitFlag = view.space == Space::kL0C && issued_[ticket].hasUnitFlag;
+  // The vendor promises no order to a small product, even after a large one.
+  const bool isSmallProduct = instruction.pipe == Pipe::kM && !issued_[ticket].keepsOrder;
   const auto done = [&](Ticket earlier) {
     return earlier == ticket || Done(earlier, clock) ||
            (awaitsUnitFlag && issued_[earlier].hasUnitFlag && issued_[earlier].agent != ownPipe) ||
-           (issued_[earlier].keepsOrder && issued_[earlier].agent == ownPipe);
+           (issued_[earlier].keepsOrder && issued_[earlier].agent == ownPipe && !isSmallProduct);
   };
 
   const Core& owner = access.owner ? *access.owner : core;

@@ -209,6 +209,17 @@ __global__ __aicore__ void large_product_after_a_small_one(ARGUMENTS) {
   Mmad(cube.sum, cube.left, cube.right, {64, 64, 16, 0, false, true});  // #2
 }
 
+// missing barrier on pipe M: nothing orders two accesses to L0C+0
+//   written by Mmad on cube core 0 at #1
+//   read by Mmad on cube core 0 at #2
+__global__ __aicore__ void small_product_after_a_large_one(ARGUMENTS) {
+  RIG(AIC_ONLY);
+  const Cube cube(input);
+  Mmad(cube.sum, cube.left, cube.right, {64, 64, 16, 0, false, true});  // #1
+  if (mended) PipeBarrier<PIPE_M>();
+  Mmad(cube.sum, cube.left, cube.right, {16, 16, 16, 0, false, false});  // #2
+}
+
 // missing event M_FIX: nothing orders two accesses to L0C+0
 //   written by Mmad on cube core 0 at #1
 //   read by Fixpipe on cube core 0 at #2
