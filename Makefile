@@ -11,7 +11,7 @@ CXX_FILES := $(shell find csrc tests benchmarks \( -name '*.cpp' -o -name '*.h' 
 # Without bytecode, every server process compiles vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-long test-pinned docs drafts formats mooncake nginx compose calibrate performance peers mutation lower lint format install lock clean
+.PHONY: demo test test-fast test-long test-pinned docs drafts formats mooncake nginx compose calibrate performance peers steps mutation lower lint format install lock clean
 
 demo: install $(if $(filter --pd,$(ARGS)),mooncake nginx)
 	$(BIN)/vllm-ascend-k3 demo $(ARGS)
@@ -74,6 +74,10 @@ performance: install
 # Rewrites the tables of docs/source/against-vllm-ascend.md.
 peers: install
 	$(BIN)/python benchmarks/peers.py
+
+# Records the launches of `bench step` on the mocked NPU, and rewrites its page. ARGS may name presets.
+steps: install
+	$(BIN)/python -m tests.step $(ARGS)
 
 # triton-ascend replaces the package `triton`, so it stays out of .venv. ARGS may name operators, and --soc a5.
 lower: install

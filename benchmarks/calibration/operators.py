@@ -17,7 +17,7 @@ HIDDEN, BANK_ROWS = 7168, 8
 
 
 @functools.cache
-def _attn_res_fwd_on_a5() -> twin.Operator:
+def attn_res_fwd_on_a5() -> twin.Operator:
     csrc = peer.sources(peer.VERSION)
     include = [Path(__file__).with_name("dry_registers"), csrc / "common/include", csrc / "utils/inc"]
     folder = csrc / "attention/attn_res_fwd"
@@ -29,7 +29,7 @@ def attn_res_fwd(soc: str, tokens: int, blocks: int) -> None:
     new = Tensors("cpu", filled=False)
     running_sum, addend, out, total = (new(tokens, HIDDEN) for _ in range(4))
     bank = new(tokens, BANK_ROWS, HIDDEN)
-    operator = _attn_res_fwd_on_a5() if soc == "a5" else peer.operator("AttnResFwd", checks=False)
+    operator = attn_res_fwd_on_a5() if soc == "a5" else peer.operator("AttnResFwd", checks=False)
     operator(
         [running_sum, bank, new(1, HIDDEN), new(HIDDEN), addend, new(HIDDEN)],
         [out, total, out],

@@ -11,7 +11,7 @@ import json
 
 import pytest
 
-from tests.support.ascend import environment
+from tests.support.ascend import environment, startup
 
 
 def pytest_ignore_collect(collection_path):
@@ -50,36 +50,13 @@ def chip():
 @pytest.fixture(scope="session")
 def ascend_platform(chip):
     """vllm-ascend as a worker finds it: plugins loaded, vLLM patched and the custom layers registered."""
-    from vllm.platforms import current_platform
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    current_platform.pre_register_and_update()
-
-    from vllm_ascend import ops, utils  # noqa: F401
-
-    utils.adapt_patch()
-    utils.register_ascend_customop()
-    return current_platform
+    return startup.load_platform()
 
 
 @pytest.fixture(scope="session")
 def worker_imports(ascend_platform):
     """For `engine.forked` tests: what each fork would otherwise import, or start a process for."""
-    import vllm.v1.engine.llm_engine  # noqa: F401
-    import vllm_ascend.worker.worker  # noqa: F401
-    from vllm.model_executor.models import registry
-
-    import vllm_ascend_k3.platforms.ascend.models  # noqa: F401
-    from tests.support.ascend.npu import libraries
-    from vllm_ascend_k3.platforms import vllm_patches
-
-    # The ranks share this machine's cores, and are killed when a test ends.
-    vllm_patches.sleep_between_polls()
-    vllm_patches.unlink_queues_once_connected()
-    libraries.schemas()
-    ascend_platform.register_triton_kernel_overrides()
-    registry._run_in_subprocess = lambda function: function()
+    startup.import_worker()
 
 
 @pytest.fixture(scope="session")

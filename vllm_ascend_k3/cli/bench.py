@@ -1,4 +1,4 @@
-"""Time the operators, a server under load, the parts of a step, or a transfer."""
+"""Time the operators, a whole step, a server under load, the parts of its steps, or a transfer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_k3.cli import bench_serving, bench_transfer
+from vllm_ascend_k3.cli import bench_serving, bench_step, bench_transfer
 from vllm_ascend_k3.cli.model_options import print_profile, soc_and_part, trace_file, write_trace
 from vllm_ascend_k3.errors import CommandError
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vllm_ascend_k3.bench.ops.timing import Row, Subject
 
 _OPS = "Time the operators at K3's shapes: measured on an NPU or a GPU, and elsewhere modelled in the twin."
+_MODULES = {"step": bench_step, "transfer": bench_transfer}
 _DEFAULT_BACKENDS = {None: ["ascendc"], "cuda": ["triton"], "npu": ["ascendc"]}
 _HEADINGS = "op", "case", "backend", "soc", "kind", "time µs", "limit µs", "x limit", "busiest"
 _COLUMNS = "{:<20} {:<18} {:<11} {:<16} {:<8} {:>10} {:>9} {:>7}  {}"
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(dest="benchmark", required=True)
     ops = benchmarks.add_parser("ops", help=_OPS, description=_OPS)
     bench_serving.add_parsers(benchmarks)
-    about = bench_transfer.__doc__
-    bench_transfer.add_arguments(benchmarks.add_parser("transfer", help=about, description=about))
+    for name, module in _MODULES.items():
+        module.add_arguments(benchmarks.add_parser(name, help=module.__doc__, description=module.__doc__))
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     ops.add_argument("--op", **several, help="operators, such as chunk_kda_fwd (default: all)")
     ops.add_argument("--case", **several, help="cases, such as h6_t8192 or 'b128_*' (default: all)")
@@ -70,8 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.benchmark == "transfer":
-        return bench_transfer.run(args)
+    if args.benchmark in _MODULES:
+        return _MODULES[args.benchmark].run(args)
     if args.benchmark != "ops":
         return bench_serving.run(args)
     from vllm_ascend_k3.bench.ops.measure import peaks

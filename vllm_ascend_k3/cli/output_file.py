@@ -1,4 +1,4 @@
-"""A JSON file that a command writes whole, and that replaces only an earlier one of its own kind."""
+"""A file that a command writes whole, and that replaces only an earlier one of its own kind."""
 
 import json
 import os
@@ -15,8 +15,8 @@ _MAX_BYTES = 1 << 30
 class OutputFile:
     option: str
     path: Path
-    # At the top of every file of this kind, in any version.
-    keys: tuple[str, ...]
+    # At the top of every file of this kind, in any version. None if it is not JSON.
+    keys: tuple[str, ...] | None
     # Somewhere in it, where other programs write the same format.
     phrase: bytes = b""
 
@@ -48,6 +48,8 @@ class OutputFile:
                 return False
             if not (text := self.path.read_bytes()):
                 return True
+            if self.keys is None:
+                return self.phrase in text
             content = json.loads(text)
         except (OSError, ValueError, RecursionError):
             return False

@@ -19,6 +19,38 @@ def load_plugins(ours_first=False):
     return {registry.ModelRegistry.models[name].module_name for name in ARCHITECTURES}
 
 
+def load_platform():
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    current_platform.pre_register_and_update()
+
+    from vllm_ascend import ops, utils  # noqa: F401
+
+    utils.adapt_patch()
+    utils.register_ascend_customop()
+    return current_platform
+
+
+def import_worker():
+    import vllm.v1.engine.llm_engine  # noqa: F401
+    import vllm_ascend.worker.worker  # noqa: F401
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+
+    import vllm_ascend_k3.platforms.ascend.models  # noqa: F401
+    from tests.support.ascend.npu import libraries
+    from vllm_ascend_k3.platforms import vllm_patches
+
+    # The ranks share this machine's cores, and are killed when a test ends.
+    vllm_patches.sleep_between_polls()
+    vllm_patches.unlink_queues_once_connected()
+    libraries.schemas()
+    current_platform.register_triton_kernel_overrides()
+    registry._run_in_subprocess = lambda function: function()
+
+
 def serve_parser():
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
