@@ -244,3 +244,14 @@ def test_a_worker_without_the_trial_gets_no_layer(tiny_k3):
     assert not any(map(is_ours, built.values()))
     wanted = rules.default_layers(rules.Features(latent_projections="plain"))
     assert ["runs no trial" in line for line in warned] == [True] * len(wanted)
+
+
+@pytest.mark.chips("a3")
+@forked
+def test_static_kernels_bring_a_super_kernel_that_ours_stay_out_of(tiny_k3):
+    from vllm_ascend_k3.platforms import status
+
+    warned, static = our_log(logging.WARNING), {"enable_static_kernel": True}
+    loaded_worker(tiny_k3, additional_config={"ascend_compilation_config": static})
+    assert [name for (_, name), (who, _) in status.layers.items() if who != "stock"] == ["state_copy"]
+    assert warned and all("enable_super_kernel" in line for line in warned)

@@ -1,6 +1,6 @@
 """Which of our layers a role's servers will run, by the rules that the servers themselves apply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from vllm_ascend_k3 import envs
@@ -92,6 +92,17 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         lora=_is_on(flags.get("enable_lora")),
         offloaded_weights=any(_is_on(flags.get(flag)) for flag in ("cpu_offload_gb", "offload_group_size")),
         batch_invariant=_is_on(role.environment.get("VLLM_BATCH_INVARIANT")),
+        super_kernel=_has_super_kernel(flags, additional),
+    )
+
+
+def _has_super_kernel(flags: Mapping[str, object], additional: Mapping[str, object]) -> bool:
+    graphs, fusion = flags.get("compilation_config"), additional.get("ascend_compilation_config")
+    mode = graphs.get("cudagraph_mode") if isinstance(graphs, dict) else None
+    if _is_on(flags.get("enforce_eager")) or (mode is not None and not _is_on(mode)):
+        return False
+    return isinstance(fusion, dict) and _is_on(
+        fusion.get("enable_super_kernel", fusion.get("enable_static_kernel"))
     )
 
 

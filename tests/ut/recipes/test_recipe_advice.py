@@ -101,6 +101,22 @@ def test_a_setting_that_rules_a_layer_out_is_named(fit, setting, layer, label, r
     assert found["served_by"] == label and reason in found["reason"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "is_fused"),
+    [
+        ("draft.tokens=7", True),
+        ("options.additional_config.ascend_compilation_config.enable_super_kernel=false", False),
+        ("options.compilation_config.cudagraph_mode=NONE", False),
+        ("options.enforce_eager=true", False),
+    ],
+)
+def test_a_super_kernel_leaves_only_the_state_copy(fit, setting, is_fused):
+    static = "--set=options.additional_config.ascend_compilation_config.enable_static_kernel=true"
+    layers = fit("a3-4node-mla", static, f"--set={setting}")[0]["both"]["layers"]
+    ours = {name for name, found in layers.items() if found["served_by"] == "ours"}
+    assert ours == ({"state_copy"} if is_fused else layers.keys())
+
+
 def test_the_kernel_takes_the_longest_draft_of_a_preset():
     import torch
 

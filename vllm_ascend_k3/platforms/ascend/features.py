@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.offloader import NoopOffloader, get_offloader
 from vllm_ascend.ascend_config import get_ascend_config
@@ -40,5 +40,7 @@ def features_of(config: VllmConfig, **of_layer: Any) -> Features:
         "lora": config.lora_config is not None,
         "offloaded_weights": not isinstance(get_offloader(), NoopOffloader),
         "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+        "super_kernel": ascend.ascend_compilation_config.enable_super_kernel
+        and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
     }
     return Features(**of_server | of_layer)

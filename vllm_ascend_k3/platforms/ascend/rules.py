@@ -84,6 +84,7 @@ class Features:
     lora: bool = False
     offloaded_weights: bool = False
     batch_invariant: bool = False
+    super_kernel: bool = False  # The kernels of each captured graph are fused into one.
 
 
 def uses_flash_mla(chip: str, heads: int, decode_context_parallel_size: int, method: str | None) -> bool:
@@ -105,6 +106,9 @@ def outcome(layer: str, features: Features) -> Outcome:
         return Outcome("unused", "this server only prefills")
     if layer == "shared_experts" and _has_a_fast_situ(features):
         return Outcome("unused", "their SiTU is already one kernel, and ours is not modelled as faster")
+    # There a kernel may get other cores than it asks for, and hang at a barrier. No graph has the state copy.
+    if features.super_kernel and layer != "state_copy":
+        return stock("enable_super_kernel is on, by itself or through enable_static_kernel")
     if layer == "situ" and features.expert_ffn:
         return Outcome("unused", "expert_ffn includes it")
     if layer == "kda_sublayer" and features.replay:
