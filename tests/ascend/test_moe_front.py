@@ -131,3 +131,17 @@ def test_where_it_is_off_and_why(tiny_k3):
         router.routed_scaling_factor = scale
         want = ops.npu_moe_route(rows, moe.gate.e_score_correction_bias, 2, scale=scale)
         torch.testing.assert_close(router._compute_native_routing(x, rows, None), want)
+
+
+@pytest.mark.long
+@pytest.mark.chips("a3")
+@forked
+def test_fine_grained_shared_experts_overlap_their_gather_too(tiny_k3):
+    from vllm_ascend.ascend_config import get_ascend_config
+
+    from vllm_ascend_k3.platforms.ascend.features import features_of
+
+    config = loaded_worker(tiny_k3, additional_config={"multistream_overlap_shared_expert": True}).vllm_config
+    assert not rules.left_out("moe_front", features_of(config))
+    get_ascend_config().finegrained_tp_config.shared_expert_tensor_parallel_size = 2
+    assert "all-gather" in rules.left_out("moe_front", features_of(config))

@@ -61,6 +61,11 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
     role = recipe.roles[kind]
     flags, additional = role.options.given(), role.options.additional_config
     fine = additional.get("finegrained_tp_config")
+
+    def splits(part: str) -> bool:
+        return isinstance(fine, dict) and fine.get(f"{part}_tensor_parallel_size", 1) not in (0, 1)
+
+    gathers = (role.expert_parallel and role.tp > 1) or splits("shared_expert")
     shared_width = sizes.text["moe_intermediate_size"] * (sizes.text.get("num_shared_experts") or 0)
     return rules.Features(
         chip=recipe.chip.upper(),
@@ -68,7 +73,7 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         only_prefills=kind == "prefill",
         decode_context_parallel=role.dcp > 1,
         fine_grained_tp=role.has_fine_grained_kda,
-        o_proj_tp=isinstance(fine, dict) and fine.get("oproj_tensor_parallel_size", 1) not in (0, 1),
+        o_proj_tp=splits("oproj"),
         replay=recipe.replays(kind),
         kda_projections=_kda_projections(sizes),
         conv_state_dim_first=role.environment.get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS",
@@ -82,8 +87,7 @@ def _features(recipe: Recipe, kind: Kind, sizes: Sizes) -> rules.Features:
         shared_width=shared_width // (1 if _is_on(additional.get("enable_shared_expert_dp")) else role.tp),
         latent_projections=_latent_projections(sizes),
         nz_plain_weights=str(additional.get("weight_nz_mode")) == "2",
-        overlapped_gather=role.expert_parallel
-        and role.tp > 1
+        overlapped_gather=gathers
         and _is_on(additional.get("multistream_overlap_shared_expert"))
         and not _is_on(additional.get("enable_shared_expert_dp")),
         fused_mc2=_is_on(additional.get("enable_fused_mc2")),

@@ -23,6 +23,7 @@ def features_of(config: VllmConfig, **of_layer: Any) -> Features:
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     ascend = get_ascend_config()
     gathers = parallel.enable_expert_parallel and parallel.tensor_parallel_size > 1
+    gathers |= ascend.finegrained_tp_config.shared_expert_tensor_parallel_size > 1
     of_server = {
         "chip": support.built_chip(),
         "k31": support.is_k31(target_of(config)),
