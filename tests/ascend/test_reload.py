@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support.ascend.engine import AS_RELEASED, Engine, errors, forked, loaded_worker
 from tests.support.ascend.npu.graph import Graph
@@ -81,6 +82,59 @@ def test_derived_tensors_follow_in_place(tmp_path, format):
     assert unchanged() <= {"q_gamma", "kv_gamma"}  # QuaRot has made these all ones.
     lose_what_a_deep_sleep_discards(worker)
     worker.reload_weights(weights_path=str(model))
+    assert unchanged() == first.keys()
+
+
+class Trainer:
+    """A weight transfer engine that reloads as vllm-ascend's do, and reads a file for each chunk."""
+
+    def __init__(self, worker):
+        self.model, self.config, self.device = worker.get_model(), worker.model_config, worker.device
+
+    def start_weight_update(self):
+        from vllm.model_executor.model_loader.reload import start_reload
+
+        start_reload(self.model)
+
+    def update_weights(self, chunk):
+        self.model.load_weights(load_file(chunk["file"]).items())
+
+    def finish_weight_update(self):
+        from vllm.model_executor.model_loader.reload import finish_reload
+
+        finish_reload(self.model, self.config, self.device)
+
+    def reset_weight_update_target(self):
+        pass
+
+
+@pytest.mark.chips("a3")
+@forked
+def test_scales_follow_a_trainers_update_and_a_reload_in_kernel_format(tmp_path):
+    folder = quantized(MODEL, tmp_path / "k3", "w4a8")
+    worker = loaded_worker(folder, quantization="ascend", additional_config={"weight_nz_mode": 0})
+    model = worker.get_model()
+    parameters = [(name, value.detach().clone()) for name, value in model.named_parameters()]
+
+    def scales():
+        modules, prolog = model.named_modules(), model.model.layers[2].self_attn.impl.prolog
+        found = {name: x.weight_scale_fp32 for name, x in modules if hasattr(x, "weight_scale_fp32")}
+        return found | {"prolog": prolog.up_q_scales}
+
+    captured = scales()
+    first = {name: tensor.clone() for name, tensor in captured.items()}
+
+    def unchanged():
+        assert all(tensor is captured[name] for name, tensor in scales().items())
+        return {name for name, tensor in captured.items() if torch.equal(tensor, first[name])}
+
+    worker.weight_transfer_engine = Trainer(worker)
+    worker.start_weight_update()
+    worker.update_weights({"file": scrambled(folder, tmp_path / "other") / "quant_model_weights.safetensors"})
+    worker.finish_weight_update()
+    assert len(first) > 1 and not unchanged()
+    with torch.no_grad():
+        worker.reload_weights(iter(parameters), is_checkpoint_format=False)
     assert unchanged() == first.keys()
 
 

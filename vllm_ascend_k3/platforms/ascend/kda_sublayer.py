@@ -48,7 +48,7 @@ class Sublayer(kda.DeltaAttention):
         return None if batch.num_prefills or tokens > self.most_tokens else kda_step.translate(batch)
 
     def projections(self) -> dict[str, Any]:
-        """Views of vllm-ascend's own weights, so a reload needs nothing from us."""
+        """Views of vllm-ascend's own weights. After a reload, `HeldTensors` refills the scales."""
         packed, heads, channels = self.in_proj_qkvgfab, self.local_num_heads, self.local_projection_size
         if self.uses_mixed_projection:
             # Between b and g lies the product of f_b and f_a. Its factors are a sixth of the bytes, or less.

@@ -35,7 +35,7 @@ class MlaImpl(patches.OpenMlaImpl):
         down, up = self.fused_qkv_a_proj, self.q_proj
         widths = down.output_partition_sizes
         q_a, kv_a, *gate = _as_loaded(down).split(widths)
-        scales = (*down.weight_scale_fp32.split(widths), up.weight_scale_fp32) if _is_int8(up) else ()
+        scales = (*_scales(down).split(widths), _scales(up)) if _is_int8(up) else ()
         norms = self.q_a_layernorm, self.kv_a_layernorm
         packed = MlaProlog.pack(
             q_a, kv_a, _as_loaded(up), _row_major(self.W_UK_T), *(norm.weight.data for norm in norms),
@@ -120,6 +120,12 @@ def _as_loaded(layer: Any) -> Tensor:
     elements = _row_major(layer.weight, customize_dtype=layer.weight.dtype).cpu().T
     scales = layer.weight_scale.data.cpu().transpose(0, 1).flatten(1)
     return from_mx_blocks(elements, scales).to(layer.weight.device, torch.bfloat16)
+
+
+def _scales(layer: Any) -> Tensor:
+    """In a reload in kernel format, `weight_scale_fp32` is refilled only after the prolog is packed."""
+    scales: Tensor = layer.weight_scale.data.float()
+    return scales
 
 
 def _scheme(layer: Any) -> type:

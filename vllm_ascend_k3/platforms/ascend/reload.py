@@ -26,21 +26,33 @@ def check_reloadable(model: nn.Module) -> None:
                 )
 
 
-@contextmanager
-def keeping_addresses(model: nn.Module) -> Iterator[None]:
+class HeldTensors:
     """vLLM keeps parameters and buffers where graphs read them, but not plain attributes such as scales."""
-    held = [
-        (layer, name, value)
-        for layer in model.modules()
-        for name, value in vars(layer).items()
-        if isinstance(value, Tensor)
-    ]
-    yield
-    for layer, name, old in held:
-        new = vars(layer).get(name)
-        if new is not old and isinstance(new, Tensor) and _kind(new) == _kind(old):
-            with torch.no_grad():
-                setattr(layer, name, old.copy_(new))
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.held = [
+            (layer, name, value)
+            for layer in (() if model is None else model.modules())
+            for name, value in vars(layer).items()
+            if isinstance(value, Tensor)
+        ]
+
+    def refill(self) -> None:
+        """Once the new weights are in."""
+        for layer, name, old in self.held:
+            new = _current(layer, name)
+            if isinstance(new, Tensor) and _kind(new) == _kind(old):
+                with torch.no_grad():
+                    setattr(layer, name, old if new is old else old.copy_(new))
+
+
+def _current(layer: nn.Module, name: str) -> object:
+    """Weights in kernel format are only copied, so vllm-ascend does not convert their scales again."""
+    scale = getattr(layer, name.removesuffix("_fp32"), None) if name.endswith("weight_scale_fp32") else None
+    if not isinstance(scale, Tensor):
+        return vars(layer).get(name)
+    # W4A8 keeps a float32's bits in an int64.
+    return scale.data.int().view(torch.float32) if scale.dtype == torch.int64 else scale.data.float()
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ from vllm_ascend.worker.worker import NPUWorker
 from vllm_ascend_k3 import npu_package
 from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms.ascend import backends, support
-from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, check_reloadable, keeping_addresses
+from vllm_ascend_k3.platforms.ascend.reload import DraftCopies, HeldTensors, check_reloadable
 from vllm_ascend_k3.platforms.ascend.trial import ranks, run
 from vllm_ascend_k3.platforms.ascend.trial.plan import Deployment, plan_for
 from vllm_ascend_k3.platforms.status import WorkerStatus
@@ -39,6 +39,7 @@ class K3Worker(WorkerStatus, NPUWorker):
 
     def load_model(self) -> None:
         self.draft_copies = DraftCopies()
+        self.held_tensors: dict[bool, HeldTensors] = {}  # By whether they are the draft's.
         with self.draft_copies.recording():
             super().load_model()
 
@@ -52,10 +53,26 @@ class K3Worker(WorkerStatus, NPUWorker):
         with raised_on_last_rank(), set_current_vllm_config(self.vllm_config):
             if is_checkpoint_format:
                 check_reloadable(self.get_model())
-            with keeping_addresses(self.get_model()):
-                super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
+            self._hold_tensors(is_draft=False)
+            super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
+            self.held_tensors.pop(False).refill()
             if weights_iterator is None:
                 self.draft_copies.refill(self.vllm_config)
+
+    def _start_weight_update(self, is_draft: bool = False) -> None:
+        self._hold_tensors(is_draft)
+        super()._start_weight_update(is_draft)
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        self.held_tensors.pop(self._weight_update_is_draft).refill()
+
+    def _hold_tensors(self, is_draft: bool) -> None:
+        """After an attempt that failed halfway, graphs still read those that were held before it."""
+        if is_draft not in self.held_tensors:
+            self.held_tensors[is_draft] = HeldTensors(
+                self.get_draft_model() if is_draft else self.get_model()
+            )
 
 
 def _device(parallel: ParallelConfig, local_rank: int) -> str:
