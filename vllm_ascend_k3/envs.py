@@ -20,7 +20,8 @@ VARIABLES: dict[str, Variable] = {
     (LAYERS := "VLLM_ASCEND_K3_LAYERS"): Variable(
         "`kda,mla_prolog,state_copy,kda_sublayer,attn_residual,moe_front,shared_experts,moe_tail`",
         "The layers that the plugin serves on Ascend. You can also name `situ`, `expert_ffn`, `router` and"
-        " `mla_decode`. If a layer that you name cannot be served, the server does not start. `stock` keeps"
+        " `mla_decode`. If a layer that you name cannot be served, the server does not start. Changes to"
+        " the defaults, such as `+router,-moe_tail`, let a layer fall back instead. `stock` keeps"
         " vllm-ascend's layers, and `none` turns the plugin off. The host platform always runs all layers.",
     ),
     (BACKEND := "VLLM_ASCEND_K3_BACKEND"): Variable(

@@ -255,3 +255,16 @@ def test_static_kernels_bring_a_super_kernel_that_ours_stay_out_of(tiny_k3):
     loaded_worker(tiny_k3, additional_config={"ascend_compilation_config": static})
     assert [name for (_, name), (who, _) in status.layers.items() if who != "stock"] == ["state_copy"]
     assert warned and all("enable_super_kernel" in line for line in warned)
+
+
+@pytest.mark.chips("a3")
+@forked
+def test_an_added_layer_overrules_the_default_and_may_fall_back(tiny_k3):
+    from vllm_ascend_k3.platforms import status
+
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = "+moe_tail,+expert_ffn,-mla_prolog"
+    loaded_worker(
+        tiny_k3
+    )  # Its weights are plain, so `moe_tail` is no default and `expert_ffn` cannot serve.
+    found = [status.layers["K3ForCausalLM", x] for x in ("kda", "moe_tail", "expert_ffn", "mla_prolog")]
+    assert found == [("ours", True), ("ours", True), ("stock", True), ("stock", False)]

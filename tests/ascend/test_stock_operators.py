@@ -173,7 +173,7 @@ def test_the_defaults_are_approved_only_beside_stock(run_selftest, monkeypatch):
         ("rms_norm=triton", {}, 0),
         ("kda_decode=triton", {}, 0),
         ("kda_decode=triton", {"PRIORITY": "triton"}, 1),
-        ("kda_decode=ascendc", {"DENY": "kda_decode=ascendc,kda_decode=triton"}, 0),
+        ("kda_decode=ascendc", {"DENY": "kda_decode=ascendc", "LAYERS": "-kda,-kda_sublayer"}, 0),
         ("recurrent_kda=ascendc", {}, 0),
         ("moe_route=triton", {}, 0),
         ("moe_route=triton", {"LAYERS": "router"}, 1),

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_ascend_k3 import envs
 from vllm_ascend_k3.cli.argument_types import seconds
 from vllm_ascend_k3.cli.output_file import OutputFile
 from vllm_ascend_k3.diagnostics.selftest.advice import (
@@ -104,8 +103,6 @@ def _print_advice(settings: dict[str, str], layers: dict[str, Layer], device: st
         print("\nSettings for this machine, in place of any that are set now:")
     for variable, value in settings.items():
         print(f"  export {variable}={value}")
-    if envs.LAYERS in settings:
-        print("A server refuses to start if a listed layer does not apply to it: leave that one out there.")
 
 
 def _rows(

@@ -39,11 +39,12 @@ def layers_of(recipe: Recipe, kind: Kind, sizes: Sizes) -> dict[str, rules.Outco
     role, features = recipe.roles[kind], _features(recipe, kind, sizes)
     setting = role.environment.get(envs.LAYERS, "")
     wanted = support.parse_layers(setting)
+    asked_for = {*support.listed_layers(setting), *support.added_layers(setting)}
 
     def outcome(layer: str) -> rules.Outcome:
         if layer not in wanted:
             return rules.stock(f"{envs.LAYERS} is {setting.strip()}")
-        if not setting.strip(", ") and (reason := rules.left_out(layer, features)):
+        if layer not in asked_for and (reason := rules.left_out(layer, features)):
             return rules.stock(reason)
         ruled = rules.outcome(layer, features)
         if not ruled.runs_ours:

@@ -95,7 +95,7 @@ def default_layers(**replaced):
 
 @pytest.fixture
 def first_backends(monkeypatch):
-    """With the advice followed. An NPU's layer on `torch` is left to vllm-ascend."""
+    """With the advice followed."""
 
     def follow(rows, *operators):
         settings, _ = advise(rows, "npu")
@@ -104,6 +104,11 @@ def first_backends(monkeypatch):
         return [policy.ranking(operator, "npu").backends[0] for operator in operators]
 
     return follow
+
+
+def lost_layers():
+    assert not support.named_layers()  # A named layer could stop a server from starting.
+    return set(support.DEFAULT_LAYERS) - set(support.wanted_layers())
 
 
 def test_defaults_that_win_need_no_setting():
@@ -118,43 +123,37 @@ def test_the_settings_pick_the_faster(first_backends):
         mla_prolog_v3=timed("mla_prolog_v3", 30, ascendc=35),
         moe_route=timed("moe_route", 200, triton=100),
     )
-    assert first_backends(rows, "kda_decode", "chunk_kda_fwd", "mla_prolog_v3") == [
-        "triton",
-        "ascendc",
-        "torch",
-    ]
-    assert os.environ["VLLM_ASCEND_K3_LAYERS"].split(",") == [
-        *(x for x in support.DEFAULT_LAYERS if x != "mla_prolog"),
-        "router",
-    ]
+    assert first_backends(rows, "kda_decode", "chunk_kda_fwd") == ["triton", "ascendc"]
+    assert os.environ["VLLM_ASCEND_K3_LAYERS"] == "+router,-mla_prolog"
+    assert lost_layers() == {"mla_prolog"} and "router" in support.wanted_layers()
 
 
-@pytest.mark.parametrize(("stock_us", "backend"), [(None, "torch"), (20, "torch"), (900, "triton")])
-def test_triton_replaces_a_failed_kernel_only_if_it_beats_stock(first_backends, stock_us, backend):
+@pytest.mark.parametrize(("stock_us", "is_kept"), [(None, False), (20, False), (900, True)])
+def test_triton_replaces_a_failed_kernel_only_if_it_beats_stock(first_backends, stock_us, is_kept):
     rows = default_layers(kda_decode=timed("kda_decode", stock_us, ascendc=None, triton=300, torch=9000))
-    assert first_backends(rows, "kda_decode", "mla_prolog_v3") == [backend, "ascendc"]
-    assert "VLLM_ASCEND_K3_LAYERS" not in os.environ  # A named layer could stop a server from starting.
+    assert first_backends(rows, "kda_decode", "mla_prolog_v3") == ["triton", "ascendc"]
+    assert lost_layers() == (set() if is_kept else {"kda", "kda_sublayer"})
 
 
 def test_a_failed_convolution_costs_the_kda_layer(first_backends):
     rows = default_layers(causal_conv1d=timed("causal_conv1d", 100, ascendc=None, triton=None, torch=900))
-    assert first_backends(rows, "chunk_kda_fwd", "kda_decode") == ["torch", "torch"]
+    assert first_backends(rows, "causal_conv1d") == ["torch"]
+    assert lost_layers() == {"kda", "kda_sublayer"}
 
 
 def test_every_layer_can_lose(first_backends):
     operators = "kda_decode", "mla_prolog_v3", "state_copy"
     slow = {op: timed(op, 10, **dict.fromkeys(policy.backends_of(op), 100)) for op in operators}
-    rows = default_layers(**slow)
-    assert first_backends(rows, "chunk_kda_fwd", "mla_prolog_v3", "state_copy") == ["torch"] * 3
+    first_backends(default_layers(**slow))
+    assert lost_layers() == {"kda", "kda_sublayer", "mla_prolog", "state_copy"}
 
 
-@pytest.mark.parametrize(("stock_us", "is_named"), [(100, True), (50, False)])
-def test_a_measurement_overrules_the_chips_default(monkeypatch, stock_us, is_named):
+@pytest.mark.parametrize(("stock_us", "setting"), [(100, "+mla_prolog"), (50, None)])
+def test_a_measurement_overrules_the_chips_default(monkeypatch, stock_us, setting):
     monkeypatch.setattr(rules, "_not_faster", lambda on: {"mla_prolog": {"it is slower": on.chip == "A5"}})
     rows = default_layers(mla_prolog_v3=timed("mla_prolog_v3", stock_us, ascendc=50))
     assert not advise(rows, "npu", "a3")[0]
-    named = advise(rows, "npu", "a5")[0].get("VLLM_ASCEND_K3_LAYERS", "")
-    assert ("mla_prolog" in named) == ("kda" in named) == is_named
+    assert advise(rows, "npu", "a5")[0].get("VLLM_ASCEND_K3_LAYERS") == setting
 
 
 def test_a_failed_replay_costs_nothing_on_an_npu():
@@ -164,12 +163,8 @@ def test_a_failed_replay_costs_nothing_on_an_npu():
 
 
 def test_the_sublayer_goes_with_the_layer_that_it_needs():
-    """A server that names it alone would refuse to start."""
     faster = [row for op in ("kda_sublayer", "attn_residual") for row in timed(op, 100, ascendc=10)]
     rows = default_layers(kda_decode=timed("kda_decode", 1, ascendc=300)) + faster
     settings, layers = advise(rows, "npu")
     assert not layers["kda"].ours and not layers["kda_sublayer"].ours
-    assert (
-        "attn_residual" in settings["VLLM_ASCEND_K3_LAYERS"]
-        and "kda" not in settings["VLLM_ASCEND_K3_LAYERS"]
-    )
+    assert settings == {"VLLM_ASCEND_K3_LAYERS": "-kda,-kda_sublayer"}

@@ -117,6 +117,17 @@ def test_a_super_kernel_leaves_only_the_state_copy(fit, setting, is_fused):
     assert ours == ({"state_copy"} if is_fused else layers.keys())
 
 
+def test_changes_keep_the_other_defaults_and_what_the_deployment_leaves_out(fit):
+    def ours(setting):
+        overlap = "--set=options.additional_config.multistream_overlap_shared_expert=true"
+        found = fit("a3-4node-mla", overlap, f"--set=environment.VLLM_ASCEND_K3_LAYERS={setting}")[0]
+        return {name for name, layer in found["both"]["layers"].items() if layer["served_by"] == "ours"}
+
+    changed = ours("-state_copy,+router")
+    assert {"kda", "router"} <= changed and not {"state_copy", "moe_front"} & changed
+    assert ours("+moe_front") == changed - {"router"} | {"state_copy", "moe_front"}
+
+
 def test_the_kernel_takes_the_longest_draft_of_a_preset():
     import torch
 

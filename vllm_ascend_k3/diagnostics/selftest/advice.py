@@ -79,24 +79,22 @@ def advise(rows: list[Row], device: str, soc: str = "a3") -> tuple[dict[str, str
     if "kda_sublayer" in layers and "kda" in layers and not layers["kda"].ours:
         layers["kda_sublayer"] = Layer(False, False, rules.NEEDS_KDA)
 
-    # A layer with no backend is vllm-ascend's. Naming the other layers would do that too, but then a server
-    # to which one of those does not apply would refuse to start.
+    # Changes, and no list: a server to which a listed layer does not apply would refuse to start.
     dropped = [name for name in defaults if name in layers and not layers[name].ours]
-    denied |= {(row.op, row.backend): None for x in dropped for row in rows if row.op in LAYER_OPERATORS[x]}
+    if "kda" in dropped and "kda_sublayer" not in dropped:
+        dropped.append("kda_sublayer")
     added = [name for name, layer in layers.items() if layer.ours and name not in defaults]
-    named = [name for name in defaults if name not in dropped] + added
-    if "kda" not in named:
-        named = [name for name in named if name != "kda_sublayer"]
+    unused = {op for name in dropped for op in LAYER_OPERATORS[name]}
 
     priorities = [
         f"{op}={best.backend}"
         for op, its_rows in by_operator.items()
-        if (best := _best(its_rows)) and (op, best.backend) not in denied and best is not _sound(its_rows)[0]
+        if (best := _best(its_rows)) and op not in unused and best is not _sound(its_rows)[0]
     ]
     settings = {
         envs.DENY: ",".join(f"{op}={backend}" for op, backend in denied),
         envs.PRIORITY: ",".join(priorities),
-        envs.LAYERS: ",".join(named) if added else "",
+        envs.LAYERS: ",".join([*(f"+{name}" for name in added), *(f"-{name}" for name in dropped)]),
     }
     return {variable: value for variable, value in settings.items() if value}, layers
 

@@ -15,7 +15,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3_mtp import AscendKimiK3MTP
 from vllm_ascend.ops.fused_moe.fused_moe import AscendMoERunner
 from vllm_ascend.ops.fused_moe.routed_experts import AscendRoutedExperts
 
-from vllm_ascend_k3 import kv_transfer
+from vllm_ascend_k3 import envs, kv_transfer
 from vllm_ascend_k3.logger import logger
 from vllm_ascend_k3.platforms import status
 from vllm_ascend_k3.platforms.ascend import (
@@ -64,10 +64,11 @@ def install_layers(model: nn.Module, config: VllmConfig) -> None:
         use_published_eps(model)
     if isinstance(model, AscendKimiLinearForCausalLM):
         state.guard_placeholders(model, config)
+    asked_for = {*support.named_layers(), *support.added_layers(envs.get(envs.LAYERS))}
     for name, (kind, install) in _INSTALLERS.items():
         wanted = name in support.wanted_layers()
         modules = [module for module in model.modules() if isinstance(module, kind)]
-        if wanted and name not in support.named_layers() and (reason := rules.left_out(name, features)):
+        if wanted and name not in asked_for and (reason := rules.left_out(name, features)):
             wanted = False
             if modules:
                 logger.info_once("%s of %s: off by default, because %s", name, type(model).__name__, reason)

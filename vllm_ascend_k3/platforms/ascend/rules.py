@@ -109,7 +109,7 @@ def outcome(layer: str, features: Features) -> Outcome:
     # There a kernel may get other cores than it asks for, and hang at a barrier. No graph has the state copy.
     if features.super_kernel and layer != "state_copy":
         return stock("enable_super_kernel is on, by itself or through enable_static_kernel")
-    if layer == "situ" and features.expert_ffn:
+    if layer == "situ" and features.expert_ffn and not first(_fallbacks(features)["expert_ffn"]):
         return Outcome("unused", "expert_ffn includes it")
     if layer == "kda_sublayer" and features.replay:
         return Outcome("unused", "with replay, the layer kda decodes")

@@ -40,17 +40,38 @@ def parse_layers(setting: str) -> tuple[str, ...]:
     setting = setting.strip()
     if setting in ("none", "stock"):
         return ()
-    names = tuple(name.strip() for name in setting.split(",") if name.strip())
-    if not set(names) <= set(LAYERS):
-        expected = f"stock, none, or some of {','.join(LAYERS)}"
+    listed, added, removed = _entries(setting)
+    if not listed | added | removed <= set(LAYERS) or (listed and added | removed) or added & removed:
+        expected = (
+            f"stock, none, some of {','.join(LAYERS)}, or changes to the defaults, such as +router,-moe_tail,"
+            " in which each name has one sign"
+        )
         raise ValueError(f"{envs.LAYERS}: got {setting!r}, expected {expected}")
+    names = listed or {*DEFAULT_LAYERS, *added} - removed
     # In one order and once each, since two of them change the same module.
-    return tuple(name for name in LAYERS if name in names) or DEFAULT_LAYERS
+    return tuple(name for name in LAYERS if name in names)
+
+
+def _entries(setting: str) -> tuple[set[str], set[str], set[str]]:
+    """The names with no sign, with a plus and with a minus."""
+    entries = {entry.strip() for entry in setting.split(",")} - {""}
+    added, removed = ({entry[1:] for entry in entries if entry[0] == sign} for sign in "+-")
+    return {entry for entry in entries if entry[0] not in "+-"}, added, removed
+
+
+def added_layers(setting: str) -> set[str]:
+    """Those with a plus. They run where a default would be left out, and may still fall back."""
+    return _entries(setting)[1]
+
+
+def listed_layers(setting: str) -> tuple[str, ...]:
+    """Those of a plain list."""
+    return parse_layers(setting) if _entries(setting)[0] else ()
 
 
 def named_layers() -> tuple[str, ...]:
-    """Those that the user has asked for by name, and which therefore may not fall back."""
-    return wanted_layers() if envs.get(envs.LAYERS).strip(", ") else ()
+    """Those that the user has listed, and which therefore may not fall back."""
+    return listed_layers(envs.get(envs.LAYERS))
 
 
 def cannot_serve(layers: Sequence[str], reason: str) -> ValueError:
