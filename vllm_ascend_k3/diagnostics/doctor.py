@@ -169,12 +169,14 @@ def _build(soc: str) -> Iterator[Finding]:
 
 def _trial(layers: Iterable[str], soc: str) -> Iterator[Finding]:
     """The trial of a server's start, for one rank of the released model, and never from the cache."""
+    from vllm_ascend_k3.ops.ascendc import socs_of
     from vllm_ascend_k3.platforms.ascend.trial import run
     from vllm_ascend_k3.recipes import released
 
     model = released.target()["text_config"]
     plan = plan_for(layers, Deployment(model, _RANKS[soc], num_speculative_tokens=7, is_quantized=True))
-    plan.pop("expert_ffn" if soc == "a5" else "situ_mx_quant", None)  # Each is for the other chip.
+    # An operator with no AscendC kernel runs on both chips.
+    plan = {name: sizes for name, sizes in plan.items() if soc in (socs_of(name) or (soc,))}
     try:
         for operator, result in run.try_all(plan, "npu:0"):
             topic = f"trial of {operator}"

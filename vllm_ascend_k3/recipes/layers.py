@@ -111,14 +111,14 @@ def _has_super_kernel(flags: Mapping[str, object], additional: Mapping[str, obje
     )
 
 
-def _kda_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:
+def _kda_projections(sizes: Sizes) -> rules.WeightKind:
     query, *others = (_scheme(sizes, is_kda_layer, f"self_attn.{name}_proj") for name in ("q", "g", "o"))
     if set(others) != {PLAIN.name}:
         return "other"
     return "plain" if query == PLAIN.name else _PROJECTIONS.get(query, "other")
 
 
-def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:
+def _mla_projections(sizes: Sizes) -> rules.WeightKind:
     *projections, gate = (
         _scheme(sizes, lambda text, index: not is_kda_layer(text, index), f"self_attn.{name}")
         for name in ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "g_proj")
@@ -130,7 +130,7 @@ def _mla_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]
     return _PROJECTIONS.get(projections[0], "other")
 
 
-def _latent_projections(sizes: Sizes) -> Literal["plain", "int8", "mxfp8", "other"]:
+def _latent_projections(sizes: Sizes) -> rules.WeightKind:
     scheme = _scheme(sizes, is_moe_layer, "block_sparse_moe.routed_expert_down_proj")
     return "plain" if scheme == PLAIN.name else _PROJECTIONS.get(scheme, "other")
 

@@ -14,11 +14,11 @@ from torch.nn.functional import linear, pad
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.diagnostics.selftest import stock_experts
+from vllm_ascend_k3.ops.ascendc.weights import ACL_FRACTAL_NZ
 from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 
 Run = Callable[[], object]
 LOWER_BOUND = -5.0
-_FRACTAL_NZ = 29
 
 
 def load() -> None:
@@ -117,7 +117,7 @@ def _kda_sublayer(a: Any) -> Run:
     plain = [g, f_a, b] if scales is not None else [g, f_a, b, qkv]
     packed, widths = torch.cat(plain), [len(weight) for weight in plain]
     if scales is not None:
-        qkv = torch_npu.npu_format_cast(as_matrix(qkv).contiguous(), _FRACTAL_NZ)
+        qkv = torch_npu.npu_format_cast(as_matrix(qkv).contiguous(), ACL_FRACTAL_NZ)
 
     def run() -> object:
         output_gate, low_rank, beta, *rest = linear(x, packed).split(widths, dim=1)
@@ -182,7 +182,7 @@ def _mla_prolog_v3(a: Any) -> Run:
     for name in ("weight_dq", "weight_dkv_kr", "weight_uq_qr"):
         matrix = as_matrix(arguments[name])
         matrix = pad(matrix, columns) if name == "weight_uq_qr" else matrix
-        arguments[name] = torch_npu.npu_format_cast(matrix.contiguous(), _FRACTAL_NZ)
+        arguments[name] = torch_npu.npu_format_cast(matrix.contiguous(), ACL_FRACTAL_NZ)
     if a.dequant_scale_w_uq_qr is not None:
         arguments["dequant_scale_w_uq_qr"] = pad(a.dequant_scale_w_uq_qr, columns)
     sin = a.kr_cache.new_zeros(len(a.token_x), rope_dim)
@@ -218,7 +218,7 @@ def _moe_front(a: Any) -> Run:
 
     is_int8 = a.down_weight.dtype == torch.int8
     if is_int8:
-        down = torch_npu.npu_format_cast(as_matrix(a.down_weight).contiguous(), _FRACTAL_NZ)
+        down = torch_npu.npu_format_cast(as_matrix(a.down_weight).contiguous(), ACL_FRACTAL_NZ)
         scales = a.down_scales.to(a.running_sum.dtype)
     mix = _attn_residual(SimpleNamespace(**vars(a), epsilon=1e-5))
 
@@ -244,7 +244,7 @@ def _moe_tail(a: Any) -> Run:
 
     if a.weight.dtype != torch.int8:
         return lambda: torch_npu.npu_rms_norm(a.x, a.norm_weight, 1e-5)[0] @ a.weight
-    up = torch_npu.npu_format_cast(as_matrix(a.weight).contiguous(), _FRACTAL_NZ)
+    up = torch_npu.npu_format_cast(as_matrix(a.weight).contiguous(), ACL_FRACTAL_NZ)
     scales = a.weight_scale.to(a.x.dtype)
     fuses = get_current_hardware_profile().supports(HardwareCapability.RMS_NORM_DYNAMIC_QUANT)
 

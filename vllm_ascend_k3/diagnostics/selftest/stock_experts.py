@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_ascend_k3.ops.ascendc.weights import ACL_FRACTAL_NZ
 from vllm_ascend_k3.ops.experts.int4 import as_matrix
-
-_FRACTAL_NZ = 29
 
 
 def _weight(packed: Tensor) -> Tensor:
@@ -17,7 +16,7 @@ def _weight(packed: Tensor) -> Tensor:
 
     matrices = (as_matrix(expert).T for expert in packed.cpu())
     pairs = torch.stack([x[:, 0::2] & 15 | x[:, 1::2] << 4 for x in matrices]).contiguous()
-    cast: Tensor = torch_npu.npu_format_cast(pairs.to(packed.device), _FRACTAL_NZ)
+    cast: Tensor = torch_npu.npu_format_cast(pairs.to(packed.device), ACL_FRACTAL_NZ)
     return cast.view(torch.int32)
 
 

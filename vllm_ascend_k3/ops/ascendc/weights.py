@@ -8,7 +8,7 @@ from torch import Tensor
 # `k3::WeightLayout`.
 NZ, ND, TRANSPOSED_ND, TRANSPOSED_NZ = range(4)
 # The formats that torch_npu hides in a tensor's storage.
-_ACL_NCHW, _ACL_ND, _ACL_FRACTAL_NZ = 0, 2, 29
+_ACL_NCHW, _ACL_ND, ACL_FRACTAL_NZ = 0, 2, 29
 
 
 def with_layout(weight: Tensor) -> tuple[Tensor, int]:
@@ -21,7 +21,7 @@ def with_layout(weight: Tensor) -> tuple[Tensor, int]:
     # A view of a part has no dense layout of its own there, and a ragged weight has padding.
     is_whole = weight.dim() == 2 and weight.untyped_storage().nbytes() == weight.nbytes
     is_transposed = weight.dim() == 2 and weight.dtype == torch.bfloat16 and weight.T.is_contiguous()
-    if hidden == _ACL_FRACTAL_NZ and is_whole and (is_transposed or weight.is_contiguous()):
+    if hidden == ACL_FRACTAL_NZ and is_whole and (is_transposed or weight.is_contiguous()):
         return (weight.T, TRANSPOSED_NZ) if is_transposed else (weight, NZ)
     if hidden not in (_ACL_NCHW, _ACL_ND):
         return with_layout(importlib.import_module("torch_npu").npu_format_cast(weight, _ACL_ND))

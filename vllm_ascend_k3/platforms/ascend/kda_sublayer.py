@@ -6,17 +6,16 @@ from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.models.common.ops.sequence_parallel import sp_reduce_scatter
 from vllm_ascend.attention.utils import maybe_save_kv_layer_to_connector, wait_for_kv_layer_from_connector
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiK3DeltaAttention
 from vllm_ascend.ops.linear_op import KimiOProjMMReduceScatterOp
-from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda_step import KdaStep
 from vllm_ascend_k3.platforms.ascend import backends, kda, kda_step, patches, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
+from vllm_ascend_k3.platforms.ascend.linear import weight_kind
 
 
 class Sublayer(kda.DeltaAttention):
@@ -93,9 +92,8 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
 
 def _projections(layer: Any) -> str:
     def is_plain(name: str) -> bool:
-        return isinstance(getattr(layer, name).quant_method, UnquantizedLinearMethod)
+        return weight_kind(getattr(layer, name)) == "plain"
 
     if not layer.uses_mixed_projection:
         return "plain" if all(map(is_plain, ("in_proj_qkvgfab", "f_b_proj", "o_proj"))) else "other"
-    scheme = getattr(layer.in_proj_qkvgfab.quant_method, "quant_method", None)
-    return "int8" if type(scheme) is AscendW8A8DynamicLinearMethod and is_plain("o_proj") else "other"
+    return "int8" if weight_kind(layer.in_proj_qkvgfab) == "int8" and is_plain("o_proj") else "other"

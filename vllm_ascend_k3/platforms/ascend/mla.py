@@ -7,15 +7,12 @@ import torch_npu
 from torch import Tensor
 from torch.nn.functional import linear
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.utils.math_utils import cdiv
 from vllm_ascend.attention.context_parallel.mla_cp import AscendMlaDCPImpl
 from vllm_ascend.attention.mla_v1 import DecodeMLAPreprocessResult
 from vllm_ascend.attention.utils import notify_kv_cache_written, wait_for_kv_layer_from_connector
 from vllm_ascend.device.device_op import DeviceOperator
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiMLAAttention
-from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
-from vllm_ascend.quantization.methods.w8a8.w8a8_mxfp8 import AscendW8A8MXFP8DynamicLinearMethod
 from vllm_ascend.utils import ACL_FORMAT_FRACTAL_ND, is_internal_npu_format
 
 from vllm_ascend_k3.checkpoint.schemes.rounding import from_mx_blocks
@@ -23,6 +20,7 @@ from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.ops.mla.operands import PrologWidths
 from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
+from vllm_ascend_k3.platforms.ascend.linear import weight_kind
 
 
 class MlaImpl(patches.OpenMlaImpl):
@@ -114,7 +112,7 @@ def _row_major(weight: Tensor, **options: Any) -> Tensor:
 
 def _as_loaded(layer: Any) -> Tensor:
     """[out, in]. vllm-ascend has transposed an 8-bit weight by now."""
-    if _scheme(layer) is not AscendW8A8MXFP8DynamicLinearMethod:
+    if weight_kind(layer) != "mxfp8":
         return _row_major(layer.weight).T if _is_int8(layer) else _row_major(layer.weight)
     # Each MXFP8 value is also a bfloat16. The scales lie as [in / 64, out, 2].
     elements = _row_major(layer.weight, customize_dtype=layer.weight.dtype).cpu().T
@@ -128,12 +126,8 @@ def _scales(layer: Any) -> Tensor:
     return scales
 
 
-def _scheme(layer: Any) -> type:
-    return type(getattr(layer.quant_method, "quant_method", layer.quant_method))
-
-
 def _is_int8(layer: Any) -> bool:
-    return _scheme(layer) is AscendW8A8DynamicLinearMethod
+    return weight_kind(layer) == "int8"
 
 
 def install(layer: AscendKimiMLAAttention, config: VllmConfig) -> rules.Outcome:
@@ -161,14 +155,13 @@ def features(impl: Any, config: VllmConfig) -> rules.Features:
 
 
 def _projections(impl: Any) -> str:
-    linears = [x for x in (impl.fused_qkv_a_proj, impl.q_proj) if x is not None]
-    if all(isinstance(x.quant_method, UnquantizedLinearMethod) for x in linears):
+    kinds = {weight_kind(x) for x in (impl.fused_qkv_a_proj, impl.q_proj) if x is not None}
+    if kinds <= {"plain"}:
         return "plain"
-    schemes = set() if impl.qkv_a_gate_fused else set(map(_scheme, linears))
-    if schemes == {AscendW8A8DynamicLinearMethod}:
-        return "int8"
     # A draft rotates, and has CANN's prolog beside FlashMLA too.
-    return "mxfp8" if schemes == {AscendW8A8MXFP8DynamicLinearMethod} and not impl.use_mla_rope else "other"
+    if len(kinds) > 1 or impl.qkv_a_gate_fused or (kinds == {"mxfp8"} and impl.use_mla_rope):
+        return "other"
+    return kinds.pop()
 
 
 def _unsupported_reason(impl: Any, config: VllmConfig) -> str:

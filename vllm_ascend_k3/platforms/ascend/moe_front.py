@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiDecoderLayer, AscendKimiK3RoutedLinear
 from vllm_ascend.ops.fused_moe.gate_linear import AscendGateLinear
-from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops.moe.front import FrontResults, FrontSizes
 from vllm_ascend_k3.platforms.ascend import backends, patches, residual, router, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
+from vllm_ascend_k3.platforms.ascend.linear import weight_kind
 
 
 @dataclass
@@ -126,13 +125,7 @@ def _unsupported_reason(moe: Any, entries: int, config: VllmConfig) -> str:
     down, routing = moe.routed_expert_down_proj, moe.experts.router
     if down is None:
         return "the experts have no latent"
-    is_int8 = type(getattr(down.quant_method, "quant_method", None)) is AscendW8A8DynamicLinearMethod
-    is_plain = isinstance(down.quant_method, UnquantizedLinearMethod)
-    features = features_of(
-        config,
-        eplb=routing.eplb_state is not None,
-        latent_projections="int8" if is_int8 else "plain" if is_plain else "other",
-    )
+    features = features_of(config, eplb=routing.eplb_state is not None, latent_projections=weight_kind(down))
     sizes = FrontSizes(down.input_size, entries, moe.n_routed_experts, down.output_size, routing.top_k)
     spec = {"moe_front": {"dtype": moe.gate.weight.dtype, "sizes": sizes}}
     return (

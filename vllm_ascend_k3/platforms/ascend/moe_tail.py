@@ -1,17 +1,16 @@
 """vllm-ascend's way from the routed experts' latent back to the hidden width, in one launch."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiRoutedOutputTransform
-from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
 
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
+from vllm_ascend_k3.platforms.ascend.linear import weight_kind
 
 
 class RoutedOutputTransform(AscendKimiRoutedOutputTransform):
@@ -27,15 +26,10 @@ class RoutedOutputTransform(AscendKimiRoutedOutputTransform):
         return ops.npu_moe_tail(hidden_states, norm.weight, weight, scales, norm.variance_epsilon)
 
 
-def projections_of(module: nn.Module) -> Literal["plain", "int8", "other"]:
+def projections_of(module: nn.Module) -> rules.WeightKind:
     """The kind of the first up projection in it."""
-    methods = (
-        x.up_proj.quant_method for x in module.modules() if isinstance(x, AscendKimiRoutedOutputTransform)
-    )
-    method = next(methods, None)
-    if type(getattr(method, "quant_method", None)) is AscendW8A8DynamicLinearMethod:
-        return "int8"
-    return "plain" if method is None or isinstance(method, UnquantizedLinearMethod) else "other"
+    ups = [x.up_proj for x in module.modules() if isinstance(x, AscendKimiRoutedOutputTransform)]
+    return weight_kind(ups[0]) if ups else "plain"
 
 
 def install(transform: Any, config: VllmConfig) -> rules.Outcome:

@@ -19,6 +19,9 @@ MOE_FRONT_ROWS = {"A3": 128, "A5": 32}
 # The same for `moe_tail`.
 MOE_TAIL_ROWS = 12
 
+# Of a linear layer. "int8" is the dynamic scheme, and the static one is "other".
+WeightKind = Literal["plain", "int8", "mxfp8", "other"]
+
 
 class Outcome(NamedTuple):
     # `unused`: this deployment has no such work, for either side.
@@ -67,14 +70,14 @@ class Features:
     flash_mla: bool = False  # See `uses_flash_mla`.
     quantized_cache: bool = False
     nz_cache: bool = False
-    # "int8" is the dynamic scheme, and the static one is "other". Neither 8-bit kind covers the output gate.
-    mla_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"
-    kda_projections: Literal["plain", "int8", "mxfp8", "other"] = "plain"  # 8 bits only for q, k and v.
+    # Neither 8-bit kind covers the output gate.
+    mla_projections: WeightKind = "plain"
+    kda_projections: WeightKind = "plain"  # 8 bits only for q, k and v.
     experts: Literal["w4a8", "mxfp4", "other"] = "w4a8"
     # The kind of rows that vllm-ascend's SiTU writes for the down projection.
     shared_experts: Literal["plain", "int8", "mxfp8"] = "plain"
     shared_width: int = 0  # Their activation's, on one rank.
-    latent_projections: Literal["plain", "int8", "mxfp8", "other"] = "int8"
+    latent_projections: WeightKind = "int8"
     nz_plain_weights: bool = False  # `weight_nz_mode` is 2.
     # The shared experts' input is gathered on a second stream, beside the latent down projection.
     overlapped_gather: bool = False
@@ -161,6 +164,12 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
         "enable_kv_nz is on": on.nz_cache,
         "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
     }
+    latent: dict[str, object] = {
+        "the latent projections are neither plain nor dynamic int8": on.latent_projections
+        not in ("plain", "int8"),
+        "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
+    }
+    replicas: dict[str, object] = {"its router also maps experts to their replicas": on.eplb}
     return {
         "kda": every_token,
         "mla_prolog": {
@@ -168,8 +177,7 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
             "its projections are neither plain, dynamic int8 nor MXFP8": on.mla_projections == "other",
             # Ours expands them. That beats only the separate operators that vllm-ascend runs beside FlashMLA.
             "CANN's prolog reads MXFP8 as it is": on.mla_projections == "mxfp8" and not on.flash_mla,
-            "LoRA is on": on.lora,
-            "weights are offloaded": on.offloaded_weights,
+            **_displaced_weights(on),
         },
         "state_copy": {
             **every_token,
@@ -191,26 +199,11 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
             "the experts are not SiTU in ModelSlim's W4A8": on.experts != "w4a8",
             "enable_fused_mc2 fuses the experts with the exchange of tokens": on.fused_mc2,
             "EPLB is on": on.eplb,
-            "LoRA is on": on.lora,
-            "weights are offloaded": on.offloaded_weights,
+            **_displaced_weights(on),
         },
-        "router": {"its router also maps experts to their replicas": on.eplb},
-        "moe_front": {
-            "the latent projections are neither plain nor dynamic int8": on.latent_projections
-            not in ("plain", "int8"),
-            "weight_nz_mode is 2": on.nz_plain_weights,
-            "its router also maps experts to their replicas": on.eplb,
-            "LoRA is on": on.lora,
-            "weights are offloaded": on.offloaded_weights,
-            "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
-        },
-        "moe_tail": {
-            "the latent projections are neither plain nor dynamic int8": on.latent_projections
-            not in ("plain", "int8"),
-            "LoRA is on": on.lora,
-            "weights are offloaded": on.offloaded_weights,
-            "VLLM_BATCH_INVARIANT is on": on.batch_invariant,
-        },
+        "router": replicas,
+        "moe_front": latent | hidden_weights(on) | replicas,
+        "moe_tail": latent | _displaced_weights(on),  # It reads plain weights in FRACTAL_NZ too.
         "mla_decode": {
             **mla,
             "decode context parallelism is on": on.decode_context_parallel,
@@ -221,11 +214,12 @@ def _fallbacks(on: Features) -> dict[str, dict[str, object]]:
 
 def hidden_weights(on: Features) -> dict[str, object]:
     """Why a linear layer's `weight` is not simply the rows that it multiplies by."""
-    return {
-        "weight_nz_mode is 2": on.nz_plain_weights,
-        "LoRA is on": on.lora,
-        "weights are offloaded": on.offloaded_weights,
-    }
+    return {"weight_nz_mode is 2": on.nz_plain_weights, **_displaced_weights(on)}
+
+
+def _displaced_weights(on: Features) -> dict[str, object]:
+    """Why a layer's `weight`, in any layout, is not all that it multiplies by, or not on the device."""
+    return {"LoRA is on": on.lora, "weights are offloaded": on.offloaded_weights}
 
 
 def _kda_decode_fallbacks(on: Features) -> dict[str, object]:

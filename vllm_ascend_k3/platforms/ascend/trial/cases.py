@@ -17,6 +17,7 @@ from vllm_ascend_k3 import ops
 from vllm_ascend_k3.layers.kda import CHUNK_SIZE
 from vllm_ascend_k3.layers.mla_prolog import MlaProlog
 from vllm_ascend_k3.layers.state_copy import StateCopy
+from vllm_ascend_k3.ops.ascendc.weights import ACL_FRACTAL_NZ
 from vllm_ascend_k3.ops.experts.int4 import BLOCK_INPUTS
 from vllm_ascend_k3.ops.kda.commit import RecordPools
 
@@ -26,7 +27,6 @@ Calls = Iterator[tuple[Callable[..., object], dict[str, Any]]]
 _NULL_SLOT = 0
 _EPSILON = 1e-5
 _PAGE = 128
-_FRACTAL_NZ = 29
 # Several chunks and a tail, one token, a chunk and a tail, and padding.
 _PROMPTS, _PROMPT_SLOTS = (300, 1, 67, 5), (3, 1, 4, _NULL_SLOT)
 _TOKENS = sum(_PROMPTS)
@@ -331,7 +331,7 @@ def _as_served(weight: Tensor) -> Tensor:
     import torch_npu
 
     torch.get_device_module("npu").config.allow_internal_format = True
-    cast: Tensor = torch_npu.npu_format_cast(weight, _FRACTAL_NZ)
+    cast: Tensor = torch_npu.npu_format_cast(weight, ACL_FRACTAL_NZ)
     return cast
 
 

@@ -1,0 +1,22 @@
+"""How vllm-ascend keeps the weights of a linear layer."""
+
+from typing import Any
+
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
+from vllm_ascend.quantization.methods.w8a8.w8a8_mxfp8 import AscendW8A8MXFP8DynamicLinearMethod
+
+from vllm_ascend_k3.platforms.ascend.rules import WeightKind
+
+_KINDS: dict[type, WeightKind] = {
+    AscendW8A8DynamicLinearMethod: "int8",
+    AscendW8A8MXFP8DynamicLinearMethod: "mxfp8",
+}
+
+
+def weight_kind(layer: Any) -> WeightKind:
+    """A subclass of either scheme is another scheme, such as FP8."""
+    method = layer.quant_method
+    if isinstance(method, UnquantizedLinearMethod):
+        return "plain"
+    return _KINDS.get(type(getattr(method, "quant_method", method)), "other")
