@@ -263,8 +263,6 @@ def test_an_added_layer_overrules_the_default_and_may_fall_back(tiny_k3):
     from vllm_ascend_k3.platforms import status
 
     os.environ["VLLM_ASCEND_K3_LAYERS"] = "+moe_tail,+expert_ffn,-mla_prolog"
-    loaded_worker(
-        tiny_k3
-    )  # Its weights are plain, so `moe_tail` is no default and `expert_ffn` cannot serve.
+    loaded_worker(tiny_k3)  # With plain weights, `moe_tail` is no default and `expert_ffn` cannot serve.
     found = [status.layers["K3ForCausalLM", x] for x in ("kda", "moe_tail", "expert_ffn", "mla_prolog")]
     assert found == [("ours", True), ("ours", True), ("stock", True), ("stock", False)]
