@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from tests.support.ascend.engine import AS_RELEASED, Engine, errors, forked
+from tests.support.ascend.environment import mocked_chip
 from tests.support.ascend.npu.attention import rotate
 from tests.support.formats import quantized
 from tests.support.k3_reference import ReferenceK3
@@ -38,7 +39,8 @@ def assert_right(results, folder, bound):
     mean = torch.cat([errors(result, reference) for result in results]).mean()
     assert mean < bound
     launched = {operator for operator, backend in ops.launch_counts() if backend == "ascendc"}
-    assert launched >= {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "kda_sublayer", "mla_prolog_v3"}
+    assert launched >= {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
+    assert ("kda_sublayer" in launched) == (mocked_chip() == "a3")
 
 
 @pytest.mark.chips("a3")

@@ -81,7 +81,7 @@ def test_sequences_that_cross_windows(twin_backend):
 
 
 def test_a_strong_decay_forgets_a_huge_state(twin_backend):
-    """The cube decays the state by a product. Adding S (decay - 1) to it would leave a rounding error of S."""
+    """Adding S (decay - 1) to the state, which is cheaper on the cube, would leave a rounding error of S."""
     case = Case.random(70, 1)
     case.g[:64] = 30
     pool = 1e12 * case.states(1)

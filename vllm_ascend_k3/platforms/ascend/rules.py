@@ -133,14 +133,17 @@ def default_layers(features: Features) -> tuple[str, ...]:
 
 
 def _not_faster(on: Features) -> dict[str, dict[str, object]]:
-    """By layer: where it works, but is not modelled as faster than vllm-ascend's kernels at their best."""
+    """By layer: where it is not modelled as faster than vllm-ascend's kernels at their best."""
     return {
+        "kda_sublayer": {"on A5 it is not modelled as faster than the separate launches": on.chip == "A5"},
         "moe_front": {
-            "vllm-ascend hides an all-gather behind the down projection here": on.overlapped_gather
+            "vllm-ascend hides an all-gather behind the down projection here": on.overlapped_gather,
+            "it has no kernel for MXFP8": on.latent_projections == "mxfp8",
         },
         "moe_tail": {
             "it is modelled as faster only on A3, with int8": (on.chip, on.latent_projections)
-            != ("A3", "int8")
+            != ("A3", "int8"),
+            "vllm-ascend hides a reduce-scatter behind the up projection here": on.overlapped_gather,
         },
     }
 
