@@ -87,6 +87,7 @@ class ObjectStore:
 
     entries = {}  # noqa: RUF012
     stalled = None  # While it is a list, a load fails, and its copies wait there.
+    evicts = False  # If set, all entries go right after the next lookup.
 
     def init(self, device, init_bm):
         return 0
@@ -95,7 +96,11 @@ class ObjectStore:
         return 0
 
     def batch_is_exist(self, keys):
-        return [int(key in self.entries) for key in keys]
+        found = [int(key in self.entries) for key in keys]
+        if self.evicts:
+            ObjectStore.evicts = False
+            self.entries.clear()
+        return found
 
     def batch_put_from_layers(self, keys, addresses, sizes, *placement):
         for key, *pieces in zip(keys, addresses, sizes, strict=True):
@@ -107,9 +112,9 @@ class ObjectStore:
             self.stalled.extend(zip(chain(*addresses), chain(*sizes), strict=True))
             return [-1] * len(keys)
         for key, places, lengths in zip(keys, addresses, sizes, strict=True):
-            for piece in zip(places, self.entries[key], lengths, strict=True):
+            for piece in zip(places, self.entries[key], lengths, strict=True) if key in self.entries else ():
                 ctypes.memmove(*piece)
-        return [0] * len(keys)
+        return [0 if key in self.entries else -1 for key in keys]
 
 
 @pytest.mark.chips("a3")
@@ -138,7 +143,17 @@ def test_memcache_holds_entries_under_the_models_id_and_a_late_copy_does_no_harm
 
     core, pool = engine.llm.llm_engine, engine.core.scheduler.kv_cache_manager.block_pool
     wait_for(lambda: core.step() or engine.llm.reset_prefix_cache(), "the blocks are free")
-    ObjectStore.stalled, free = [], pool.get_num_free_blocks()
+    free, entries = pool.get_num_free_blocks(), dict(ObjectStore.entries)
+    core.add_request("evicted", {"prompt_token_ids": list(prompt)}, greedy(4))
+    ObjectStore.evicts = True
+    while not (finished := [output for output in core.step() if output.finished]):
+        pass
+    assert not ObjectStore.evicts and errors(finished[0], ReferenceK3(tiny_k3)).mean() < MEAN_ERROR
+    wait_for(lambda: core.step() or engine.llm.reset_prefix_cache(), "the miss has cost no block")
+    assert pool.get_num_free_blocks() == free
+
+    ObjectStore.entries.update(entries)
+    ObjectStore.stalled = []
     core.add_request("stalled", {"prompt_token_ids": list(prompt)}, greedy(4))
     while not (finished := [output for output in core.step() if output.finished]):
         for address, size in ObjectStore.stalled:  # The copies land between any two steps.
@@ -152,3 +167,8 @@ def test_memcache_holds_entries_under_the_models_id_and_a_late_copy_does_no_harm
     pool.evict_blocks(set(range(1, pool.num_gpu_blocks)))
     [again] = engine.generate([prompt], 1)
     assert again.num_cached_tokens == 0 and len(ObjectStore.stalled) == copies
+
+    from vllm_ascend_k3.kv_transfer.ascend_store import MemCacheWorkerMetadata as Rank
+
+    healthy, faulty = Rank({7: 1}), Rank({7: 1}, had_fault=True)
+    assert healthy.aggregate(faulty).aggregate(healthy) == Rank({7: 3}, had_fault=True)

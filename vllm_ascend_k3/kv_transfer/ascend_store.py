@@ -6,10 +6,11 @@ fails for a model like K3, it logs that and computes on from whatever the blocks
 
 import copy
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole, KVConnectorWorkerMetadata
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
@@ -19,16 +20,31 @@ from vllm.v1.request import Request
 from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.ascend_store_connector import (
     AscendStoreConnector,
 )
+from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.metadata import (
+    AscendStoreKVConnectorWorkerMetadata,
+)
 from vllm_ascend.distributed.kv_transfer.utils.utils import get_transfer_timeout_value
 
 from vllm_ascend_k3.kv_transfer import ascend_pages, model_id, store_client
 from vllm_ascend_k3.kv_transfer.handshake import Identity
 from vllm_ascend_k3.kv_transfer.lost_blocks import LostBlocks
+from vllm_ascend_k3.kv_transfer.memcache_loads import MemCacheLoads
 from vllm_ascend_k3.kv_transfer.settings import Settings, recompute_on_failure
+
+
+@dataclass
+class MemCacheWorkerMetadata(AscendStoreKVConnectorWorkerMetadata):
+    had_fault: bool = False
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "MemCacheWorkerMetadata":
+        assert isinstance(other, MemCacheWorkerMetadata)
+        events = super().aggregate(other).completed_events
+        return MemCacheWorkerMetadata(events, self.had_fault or other.had_fault)
 
 
 class K3StoreConnector(AscendStoreConnector):
     _lost: LostBlocks | None = None  # With MemCache, in the scheduler.
+    _loads: MemCacheLoads | None = None  # With MemCache, in a worker.
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
@@ -52,14 +68,24 @@ class K3StoreConnector(AscendStoreConnector):
         renamed.model_config = copy.copy(vllm_config.model_config)
         renamed.model_config.model = _key_prefix(vllm_config, kv_cache_config)
         super().__init__(renamed, role, kv_cache_config)
-        if store != "mooncake":  # What follows is about Mooncake's timeouts.
+        backend = self.connector_worker.m_store
+        if store == "memcache":
+            self._loads = MemCacheLoads(backend.exists, backend.get)
+            backend.get = self._loads.get
             return
 
-        backend, timeout = self.connector_worker.m_store, Settings.of(vllm_config).transfer_timeout
+        timeout = Settings.of(vllm_config).transfer_timeout
         connect = backend._setup_store  # It runs again after a device fault.
         backend._setup_store = lambda: store_client.bounded(connect(), timeout)
         if backend.store is not None:
             backend.store = store_client.bounded(backend.store, timeout)
+
+    def build_connector_worker_meta(self) -> AscendStoreKVConnectorWorkerMetadata | None:
+        """vLLM asks after it has taken the finished loads, so no failure arrives before its fault."""
+        meta = super().build_connector_worker_meta()
+        if self._loads and (meta or self._loads.had_fault):
+            return MemCacheWorkerMetadata(meta.completed_events if meta else {}, self._loads.had_fault)
+        return meta
 
     def bind_kv_cache_manager(self, manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(manager)
@@ -80,6 +106,8 @@ class K3StoreConnector(AscendStoreConnector):
             if request is not None and not request.is_finished():
                 scheduler._failed_external_load_req_ids.add(request_id)  # Stock does so only for HiSparse.
         if self._lost:
+            if isinstance(meta := connector_output.kv_connector_worker_meta, MemCacheWorkerMetadata):
+                self._lost.had_fault |= meta.had_fault
             self._lost.update(connector_output)
             scheduler.enable_lookup &= not self._lost.count  # Each further failure would cost more blocks.
         super().update_connector_output(connector_output)

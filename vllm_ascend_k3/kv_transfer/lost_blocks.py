@@ -1,4 +1,4 @@
-"""Keeps the blocks of a failed load from MemCache out of use, for as long as the engine runs.
+"""After a fault in MemCache, keeps the blocks of failed loads out of use for as long as the engine runs.
 
 MemFabric, which copies for MemCache, reports a failure at the first copy that goes wrong, or when it has
 waited long enough. The other copies stay in the device's queue, and nothing tells when they have ended.
@@ -16,11 +16,12 @@ class LostBlocks:
         total = manager.block_pool.num_gpu_blocks
         self._manager, self._spare = manager, total - 1 - round(total / concurrency)  # One is the null block.
         self.loading: set[str] = set()
+        self.had_fault = False  # On any rank. Until then, a load that fails has left no copy in flight.
         self.count = 0
 
     def update(self, output: KVConnectorOutput) -> None:
         """Before the scheduler frees the blocks. The request then gets others."""
-        for request_id in self.loading & output.failed_recving:
+        for request_id in self.loading & output.failed_recving if self.had_fault else ():
             self.loading.remove(request_id)
             # Those with a hash came from the prefix cache, and were not loaded into.
             lost = [

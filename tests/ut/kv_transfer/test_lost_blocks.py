@@ -25,6 +25,9 @@ def test_they_are_never_handed_out_and_too_many_stop_the_engine(host_platform):
             )
         pool.free_blocks(held[name])
 
+    load("missed", 10, fails=True)
+    assert pool.get_num_free_blocks() == 10
+    lost.had_fault = True
     load("good", 5, fails=False)
     load("bad", 4, fails=True)
     others = pool.get_new_blocks(pool.get_num_free_blocks())
