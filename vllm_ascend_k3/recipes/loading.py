@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -34,20 +34,34 @@ def shipped() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
+class Versions(NamedTuple):
+    """A file and its parents may differ in version."""
+
+    file: int = schema.VERSION  # An override counts as part of this file.
+    oldest: int = schema.VERSION
+    reserve: int = schema.VERSION  # Of the last file that sets it outside its points.
+    points: int = schema.VERSION
+
+
 @dataclass(frozen=True)
 class Preset:
     fields: Tree
     points: dict[str, Tree]  # The first is the default.
     lines: dict[Place, str]  # Where the user's files set each field.
-    version: int = schema.VERSION
+    versions: Versions
 
     def at(self, point: str | None = None, overrides: Sequence[Tree] = ()) -> Recipe:
         if point is not None and point not in self.points:
             raise RecipeError("--point", unknown(point, self.points, "operating point"))
-        tree = self.fields
-        for layer in (self.points.get(point or next(iter(self.points), ""), {}), *overrides):
+        tree, reserve_version = self.fields, self.versions.reserve
+        layers = [(self.points.get(point or next(iter(self.points), ""), {}), self.versions.points)]
+        for layer, version in layers + [(override, self.versions.file) for override in overrides]:
             tree = changed(tree, layer)
-        return validated(tree).of_version(self.version)
+            reserve_version = version if _sets_reserve(layer) else reserve_version
+        recipe = validated(tree)
+        if self.versions.oldest == 1:
+            recipe = _with_retries_of_v1(recipe)
+        return recipe.with_reserve_of_version(reserve_version) if _sets_reserve(tree) else recipe
 
     @contextmanager
     def naming_the_line(self, point: str | None, overrides: Sequence[Tree]) -> Iterator[None]:
@@ -117,6 +131,17 @@ def _with_one_dcp(role: schema.Role, where: str) -> schema.Role:
     return role.model_copy(update={"dcp": flag})
 
 
+def _with_retries_of_v1(recipe: Recipe) -> Recipe:
+    """Version 1 had only the router's own retries, and it makes none for prefill and decode servers."""
+    if "decode" not in recipe.roles or "retries" in recipe.router.model_fields_set:
+        return recipe
+    return recipe.model_copy(update={"router": recipe.router.model_copy(update={"retries": 0})})
+
+
+def _sets_reserve(tree: Tree) -> bool:
+    return isinstance(cluster := tree.get("cluster"), dict) and "reserve_gib" in cluster
+
+
 def _path(name: str, folder: Path, version: int) -> Path:
     if name not in shipped():
         return folder / name
@@ -146,7 +171,7 @@ def _read(name: str, folder: Path, children: tuple[Path, ...], child_version: in
         found = "it is missing" if isinstance(version, Empty) else f"it is {version!r:.80}"
         raise RecipeError(at("version"), f"{found}, and this release reads 1 and {schema.VERSION}")
 
-    below = Preset(_DEFAULTS_V1 if version == 1 else {}, {}, {})
+    below = Preset(_DEFAULTS_V1 if version == 1 else {}, {}, {}, Versions())
     if (parent := tree.pop("extends", None)) is not None:
         if not isinstance(parent, str) or path.resolve() in children:
             raise RecipeError(at("extends"), "it must name another preset, and none may lead back here")
@@ -158,10 +183,16 @@ def _read(name: str, folder: Path, children: tuple[Path, ...], child_version: in
     with _naming_the_line(name, lines := below.lines | own):
         # Points are replaced as a whole, and keep their nulls until they are applied.
         points = tree.pop("points", Empty())
+        versions = Versions(
+            file=version,
+            oldest=min(version, below.versions.oldest),
+            reserve=version if _sets_reserve(tree) else below.versions.reserve,
+            points=below.versions.points if isinstance(points, Empty) else version,
+        )
         points = below.points if isinstance(points, Empty) else points or {}
         if not isinstance(points, dict) or not all(isinstance(point, dict) for point in points.values()):
             raise RecipeError("points", "each name must hold the fields that it changes, or {}")
-        return Preset(changed(below.fields, tree), points, lines, version)
+        return Preset(changed(below.fields, tree), points, lines, versions)
 
 
 @contextmanager

@@ -240,17 +240,17 @@ class Recipe(Section):
     environment: Environment = {}
     options: Options = Options()
 
-    _version: int = VERSION  # Of the file that the user named.
+    _reserve_version: int = VERSION  # Of the file that sets cluster.reserve_gib.
 
-    def of_version(self, version: int) -> "Recipe":
+    def with_reserve_of_version(self, version: int) -> "Recipe":
         recipe = self.model_copy()
-        recipe._version = version
+        recipe._reserve_version = version
         return recipe
 
     @property
     def reserve_has_gate(self) -> bool:
         """In version 1 the reserve stood for KDA's folded gate too, and its users have tuned it so."""
-        return self._version == 1 and "reserve_gib" in self.cluster.model_fields_set
+        return self._reserve_version == 1
 
     @property
     def npus_per_node(self) -> int:

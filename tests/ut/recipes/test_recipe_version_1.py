@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from vllm_ascend_k3.cli import main
+from vllm_ascend_k3.recipes import loading
+from vllm_ascend_k3.recipes.commands import processes
 
 STORED = Path(__file__).parents[2] / "support/stored/recipes_v1"
 
@@ -58,3 +60,56 @@ def test_render_gives_the_same_servers_at_the_same_url(capsys):
     assert (proxy["address"], proxy["port"]) == (router["address"], router.pop("port"))
     del router["command"]["--host"], router["command"]["--port"]
     assert part_like(router, router_now) == router
+
+
+def extending(parent, version, text, folder):
+    (path := folder / "child.yaml").write_text(f"version: {version}\nextends: {parent}\n{text}")
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("parent", "version", "text", "retries"),
+    [
+        ("a3-pd", 1, "", False),
+        ("a3-pd", 1, "router: {retries: 1}", True),
+        ("a3-pd", 2, "", True),
+        (STORED / "site.yaml", 2, "", False),
+    ],
+)
+def test_nginx_retries_only_if_the_file_asks(parent, version, text, retries, tmp_path):
+    *_, proxy = processes(loading.read(extending(parent, version, text, tmp_path)).at())
+    [config] = proxy.files.values()
+    assert ("@retry1" in config) == retries == ("proxy_request_buffering off" not in config)
+
+
+def test_the_router_still_retries_among_whole_servers(tmp_path):
+    preset = loading.read(extending("a3-1node", 1, "roles: {both: {count: 2}}", tmp_path))
+    *_, router, _ = processes(preset.at())
+    assert flags_of(router.command)["--retry-max-retries"] == ["2"]
+
+
+def test_a_file_of_version_2_that_only_extends_it_fits_the_same(tmp_path, capsys):
+    assert main(["recipe", "fit", extending(STORED / "site.yaml", 2, "", tmp_path), "--json"]) == 0
+    then, now = json.loads((STORED / "fit-chat.json").read_bytes()), json.loads(capsys.readouterr().out)
+    assert part_like(then["roles"], now["roles"]) == then["roles"]
+
+
+RESERVE = "cluster: {reserve_gib: 6}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "settings", "has_gate"),
+    [
+        (RESERVE, "cluster:", [], True),
+        (RESERVE, RESERVE, [], False),
+        (RESERVE, "cluster: {reserve_gib: null}", [], False),
+        (RESERVE, f"points: {{a: {{{RESERVE}}}}}", [], False),
+        (RESERVE, "", ["cluster.reserve_gib=6"], False),
+        (f"points: {{a: {{{RESERVE}}}}}", RESERVE, [], True),
+        ("", "", [], False),
+    ],
+)
+def test_the_file_that_sets_the_reserve_says_whether_it_has_the_gate(old, new, settings, has_gate, tmp_path):
+    (tmp_path / "old.yaml").write_text(f"version: 1\nextends: a3-pd\n{old}")
+    preset = loading.read(extending("old.yaml", 2, new, tmp_path))
+    assert preset.at(None, list(map(loading.override, settings))).reserve_has_gate == has_gate
