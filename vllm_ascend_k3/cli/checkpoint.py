@@ -85,7 +85,7 @@ def _print_report(found: report.Report) -> None:
         "Experts": f"{found.experts} in each of {found.moe_layers} layers",
         "MTP layers": found.mtp_layers or "none",
         "Vision tower": "yes" if found.vision_tower else "none",
-        **({"Cache scales": "yes, for --kv-cache-dtype on an NPU"} if found.cache_scales else {}),
+        **({"Cache scales": "yes, but K3 is served without them"} if found.cache_scales else {}),
         "Stored": f"{_size(found.stored_bytes)} in {found.tensors:,} tensors",
         "Per rank": f"{_size(sum(found.bytes_per_rank.values()))} at TP{found.tp}, EP{found.ep}",
         **{f"  {group}": _size(nbytes) for group, nbytes in found.bytes_per_rank.items()},
