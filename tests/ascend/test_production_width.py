@@ -1,9 +1,11 @@
-"""A KDA and an MLA layer at hidden size 7168 and a TP16 rank's six MLA heads, through the real runner.
+"""KDA, MLA and MoE layers at hidden size 7168 and a TP16 rank's six MLA heads, through the real runner.
 
 Only at such widths does vllm-ascend give a draft its strided cache.
 """
 
 import json
+import os
+import shutil
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from tests.support.random_k3 import TP16_MLA, write_checkpoint
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.fixtures.drafts import DSPARK_MLA
 from vllm_ascend_k3.fixtures.multimodal import write_multimodal_checkpoint
+from vllm_ascend_k3.platforms.ascend import support
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
@@ -55,6 +58,52 @@ def test_int8_projections_as_in_the_w4a8_checkpoint(wide, tmp_path_factory):
     )
     assert_right(engine.generate(PROMPTS, [4, 4, 3]), folder, 0.03)
     assert engine.kinds >= {"prefill", "prefill+decode", "decode+padding"}
+
+
+def with_experts(folder, mxfp4):
+    """The released latent and a TP16 rank's KDA heads, with few and narrow experts."""
+    fields = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "attn_res_block_size": 1}
+    fields |= {"routed_expert_hidden_size": 3584, "moe_intermediate_size": 192, "intermediate_size": 64}
+    fields |= {"num_experts": 8, "num_experts_per_token": 4, "num_shared_experts": 2}
+    fields |= {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0, "routed_scaling_factor": 1.0}
+    return write_checkpoint(folder, mxfp4=mxfp4, kda=KDA | {"num_heads": 6}, **fields, **TP16_MLA)
+
+
+class Reference(ReferenceK3):
+    def moe(self, at, x):
+        """Notes by how much each token's last expert beats the next one."""
+        scores = self.linear(f"{at}.gate", x).sigmoid() + self.w[f"{at}.gate.e_score_correction_bias"]
+        best = scores.topk(self.config["num_experts_per_token"] + 1).values
+        self.margins = best[:, -2] - best[:, -1]
+        return super().moe(at, x)
+
+
+def assert_all_layers_right(folder, reference, layers, operators, **options):
+    os.environ["VLLM_ASCEND_K3_LAYERS"] = ",".join(layers)
+    engine = Engine(folder, compilation_config={"cudagraph_capture_sizes": [4]}, **OPTIONS | options)
+    found = []
+    for result in engine.generate(PROMPTS, [4, 4, 3]):
+        error = errors(result, reference)
+        # With a near tie, bfloat16 may choose the other expert. In the last layer, that affects one token.
+        found += error[reference.margins[-len(error) :] > 2**-8].tolist()
+    assert len(found) >= 9 and sum(found) / len(found) < 0.03
+    (rank,) = engine.ranks()
+    # Prefix caching would copy no state, since these prompts fill no block.
+    assert rank.layers == {("K3ForCausalLM", x): "unused" if x == "state_copy" else "ours" for x in layers}
+    launched = {operator for operator, backend in ops.launch_counts() if backend == "ascendc"}
+    attention = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "kda_sublayer", "mla_prolog_v3"}
+    assert launched >= attention | {"attn_res_fwd", "moe_front", "moe_tail", *operators}
+    assert engine.kinds >= {"prefill", "prefill+decode", "decode+padding"} and rank.replays
+
+
+@pytest.mark.long
+@pytest.mark.chips("a5")
+@forked
+def test_all_layers_together_in_mxfp4(tmp_path):
+    folder = with_experts(tmp_path, mxfp4=True)
+    layers, operators = [*support.DEFAULT_LAYERS, "situ"], {"situ_mx_quant", "situ_and_mul"}
+    assert_all_layers_right(folder, Reference(folder, mxfp8_activations=True), layers, operators)
+    shutil.rmtree(tmp_path)
 
 
 def watch_prolog(attention, seen):
