@@ -53,18 +53,22 @@ def test_each_torch_npu_operator_that_we_name_has_a_real_schema(chip):
     sources = (path.read_text() for path in (ROOT / "vllm_ascend_k3").rglob("*.py"))
     named = set().union(*map(torch_npu_names, sources))
     timed_by_selftest = {"npu_mla_prolog_v3", "npu_moe_gating_top_k", "npu_fused_infer_attention_score_v2"}
-    assert named == {"npu_dynamic_quant", "npu_format_cast"} | timed_by_selftest
+    timed_by_selftest |= {"npu_rms_norm", "npu_grouped_matmul"}
+    in_layers = {"npu_dynamic_quant", "npu_format_cast", "get_npu_format", "npu_quant_matmul"}
+    assert named == in_layers | timed_by_selftest
     assert named <= libraries.schemas().keys()
 
 
 def test_a_weight_in_a_hidden_format_is_cast_back(ascend_platform, monkeypatch):
+    from vllm_ascend.quantization.methods.w8a8.w8a8_dynamic import AscendW8A8DynamicLinearMethod
+
     from vllm_ascend_k3.platforms.ascend import mla
 
     weight = torch.arange(6, dtype=torch.int8).view(2, 3)
     monkeypatch.setattr(mla, "is_internal_npu_format", lambda tensor: True)
     undo = {2: lambda x: x.flip(0)}  # 2 is ND.
     monkeypatch.setitem(libraries.DEFINITIONS, "torch_npu.npu_format_cast", lambda x, form: undo[form](x))
-    int8 = object.__new__(mla.AscendW8A8DynamicLinearMethod)
+    int8 = object.__new__(AscendW8A8DynamicLinearMethod)
     assert torch.equal(mla._as_loaded(SimpleNamespace(weight=weight.flip(0), quant_method=int8)), weight.T)
 
 
