@@ -97,6 +97,16 @@ def assert_all_layers_right(folder, reference, layers, operators, **options):
 
 
 @pytest.mark.long
+@pytest.mark.chips("a3")
+@forked
+def test_all_layers_together_in_w4a8_with_quarot(tmp_path):
+    folder = quantized(with_experts(tmp_path, mxfp4=False), tmp_path / "w4a8", "w4a8", rotate=True)
+    layers, operators = [*support.DEFAULT_LAYERS, "expert_ffn"], {"expert_ffn", "dequant_situ_quant"}
+    assert_all_layers_right(folder, Reference(folder), layers, operators, quantization="ascend")
+    shutil.rmtree(tmp_path)  # pytest would keep its hundreds of megabytes.
+
+
+@pytest.mark.long
 @pytest.mark.chips("a5")
 @forked
 def test_all_layers_together_in_mxfp4(tmp_path):
