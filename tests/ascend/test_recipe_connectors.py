@@ -7,6 +7,7 @@ import os
 import sys
 from itertools import chain
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -87,7 +88,6 @@ class ObjectStore:
 
     entries = {}  # noqa: RUF012
     stalled = None  # While it is a list, a load fails, and its copies wait there.
-    evicts = False  # If set, all entries go right after the next lookup.
 
     def init(self, device, init_bm):
         return 0
@@ -96,11 +96,7 @@ class ObjectStore:
         return 0
 
     def batch_is_exist(self, keys):
-        found = [int(key in self.entries) for key in keys]
-        if self.evicts:
-            ObjectStore.evicts = False
-            self.entries.clear()
-        return found
+        return [int(key in self.entries) for key in keys]
 
     def batch_put_from_layers(self, keys, addresses, sizes, *placement):
         for key, *pieces in zip(keys, addresses, sizes, strict=True):
@@ -144,11 +140,17 @@ def test_memcache_holds_entries_under_the_models_id_and_a_late_copy_does_no_harm
     core, pool = engine.llm.llm_engine, engine.core.scheduler.kv_cache_manager.block_pool
     wait_for(lambda: core.step() or engine.llm.reset_prefix_cache(), "the blocks are free")
     free, entries = pool.get_num_free_blocks(), dict(ObjectStore.entries)
-    core.add_request("evicted", {"prompt_token_ids": list(prompt)}, greedy(4))
-    ObjectStore.evicts = True
-    while not (finished := [output for output in core.step() if output.finished]):
-        pass
-    assert not ObjectStore.evicts and errors(finished[0], ReferenceK3(tiny_k3)).mean() < MEAN_ERROR
+    connector, promised = engine.core.scheduler.connector, []
+    allocated = connector.update_state_after_alloc
+
+    def evict_after_the_lookup(request, blocks, tokens):
+        promised.append(tokens)
+        ObjectStore.entries.clear()
+        allocated(request, blocks, tokens)
+
+    with patch.object(connector, "update_state_after_alloc", evict_after_the_lookup):
+        [missed] = engine.generate([prompt], 4)
+    assert promised[0] > 0 and errors(missed, ReferenceK3(tiny_k3)).mean() < MEAN_ERROR
     wait_for(lambda: core.step() or engine.llm.reset_prefix_cache(), "the miss has cost no block")
     assert pool.get_num_free_blocks() == free
 
