@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("ascend_platform")
 WORKS = {
     "chunk_kda_fwd": (ascendc._chunk_kda_fwd_with_norm, 1, 70),
     "recurrent_kda": (ascendc._recurrent_kda, 2, 1, 1),
-    "causal_conv1d": (ascendc._causal_conv1d, 1, 9),
+    "causal_conv1d": (ascendc._causal_conv1d, 1, [9]),
     "kda_decode": (ascendc._kda_decode, 2, 1, 3, False),
     "mla_prolog_v3": (ascendc._mla_prolog_v3, 2, 3, True),
     "kda_sublayer": (ascendc._kda_sublayer, 2, 1, 3, True),
