@@ -105,13 +105,11 @@ class Int4Product {
     weightQueue_.Recycle();
     operands_.HandOver();
     const uint8_t unitFlag = stage.firstBlock + stage.blocks < blocks_ ? kKeepSum : kPassSumOn;
-    // The hardware orders two products by itself only if both have ten fractals or more.
-    const bool isSmall = stage.rows / kFractalSide * across < 10;
-    if (isSmall || wasSmall_) PipeBarrier<PIPE_M>();
-    wasSmall_ = isSmall;
     Mmad(Sums::Get<int32_t>(), left.ReinterpretCast<int4b_t>(), right.ReinterpretCast<int4b_t>(),
          MmadParams(stage.rows, stage.columns, stage.blocks * kBlockInt4s, unitFlag, false,
                     stage.firstBlock == 0));
+    // The hardware orders the terms of a sum by itself only if it has ten fractals or more.
+    if (stage.rows / kFractalSide * across < 10) PipeBarrier<PIPE_M>();
     operands_.Recycle();
   }
 
@@ -131,7 +129,6 @@ class Int4Product {
   L1Queue<Stages> weightQueue_;
   Channel<Lefts, HardEvent::MTE1_M, HardEvent::M_MTE1, 0> operands_;
   uint32_t slot_ = 0;
-  bool wasSmall_ = false;
 };
 
 }  // namespace expert_ffn

@@ -104,8 +104,10 @@ void Hazards::Check(const Core& core, const Instruction& instruction, const Acce
   const uint32_t ownPipe = Agent(core, instruction.pipe);
   // A cleared unit flag shows that a Fixpipe has read L0C, and not that its results have arrived.
   const bool awaitsUnitFlag = view.space == Space::kL0C && issued_[ticket].hasUnitFlag;
-  // The vendor promises no order to a small product, even after a large one.
-  const bool isSmallProduct = instruction.pipe == Pipe::kM && !issued_[ticket].keepsOrder;
+  // The vendor promises no order to a small product, even after a large one. With unit flags, CATLASS
+  // relies on it where a small tile follows a large one through the Fixpipe.
+  const bool isSmallProduct =
+      instruction.pipe == Pipe::kM && !issued_[ticket].keepsOrder && !issued_[ticket].hasUnitFlag;
   const auto done = [&](Ticket earlier) {
     return earlier == ticket || Done(earlier, clock) ||
            (awaitsUnitFlag && issued_[earlier].hasUnitFlag && issued_[earlier].agent != ownPipe) ||
