@@ -45,7 +45,6 @@ __aicore__ inline void StoreIdentities(const Workspace& workspace, uint32_t side
     outQueue.Store(workspace.LastRowsAsFloats(), scratch[(kChunk - kBlock) * kChunk], sizeof(float));
   }
   SignalCube(kIdentitiesReady);
-  Barrier();
 }
 
 }  // namespace chunk

@@ -39,7 +39,6 @@ class SolveStage {
     ports_.inQueue.Unpack(aqk, sizeof(float), kSquareFloats);
     Barrier();
     ZeroAboveDiagonal(aqk);
-    Barrier();
     ports_.StoreSplit(Solved(staging, 0, 2), y, TileD::Get());
   }
 

@@ -129,7 +129,7 @@ def test_a_layer_whose_offset_leaves_its_operand_is_skipped(twin_backend, monkey
     """Only a caller of the C function can pass one."""
     memory, arguments = many_moves(1, 2, 16, (1, 4, 4))
     before = [x.clone() for x in memory]
-    monkeypatch.setattr(ascendc, "_on_device", lambda *_: offset * torch.eye(3).long()[column])
+    monkeypatch.setattr(ascendc, "offset_table", lambda *_: offset * torch.eye(3).long()[column])
     ops.npu_state_copy(*arguments)
     torch.testing.assert_close(memory, before, rtol=0, atol=0)
 
