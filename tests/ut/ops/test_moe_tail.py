@@ -40,7 +40,7 @@ MUTATION_CASES = [
         (1030, 32, 96, True),
         (20, 1024, 1024, True),
         (2, 4096, 32, True),
-        (40, 64, 32, True),  # Some vector cores have rows, but no tile.
+        (2, 4096, 416, True),  # On A3, there are more cubes than tiles.
     )
 ]
 

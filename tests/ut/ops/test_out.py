@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.ops import argument_cases
 from tests.support.ops.backends import select
 from vllm_ascend_k3 import ops
-from vllm_ascend_k3.ops import policy
+from vllm_ascend_k3.ops import ascendc, policy
 
 OPERATORS = [
     name for name in policy.operators() if "out" in inspect.signature(getattr(ops, f"npu_{name}")).parameters
@@ -40,6 +40,7 @@ def assert_equal(got, want):
         for operator in OPERATORS
         for name in ("ascendc-a3", "ascendc-a5", "triton", "torch")
         if name.partition("-")[0] in policy.backends_of(operator)
+        and name.partition("-")[2] in ("", *ascendc.socs_of(operator))
     ],
 )
 def test_the_output_goes_into_a_slice_of_a_buffer(monkeypatch, seeded, operator, name):
