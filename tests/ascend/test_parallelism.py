@@ -30,7 +30,8 @@ def assert_ours_ran_on_every_rank(engine, *, graphs=True, sublayer=True):
     for rank in engine.ranks():
         others = {layer for (_, layer), served_by in rank.layers.items() if served_by != "ours"}
         assert others <= (set() if sublayer else {"kda_sublayer"}), rank
-        assert rank.operators >= OPERATORS and rank.passed >= OPERATORS, rank
+        fused = {"kda_decode"} if "kda_sublayer" in rank.operators else set()  # That launch includes it.
+        assert rank.operators | fused >= OPERATORS and rank.passed >= OPERATORS, rank
         assert "prefill" in rank.kinds and (("drafts+padding" in rank.kinds and rank.replays) or not graphs)
 
 
