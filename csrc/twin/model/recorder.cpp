@@ -43,12 +43,20 @@ Recorder::Recorder(const Machine& machine, const Constants& constants)
   if (workspace && machine.launch.systemWorkspace) regions.back().begin -= kSystemWorkspaceBytes;
   for (const Region& region : regions) {
     Allocation* last = allocations_.empty() ? nullptr : &allocations_.back();
-    if (!last || region.begin < last->begin || region.begin >= last->end) {
-      const uint64_t start = (program.end + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment;
-      last = &allocations_.emplace_back(region.begin, region.end, start);
-    }
+    if (!last || region.begin < last->begin || region.begin >= last->end)
+      last = &allocations_.emplace_back(region.begin, region.end, 0);
     last->end = std::max(last->end, region.end);
-    program.end = last->deviceAddress + last->end - last->begin;
+  }
+  // In the order of the operands. That of the host's addresses changes from run to run, and would decide
+  // which lines meet in the scalar cache.
+  const auto firstOperand = [&](const Allocation& each) {
+    const auto inside = [&](const Region& r) { return each.begin <= r.begin && r.begin < each.end; };
+    return std::ranges::find_if(machine.launch.regions, inside);
+  };
+  std::ranges::stable_sort(allocations_.begin(), allocations_.end() - (workspace != 0), {}, firstOperand);
+  for (Allocation& each : allocations_) {
+    each.deviceAddress = (program.end + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment;
+    program.end = each.deviceAddress + each.end - each.begin;
   }
   program.workspaceBegin = workspace ? allocations_.back().deviceAddress : program.end;
 }
