@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.support.ascend.engine import forked, loaded_worker
 from tests.support.ascend.npu.libraries import DEFINITIONS
 from vllm_ascend_k3 import cli, npu_package, ops
-from vllm_ascend_k3.bench.cases import ascendc, expert_ffn, moe_front, moe_tail, triton
+from vllm_ascend_k3.bench.cases import expert_ffn, kda, mla_prolog, moe_front, moe_tail, situ, triton
 from vllm_ascend_k3.bench.cases.work import Tensors, Work
 from vllm_ascend_k3.bench.ops import measure
 from vllm_ascend_k3.diagnostics.selftest import steps, stock
@@ -25,12 +25,12 @@ pytestmark = pytest.mark.usefixtures("ascend_platform")
 
 # Each case's maker, at small sizes.
 WORKS = {
-    "chunk_kda_fwd": (ascendc._chunk_kda_fwd_with_norm, 1, 70),
-    "recurrent_kda": (ascendc._recurrent_kda, 2, 1, 1),
-    "causal_conv1d": (ascendc._causal_conv1d, 1, [9]),
-    "kda_decode": (ascendc._kda_decode, 2, 1, 3, False),
-    "mla_prolog_v3": (ascendc._mla_prolog_v3, 2, 3, True),
-    "kda_sublayer": (ascendc._kda_sublayer, 2, 1, 3, True),
+    "chunk_kda_fwd": (kda.chunk_kda_fwd_with_norm, 1, 70),
+    "recurrent_kda": (kda.recurrent_kda, 2, 1, 1),
+    "causal_conv1d": (kda.causal_conv1d, 1, [9]),
+    "kda_decode": (kda.kda_decode, 2, 1, 3, False),
+    "mla_prolog_v3": (mla_prolog.work, 2, 3, True),
+    "kda_sublayer": (kda.kda_sublayer, 2, 1, 3, True),
     "rms_norm": (triton._gated_norm, 2, 5),
     "attn_res_fwd": (moe_front._attn_res_fwd, 3, 2, 2),
     "attn_residual": (triton._attn_residual, 2, 3),
@@ -39,9 +39,9 @@ WORKS = {
     "moe_front": (moe_front._moe_front, 2, 1, True),
     "moe_tail": (moe_tail.work, 2, True),
     "mla_decode": (triton._mla_decode, [256, 128], 3),
-    "dequant_situ_quant": (ascendc._dequant_situ_quant, 64, 4, 1),
+    "dequant_situ_quant": (situ.dequant_situ_quant, 64, 4, 1),
     "situ_and_mul": (triton._situ, 64, 4),
-    "situ_mx_quant": (ascendc._situ_mx_quant, 64, 4),
+    "situ_mx_quant": (situ.situ_mx_quant, 64, 4),
 }
 
 
@@ -90,8 +90,8 @@ def test_it_computes_what_ours_does(operator, monkeypatch):
 @pytest.mark.chips("a3")
 def test_it_moves_the_states_that_ours_does(monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
-    monkeypatch.setattr(ascendc, "KDA_LAYERS", 2)
-    work = ascendc._state_copy(2, 1, Tensors("cpu", filled=True))
+    monkeypatch.setattr(kda, "KDA_LAYERS", 2)
+    work = kda.state_copy(2, 1, Tensors("cpu", filled=True))
     before, theirs = (tree_map_only(torch.Tensor, torch.clone, work.arguments) for _ in range(2))
     stock.prepare("state_copy", theirs)()
     work.function(**work.arguments)

@@ -10,7 +10,7 @@ from tests.step import memory
 from tests.step.launches import Launch, describe, device, note, unseen
 from tests.support.ascend.environment import mocked_chip
 from vllm_ascend_k3.bench import model
-from vllm_ascend_k3.bench.cases import ascendc
+from vllm_ascend_k3.bench.cases import kda, situ
 from vllm_ascend_k3.bench.cases.work import Tensors
 from vllm_ascend_k3.bench.ops import ascend_peers
 from vllm_ascend_k3.ops import dispatch
@@ -81,20 +81,20 @@ def gated_norm(x):
 
 @_peer()
 def dequant_situ_quant(x):
-    work = ascendc._dequant_situ_quant(x.shape[1] // 2, len(x), int(x.dtype == torch.int32), new)
+    work = situ.dequant_situ_quant(x.shape[1] // 2, len(x), int(x.dtype == torch.int32), new)
     ascend_peers.dequant_situ_quant(**work.arguments | {"group_index": None})
 
 
 @_peer(computes=True)
 def recurrent_kda(sequences, heads, tokens):
     """It steers by offsets that it copies to the UB, so it runs with values."""
-    work = ascendc._recurrent_kda(sequences, heads, tokens, Tensors("cpu", filled=True))
+    work = kda.recurrent_kda(sequences, heads, tokens, Tensors("cpu", filled=True))
     ascend_peers.recurrent_kda(**work.arguments)
 
 
 @_peer()
 def chunk_kda_fwd(heads, tokens):
-    ascend_peers.chunk_kda_fwd(**ascendc._chunk_kda_fwd(heads, tokens, new).arguments)
+    ascend_peers.chunk_kda_fwd(**kda.chunk_kda_fwd(heads, tokens, new).arguments)
 
 
 def _opened(operand):

@@ -16,7 +16,7 @@ from tests.support.ops import situ_case
 from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
 from tests.support.ops.row_case import assert_rounded, normalised
 from vllm_ascend_k3 import twin
-from vllm_ascend_k3.bench.cases import ascendc, vllm_ascend
+from vllm_ascend_k3.bench.cases import ascendc, kda, situ, vllm_ascend
 from vllm_ascend_k3.bench.ops import ascend_peers
 from vllm_ascend_k3.bench.ops.timing import time_case
 from vllm_ascend_k3.cli import main
@@ -126,8 +126,8 @@ def test_dequant_situ_quant(reports, groups):
         }
         values = x * each["weight_scale"] * scales["activation_scale"][:, None] + each["bias"]
         scales["group_index"] = torch.full([groups], rows // groups)
-    y, scale = ascend_peers.dequant_situ_quant(x, **scales, **ascendc.SITU)
-    assert_quantised(y, scale, situ_case.situ(values, **ascendc.SITU))
+    y, scale = ascend_peers.dequant_situ_quant(x, **scales, **situ.SITU)
+    assert_quantised(y, scale, situ_case.situ(values, **situ.SITU))
     assert not reports
 
 
@@ -181,8 +181,8 @@ def test_packed_convolution(reports):
 @pytest.mark.parametrize("op", sorted(ascend_peers.SUBJECT.dry))
 def test_a_kernel_that_is_timed_without_values_takes_as_long_with_them(op):
     small = {
-        "chunk_kda_fwd": partial(ascendc._prompts, 2, [150, 64]),
-        "kda_gate_cumsum": partial(ascendc._kda_gate_cumsum, 2, 256),
+        "chunk_kda_fwd": partial(kda.prompts, 2, [150, 64]),
+        "kda_gate_cumsum": partial(kda.kda_gate_cumsum, 2, 256),
     }
     case = next(case for case in vllm_ascend.CASES + ascendc.CASES if case.op == op)
     case = replace(case, work=small.get(op, case.work))

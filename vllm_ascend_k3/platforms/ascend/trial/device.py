@@ -32,7 +32,7 @@ def check_operator(operator: str, sizes: dict[str, Any], device: str) -> TrialRe
     backend = policy.ranking(operator, torch.empty(0, device=device).device.type).backends[0]
     errors, reason = [], "no layer of this model calls it"
     torch.manual_seed(0)
-    for function, arguments in getattr(cases, operator)(**sizes):
+    for function, arguments in cases.CALLS[operator](**sizes):
         try:
             got = _call(function, arguments, f"{operator}={backend}", device)
         except dispatch.NoBackendError as failure:
