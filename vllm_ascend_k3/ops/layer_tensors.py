@@ -52,6 +52,19 @@ def alike(
     return LayerTensors(tensors)
 
 
+def kda_pools(
+    conv_pools: Sequence[Tensor], state_pools: Sequence[Tensor]
+) -> tuple[LayerTensors, LayerTensors]:
+    """The first list decides the number of layers, and the device."""
+    if not (layers := len(conv_pools)):
+        raise checks.invalid("conv_pools", "0 tensors", "one for each layer, and at least one")
+    device = conv_pools[0].device
+    return (
+        alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C")),
+        alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K")),
+    )
+
+
 def offset_table(*lists: LayerTensors) -> Tensor:
     """int64 [layers, lists] on their device."""
     return _on_device(tuple(each.offsets for each in lists), lists[0][0].device)

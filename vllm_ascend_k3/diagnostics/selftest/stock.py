@@ -41,6 +41,13 @@ def prepare(operator: str, arguments: Mapping[str, Any]) -> Run | None:
     return OPERATORS[operator](SimpleNamespace(**arguments))
 
 
+def _in_nz(weight: torch.Tensor) -> Any:
+    """In torch_npu's hidden FRACTAL_NZ, whether or not `pack_nz` has packed it."""
+    import torch_npu
+
+    return torch_npu.npu_format_cast(as_matrix(weight).contiguous(), ACL_FRACTAL_NZ)
+
+
 def _chunk_kda_fwd(a: Any) -> Run:
     from vllm_ascend.ops.kda import KDA_CHUNK_SIZE, run_chunk_kda
     from vllm_ascend.ops.triton.kda.kda import rms_norm_gated
@@ -117,7 +124,7 @@ def _kda_sublayer(a: Any) -> Run:
     plain = [g, f_a, b] if scales is not None else [g, f_a, b, qkv]
     packed, widths = torch.cat(plain), [len(weight) for weight in plain]
     if scales is not None:
-        qkv = torch_npu.npu_format_cast(as_matrix(qkv).contiguous(), ACL_FRACTAL_NZ)
+        qkv = _in_nz(qkv)
 
     def run() -> object:
         output_gate, low_rank, beta, *rest = linear(x, packed).split(widths, dim=1)
@@ -182,7 +189,7 @@ def _mla_prolog_v3(a: Any) -> Run:
     for name in ("weight_dq", "weight_dkv_kr", "weight_uq_qr"):
         matrix = as_matrix(arguments[name])
         matrix = pad(matrix, columns) if name == "weight_uq_qr" else matrix
-        arguments[name] = torch_npu.npu_format_cast(matrix.contiguous(), ACL_FRACTAL_NZ)
+        arguments[name] = _in_nz(matrix)
     if a.dequant_scale_w_uq_qr is not None:
         arguments["dequant_scale_w_uq_qr"] = pad(a.dequant_scale_w_uq_qr, columns)
     sin = a.kr_cache.new_zeros(len(a.token_x), rope_dim)
@@ -218,7 +225,7 @@ def _moe_front(a: Any) -> Run:
 
     is_int8 = a.down_weight.dtype == torch.int8
     if is_int8:
-        down = torch_npu.npu_format_cast(as_matrix(a.down_weight).contiguous(), ACL_FRACTAL_NZ)
+        down = _in_nz(a.down_weight)
         scales = a.down_scales.to(a.running_sum.dtype)
     mix = _attn_residual(SimpleNamespace(**vars(a), epsilon=1e-5))
 
@@ -244,7 +251,7 @@ def _moe_tail(a: Any) -> Run:
 
     if a.weight.dtype != torch.int8:
         return lambda: torch_npu.npu_rms_norm(a.x, a.norm_weight, 1e-5)[0] @ a.weight
-    up = torch_npu.npu_format_cast(as_matrix(a.weight).contiguous(), ACL_FRACTAL_NZ)
+    up = _in_nz(a.weight)
     scales = a.weight_scale.to(a.x.dtype)
     fuses = get_current_hardware_profile().supports(HardwareCapability.RMS_NORM_DYNAMIC_QUANT)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_ascend_k3.ops import checks, dispatch
 from vllm_ascend_k3.ops.kda.decode import checked_step
 from vllm_ascend_k3.ops.kda.operands import DecodeStep, StatePool
-from vllm_ascend_k3.ops.layer_tensors import alike
+from vllm_ascend_k3.ops.layer_tensors import alike, kda_pools
 from vllm_ascend_k3.ops.library import has_values
 
 _ANY_EPSILON = 1e-5
@@ -30,15 +30,10 @@ class RecordPools:
         record_pools: Sequence[Tensor],
         taps: int,
     ) -> None:
-        if not (layers := len(conv_pools)):
-            raise checks.invalid("conv_pools", "0 tensors", "one for each layer, and at least one")
-        device = conv_pools[0].device
-        record_axes = "slots", "H", "3", "steps", "D"
-        self._layers = (
-            alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C")),
-            alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K")),
-            alike("record_pools", record_pools, layers, checks.FLOAT32, device, record_axes),
-        )
+        pools = kda_pools(conv_pools, state_pools)
+        layers, device = len(conv_pools), conv_pools[0].device
+        axes = "slots", "H", "3", "steps", "D"
+        self._layers = *pools, alike("record_pools", record_pools, layers, checks.FLOAT32, device, axes)
         # The decode wants a row of padding and weights, although it reads none of them.
         _, heads, _, dim = state_pools[0].shape
         qkv, gate = conv_pools[0].new_zeros(1, 3 * heads * dim), conv_pools[0].new_zeros(1, heads, dim)

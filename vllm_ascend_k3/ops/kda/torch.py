@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_ascend_k3.ops import checks
+from vllm_ascend_k3.ops.int8 import dynamic_int8_matmul
 from vllm_ascend_k3.ops.kda.commit import layer_by_layer
 from vllm_ascend_k3.ops.kda.operands import (
     L2_NORM_EPSILON,
@@ -20,7 +20,6 @@ from vllm_ascend_k3.ops.kda.operands import (
     StatePool,
     Tokens,
 )
-from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 from vllm_ascend_k3.ops.norm.operators import Norm
 from vllm_ascend_k3.ops.norm.torch import inverse_root, normalised
 
@@ -240,8 +239,7 @@ def kda_sublayer(x: Tensor, w: Projections, step: DecodeStep, pool: StatePool, y
     if w.qkv_scales is None:
         qkv = project(x, w.qkv)
     else:
-        scales = (x.float().abs().amax(1, keepdim=True) / 127).clamp(min=checks.SMALLEST)
-        qkv = ((x / scales).round() @ as_matrix(w.qkv).float() * w.qkv_scales * scales).to(x.dtype)
+        qkv = dynamic_int8_matmul(x, w.qkv, w.qkv_scales).to(x.dtype)
     gate, output_gate = (
         each.view(step.output_gate.shape) for each in (project(project(x, w.f_a), w.f_b), project(x, w.g))
     )

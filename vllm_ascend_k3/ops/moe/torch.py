@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_ascend_k3.ops import checks
+from vllm_ascend_k3.ops.int8 import dynamic_int8_matmul
 from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 from vllm_ascend_k3.ops.moe.front import FrontInputs, FrontResults
 from vllm_ascend_k3.ops.moe.operators import Routing
@@ -25,13 +25,12 @@ def moe_route(logits: Tensor, routing: Routing, weights: Tensor, experts: Tensor
 def moe_front(x: FrontInputs, out: FrontResults) -> None:
     total = out.total.copy_(x.running_sum)
     attn_residual(total, x.delta, x.bank, x.blocks, None, x.norm, x.proj_weight, x.out_norm, out.hidden)
-    hidden, down = out.hidden.float(), as_matrix(x.down_weight).float()
+    hidden = out.hidden.float()
     moe_route(out.logits.copy_(hidden @ x.gate_weight.float().T), x.routing, out.weights, out.experts)
     if x.down_scales is None:
-        out.latent.copy_(hidden @ down)
+        out.latent.copy_(hidden @ as_matrix(x.down_weight).float())
     else:
-        scales = (hidden.abs().amax(1, keepdim=True) / 127).clamp_min(checks.SMALLEST)
-        out.latent.copy_((hidden / scales).round() @ down * x.down_scales * scales)
+        out.latent.copy_(dynamic_int8_matmul(hidden, x.down_weight, x.down_scales))
 
 
 def moe_group(experts: Tensor, first: int, counts: Tensor, tokens: Tensor, rows: Tensor) -> None:
@@ -53,9 +52,8 @@ def moe_combine(y: Tensor, rows: Tensor, weights: Tensor, norm: Norm, out: Tenso
 
 
 def moe_tail(x: Tensor, norm: Norm, weight: Tensor, weight_scale: Tensor | None, y: Tensor) -> None:
-    latent, up = normalised(x.float(), norm), as_matrix(weight).float()
+    latent = normalised(x.float(), norm)
     if weight_scale is None:
-        y.copy_(latent.to(x.dtype).float() @ up)
+        y.copy_(latent.to(x.dtype).float() @ as_matrix(weight).float())
     else:
-        scales = (latent.abs().amax(1, keepdim=True) / 127).clamp_min(checks.SMALLEST)
-        y.copy_((latent / scales).round() @ up * weight_scale * scales)
+        y.copy_(dynamic_int8_matmul(latent, weight, weight_scale))

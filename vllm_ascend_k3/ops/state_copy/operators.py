@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch
-from vllm_ascend_k3.ops.layer_tensors import LayerTensors, alike
+from vllm_ascend_k3.ops.layer_tensors import LayerTensors, alike, kda_pools
 from vllm_ascend_k3.ops.library import has_values, operator
 
 _TABLE_AXES = ("requests", "columns")
@@ -64,13 +64,8 @@ class StatePools:
     def __init__(
         self, conv_pools: Sequence[Tensor], state_pools: Sequence[Tensor], block_tables: Sequence[Tensor]
     ) -> None:
-        if not (layers := len(conv_pools)):
-            raise checks.invalid("conv_pools", "0 tensors", "one for each layer, and at least one")
-        device = conv_pools[0].device
-        self._pools = (
-            alike("conv_pools", conv_pools, layers, checks.FLOATS, device, ("slots", "rows", "C")),
-            alike("state_pools", state_pools, layers, checks.STATE_DTYPES, device, ("slots", "H", "V", "K")),
-        )
+        self._pools = kda_pools(conv_pools, state_pools)
+        layers, device = len(conv_pools), conv_pools[0].device
         self._tables = alike("block_tables", block_tables, layers, (torch.int32,), device, _TABLE_AXES)
         conv, state = conv_pools[0], state_pools[0]
         if len(conv) != len(state):

@@ -101,11 +101,10 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
     if reason := reason or backends.failed_trial(related):
         return rules.stock(reason)
 
-    conv, decode = _conv_spec(layer, config), decode_spec(layer, config)
     commits_across_blocks = layer.use_recoverssm and config.cache_config.enable_prefix_caching
     copy = {"state_copy": None} if commits_across_blocks else {}
     if ruled == rules.OURS and (
-        reason := backends.fallback_reason(config, device, {"causal_conv1d": conv, "kda_decode": decode})
+        reason := backends.fallback_reason(config, device, specs(layer, config))
         or backends.fallback_reason(config, device, copy, breaks_graphs=False)
     ):
         ruled = rules.prefill_only(reason)
@@ -117,11 +116,12 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
     return ruled
 
 
-def decode_spec(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> dict[str, Any]:
-    return {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **_conv_spec(layer, config)}
-
-
-def _conv_spec(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> dict[str, Any]:
+def specs(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> dict[str, dict[str, Any]]:
+    """By operator, for those that the whole layer needs beyond the chunk kernel."""
     dtypes = config.model_config.dtype, layer.get_state_dtype()[0]
     channels = 3 * layer.local_projection_size
-    return {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
+    conv = {"dtypes": dtypes, "taps": layer.conv_size, "channels": channels, "channels_last": True}
+    return {
+        "causal_conv1d": conv,
+        "kda_decode": {"head_dim": layer.head_dim, "steps": layer.num_spec + 1, **conv},
+    }

@@ -79,7 +79,7 @@ def install(layer: AscendKimiK3DeltaAttention, config: VllmConfig) -> rules.Outc
     if (ruled := rules.outcome("kda_sublayer", features)) != rules.OURS:
         return ruled
     tokens = rules.KDA_SUBLAYER_TOKENS[features.chip][features.kda_projections]
-    spec = kda.decode_spec(layer, config)
+    spec = kda.specs(layer, config)["kda_decode"]
     spec |= {"tokens": tokens, "hidden": layer.hidden_size, "heads": layer.local_num_heads}
     if reason := backends.fallback_reason(config, layer.A_log.device.type, {"kda_sublayer": spec}):
         return rules.stock(reason)

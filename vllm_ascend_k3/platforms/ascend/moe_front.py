@@ -4,11 +4,10 @@ Its own code still runs the layer, with its streams and collectives. Where that 
 attention residual, `npu_moe_front` runs. The gate, the down projection and the router hand on the results.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiDecoderLayer, AscendKimiK3RoutedLinear
@@ -18,7 +17,7 @@ from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops.moe.front import FrontResults, FrontSizes
 from vllm_ascend_k3.platforms.ascend import backends, patches, residual, router, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
-from vllm_ascend_k3.platforms.ascend.linear import weight_kind
+from vllm_ascend_k3.platforms.ascend.linear import weight_and_scales, weight_kind
 
 
 @dataclass
@@ -87,9 +86,7 @@ class DecoderLayer(AscendKimiDecoderLayer):
     ) -> tuple[Tensor, Tensor, None]:
         """Under the signature of `attn_res_fwd`."""
         gate, down, routing = self.mlp.gate, self.mlp.routed_expert_down_proj, self.mlp.experts.router
-        # vllm-ascend has transposed an int8 weight.
-        is_int8 = down.weight.dtype == torch.int8
-        weight, scales = (down.weight, down.weight_scale_fp32) if is_int8 else (down.weight.T, None)
+        weight, scales = weight_and_scales(down)
         self.ahead.scale = routing.routed_scaling_factor
         results = ops.npu_moe_front(
             prefix_sum, block_residual, num_valid_blocks, norm_weight, proj_weight[0], output_norm_weight,
@@ -104,8 +101,9 @@ class DecoderLayer(AscendKimiDecoderLayer):
 def install(model: Any, config: VllmConfig) -> rules.Outcome:
     """Puts ours into all layers with experts if it applies, and says so."""
     layers = [x for x in model.modules() if isinstance(x, AscendKimiDecoderLayer) and x.is_moe_layer]
+    features, entries = features_of(config), residual.bank_entries(model)
     for layer in layers:
-        if reason := _unsupported_reason(layer.mlp, residual.bank_entries(model), config):
+        if reason := _unsupported_reason(layer.mlp, entries, features, config):
             return rules.stock(reason)
     for layer in layers:
         moe, ahead = layer.mlp, Ahead()
@@ -116,16 +114,16 @@ def install(model: Any, config: VllmConfig) -> rules.Outcome:
         ):
             patches.extend(module, ours)
             module.ahead = ahead
-        layer.most_rows = rules.MOE_FRONT_ROWS[features_of(config).chip]
+        layer.most_rows = rules.MOE_FRONT_ROWS[features.chip]
         patches.replace_routing(moe.experts.router, partial(ahead.route, moe.experts.router))
     return rules.OURS
 
 
-def _unsupported_reason(moe: Any, entries: int, config: VllmConfig) -> str:
+def _unsupported_reason(moe: Any, entries: int, features: rules.Features, config: VllmConfig) -> str:
     down, routing = moe.routed_expert_down_proj, moe.experts.router
     if down is None:
         return "the experts have no latent"
-    features = features_of(config, eplb=routing.eplb_state is not None, latent_projections=weight_kind(down))
+    features = replace(features, eplb=routing.eplb_state is not None, latent_projections=weight_kind(down))
     sizes = FrontSizes(down.input_size, entries, moe.n_routed_experts, down.output_size, routing.top_k)
     spec = {"moe_front": {"dtype": moe.gate.weight.dtype, "sizes": sizes}}
     return (

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiRoutedOutputTransform
@@ -10,7 +9,7 @@ from vllm_ascend.models.kimi_k3.kimi_k3 import AscendKimiRoutedOutputTransform
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.platforms.ascend import backends, patches, rules
 from vllm_ascend_k3.platforms.ascend.features import features_of
-from vllm_ascend_k3.platforms.ascend.linear import weight_kind
+from vllm_ascend_k3.platforms.ascend.linear import weight_and_scales, weight_kind
 
 
 class RoutedOutputTransform(AscendKimiRoutedOutputTransform):
@@ -20,9 +19,7 @@ class RoutedOutputTransform(AscendKimiRoutedOutputTransform):
         if len(hidden_states) > rules.MOE_TAIL_ROWS or getattr(norm, "bias_loaded", False):
             result: Tensor = super().forward(hidden_states)
             return result
-        # vllm-ascend has transposed an int8 weight.
-        is_int8 = up.weight.dtype == torch.int8
-        weight, scales = (up.weight, up.weight_scale_fp32) if is_int8 else (up.weight.T, None)
+        weight, scales = weight_and_scales(up)
         return ops.npu_moe_tail(hidden_states, norm.weight, weight, scales, norm.variance_epsilon)
 
 
