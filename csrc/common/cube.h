@@ -88,6 +88,7 @@ __aicore__ inline void KeepSum(const L1Matrix& target, const LocalTensor<float>&
 class CubeOperands {
  public:
   static constexpr uint32_t kMaxBytes = kL0ABytes / 2;
+  static constexpr int32_t kNextEvent = 2;
 
   // A single `a` serves all of a batch `b`.
   template <typename T = bfloat16_t>
@@ -98,12 +99,19 @@ class CubeOperands {
     slot_ ^= 1;
     a.batch = b.batch;
     LoadLeft(left, a);
-    if constexpr (sizeof(T) == 1) {
-      LoadSquares(right.ReinterpretCast<T>(), b);
+    if (preloaded_ > 0) {
+      --preloaded_;
     } else {
-      LoadRight(right, b);
+      LoadAs<T>(right, b);
     }
     slots_.HandOver();
+  }
+
+  __aicore__ inline bool CanPreload() const { return preloaded_ < Rights::kSlots; }
+  // Loads `b` for the next Load that has none yet. The caller first waits for all earlier products.
+  template <typename T = bfloat16_t>
+  __aicore__ inline void Preload(const L1Matrix& b) {
+    LoadAs<T>(Rights::Get<bfloat16_t>(slot_ ^ preloaded_++), b);
   }
 
   __aicore__ inline void Release() { slots_.Recycle(); }
@@ -113,6 +121,15 @@ class CubeOperands {
  private:
   using Lefts = Region<TPosition::A2, kL0ABytes, 0, kMaxBytes, 2>;
   using Rights = Region<TPosition::B2, kL0BBytes, 0, kMaxBytes, 2>;
+
+  template <typename T>
+  __aicore__ static inline void LoadAs(const LocalTensor<bfloat16_t>& target, const L1Matrix& b) {
+    if constexpr (sizeof(T) == 1) {
+      LoadSquares(target.ReinterpretCast<T>(), b);
+    } else {
+      LoadRight(target, b);
+    }
+  }
 
   // LoadRight for an int8 matrix that is not transposed, whose fractals can only be turned in pairs.
   __aicore__ static inline void LoadSquares(const LocalTensor<int8_t>& target, const L1Matrix& x) {
@@ -133,7 +150,7 @@ class CubeOperands {
   }
 
   Channel<Lefts, HardEvent::MTE1_M, HardEvent::M_MTE1, 0> slots_;
-  uint32_t slot_ = 0;
+  uint32_t slot_ = 0, preloaded_ = 0;
 };
 
 template <uint32_t Start, uint32_t Bytes, uint32_t Slots = 1>

@@ -18,7 +18,6 @@ __aicore__ inline void SignalCube(uint16_t flag) {
 }
 __aicore__ inline void SignalVectors(uint16_t flag) { CrossCoreSetFlag<kWithinCore, PIPE_FIX>(flag); }
 // A3 holds up the whole core, and A5 only pipe `Next`.
-constexpr bool kAwaitStopsCore = !K3_VECTOR_REGISTERS;
 template <pipe_t Next = PIPE_MTE2>
 __aicore__ inline void Await(uint16_t flag) {
   CrossCoreWaitFlag<kWithinCore, Next>(flag);
@@ -31,10 +30,11 @@ __aicore__ inline void Meet(uint16_t flag) {
   CrossCoreWaitFlag<kAllOfAKind, Next>(flag);
 }
 
-// Neither kind of core can reach all of the other kind, so they meet, and then each tells its own partners.
-__aicore__ inline void PassToVectors(uint16_t meeting, uint16_t flag) {
-  Meet<PIPE_FIX, PIPE_FIX>(meeting);
-  SignalVectors(flag);
+// Neither kind of core can reach all of the other kind. So the vector cores meet, after their own cube's
+// signal or before theirs to it, and no cube stops for another.
+__aicore__ inline void AwaitAllCubes(uint16_t flag, uint16_t meeting) {
+  Await<PIPE_MTE3>(flag);
+  Meet<PIPE_MTE3, PIPE_MTE2>(meeting);
 }
 __aicore__ inline void PassToCubes(uint16_t meeting, uint16_t flag) {
   Meet<PIPE_MTE3, PIPE_MTE3>(meeting);

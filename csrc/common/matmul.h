@@ -82,6 +82,19 @@ class MatmulStep {
   __aicore__ inline uint32_t WeightBytes() const { return PaddedColumns() * depth * tiling_.elementBytes; }
   __aicore__ inline uint32_t TokenBytes() const { return PaddedRows() * depth * tiling_.elementBytes; }
 
+  // The step's weights, which lie first in its part of L1.
+  __aicore__ inline L1Matrix Weights(const LocalTensor<bfloat16_t>& operands) const {
+    return tiling_.layout >= WeightLayout::kTransposedNd
+               ? L1Matrix::Nz(operands, PaddedColumns(), depth).T()
+               : L1Matrix::Nz(operands, depth, PaddedColumns() * tiling_.elementBytes / sizeof(bfloat16_t));
+  }
+  // The step is multiplied in equal pieces that fit L0.
+  __aicore__ inline uint32_t PieceDepth() const {
+    const uint32_t unit = kBlockBytes / tiling_.elementBytes, units = depth / unit;
+    const uint32_t most = MatmulTiling::kOperandBytes / kBlockBytes / Greater(PaddedRows(), PaddedColumns());
+    return DivideUp(units, DivideUp(units, most)) * unit;
+  }
+
   MatmulTile tile;
   uint32_t k = 0, depth = 0;  // within the part
 
@@ -204,6 +217,21 @@ class MatmulCube {
   }
   __aicore__ inline void Prefetch() {}
 
+  // Takes the first weights of the next product on to L0B, before its tokens are ready.
+  __aicore__ inline void Preload(const Matmul& product) {
+    if (product.waiting == 0) return;
+    const MatmulStep& step = product.incomplete;
+    const L1Matrix weights = step.Weights(ring_.Unpublished());
+    const uint32_t piece = step.PieceDepth();
+    CubeOperands& operands = cube_.operands;
+    Order<HardEvent::MTE2_MTE1>(0);
+    Order<HardEvent::M_MTE1>(CubeOperands::kNextEvent);
+    for (uint32_t k = 0; k < step.depth && operands.CanPreload(); k += piece) {
+      const L1Matrix right = weights.Rows(k, Lesser(piece, step.depth - k));
+      IsInt8(product.tiling) ? operands.Preload<int8_t>(right) : operands.Preload(right);
+    }
+  }
+
   // A step's products fill the pipes' queues and hold up the scalar unit, so later loads go out before them.
   template <typename... Products>
   __aicore__ inline void Run(Matmul& product, Products&... later) {
@@ -211,9 +239,9 @@ class MatmulCube {
     for (MatmulStep step(product.tiling, product.tokens.count); !step.Done(); step.Next()) {
       Prefetch(product, later...);
       if (IsInt8(product.tiling)) {
-        Accumulate<int8_t>(product.tiling, step);
+        Accumulate<int8_t>(step);
       } else {
-        Accumulate<bfloat16_t>(product.tiling, step);
+        Accumulate<bfloat16_t>(step);
       }
       if (step.EndsTile()) Store(product, step.tile);
     }
@@ -282,18 +310,12 @@ class MatmulCube {
   }
 
   template <typename T>
-  __aicore__ inline void Accumulate(const MatmulTiling& tiling, const MatmulStep& step) {
-    constexpr uint32_t kPerPair = kPair / sizeof(T), kUnit = kFractalSide * kPerPair;
-    const uint32_t rows = step.PaddedRows(), columns = step.PaddedColumns();
+  __aicore__ inline void Accumulate(const MatmulStep& step) {
+    constexpr uint32_t kPerPair = kPair / sizeof(T);
+    const uint32_t rows = step.PaddedRows(), columns = step.PaddedColumns(), piece = step.PieceDepth();
     const LocalTensor<bfloat16_t> operands = ring_.Receive();
     const L1Matrix tokens = L1Matrix::Nz(operands[step.WeightBytes() / kPair], rows, step.depth / kPerPair);
-    const L1Matrix weights = tiling.layout >= WeightLayout::kTransposedNd
-                                 ? L1Matrix::Nz(operands, columns, step.depth).T()
-                                 : L1Matrix::Nz(operands, step.depth, columns / kPerPair);
-    // In equal pieces that fit L0.
-    const uint32_t units = step.depth / kUnit;
-    const uint32_t most = MatmulTiling::kOperandBytes / kBlockBytes / Greater(rows, columns);
-    const uint32_t piece = DivideUp(units, DivideUp(units, most)) * kUnit;
+    const L1Matrix weights = step.Weights(operands);
     for (uint32_t k = 0; k < step.depth; k += piece) {
       const uint32_t depth = Lesser(piece, step.depth - k);
       const L1Matrix left = tokens.Columns(k / kPerPair, depth / kPerPair);

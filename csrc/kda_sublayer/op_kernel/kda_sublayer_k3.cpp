@@ -75,12 +75,6 @@ __aicore__ inline void RunCube(const Products& t, const Weights& weights, const 
   cube.Run(out);
 }
 
-// Each cube tells its own vector cores, and these meet. So no cube stops for another.
-__aicore__ inline void AwaitSums() {
-  Await<PIPE_MTE3>(kSumsReady);
-  Meet<PIPE_MTE3, PIPE_MTE2>(kVectorsMet);
-}
-
 __aicore__ inline void RunVector(const VectorTiling& tiling, const Weights& weights, const Tensors& at,
                                  const decode::Addresses& layer) {
   const Products& t = tiling.products;
@@ -88,7 +82,7 @@ __aicore__ inline void RunVector(const VectorTiling& tiling, const Weights& weig
   {
     Projections projections(t, at, weights.qkvScales);
     if (at.IsInt8()) projections.Quantize();
-    AwaitSums();
+    AwaitAllCubes(kSumsReady, kVectorsMet);
     projections.AddUpLowRank();
     PassToCubes(kVectorsDone, kTokensReady);
   }
@@ -100,7 +94,7 @@ __aicore__ inline void RunVector(const VectorTiling& tiling, const Weights& weig
     decode::RunVector(layer, tiling.decode, share, [&]() __aicore__ {
       Projections projections(t, at, weights.qkvScales);
       if (at.IsInt8()) projections.LoadTokenScales();
-      AwaitSums();
+      AwaitAllCubes(kSumsReady, kVectorsMet);
       projections.AddUpHeads(group);
       Meet<PIPE_MTE3, PIPE_MTE2>(kVectorsMet);
     });

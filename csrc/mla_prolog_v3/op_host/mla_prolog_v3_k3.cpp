@@ -55,6 +55,8 @@ constexpr int64_t kFractalRows = 16;
 constexpr int64_t kFractalRowBytes = 32;
 // Each part of a sum is one more addition for the vector cores.
 constexpr int64_t kMaxParts = 8;
+// The keys' product is too short in int8 to hide that.
+constexpr int64_t kMaxInt8QueryParts = 2;
 constexpr uint32_t kBatchSchedule = 1;
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
@@ -195,18 +197,26 @@ void TileProducts(ProductsTiling& p, const StagesTiling& t, const gert::TilingCo
     const WeightLayout layout = weight == kWeightUk ? WeightLayout::kNd : WeightLayout::kNz;
     return MatmulShape{p.window, depth, width, BytesOf(context, weight), layout};
   };
-  p.downQ = TileSplitK(shape(kWeightDq, t.hidden, t.qRank), cubes, MostParts(t.qRank));
+  p.downQ = TileSplitK(shape(kWeightDq, t.hidden, t.qRank), cubes,
+                       BytesOf(context, kX) == 1 ? kMaxInt8QueryParts : MostParts(t.qRank));
   p.downKv =
       TileSplitK(shape(kWeightDkv, t.hidden, t.kvRank + t.ropeDim), cubes, MostParts(t.kvRank + t.ropeDim));
   p.up = TileMatmul(shape(kWeightUq, t.qRank, t.heads * (t.nopeDim + t.ropeDim)), cubes);
   p.absorb = TileMatmul(shape(kWeightUk, t.heads * t.nopeDim, t.kvRank), cubes, t.heads);
 }
 
+// A second vector core for each cube lengthens the launch. It pays only where the cubes wait for its work.
+bool OneVectorIsEnough(const ProductsTiling& p, int64_t cubes) {
+  const int64_t tokens = DivideUp(p.window, cubes);
+  return p.up.elementBytes == 1 ? tokens <= 2 && p.window * p.up.width <= 2 * kMaxRow * cubes : tokens <= 12;
+}
+
 // As the kernel's Window lays it out.
 int64_t WorkspaceBytes(const ProductsTiling& p) {
   const auto sums = [](const MatmulTiling& product) { return product.parts * product.width * sizeof(float); };
   const int64_t queries = p.up.width * sizeof(uint16_t) + (p.up.elementBytes == 1 ? sums(p.up) : 0);
-  return DivideUp(p.window, kWindowUnit) * kWindowUnit * (queries + sums(p.downQ) + 2 * sums(p.downKv));
+  return DivideUp(p.window, kWindowUnit) * kWindowUnit *
+         (queries + kScaleStride + sums(p.downQ) + 2 * sums(p.downKv));
 }
 
 ge::graphStatus Tile(gert::TilingContext* context) {
@@ -222,7 +232,11 @@ ge::graphStatus Tile(gert::TilingContext* context) {
   const int64_t cores = std::min(CubesToLaunch(platform, atOnce), DivideUp(weights, kLeastWeightsPerCore));
   p.window = DivideUp(p.tokens, DivideUp(p.tokens, std::min<int64_t>(kMaxWindow, 2 * cores * kMaxOwnTokens)));
   TileProducts(p, tiling.vector, *context, cores);
+  // All that follows waits for this product's last step, and A3 takes weights to L0B at half of A5's rate.
+  if (platform.GetCurNpuArch() == NpuArch::DAV_2201 && p.up.elementBytes != 1)
+    p.up.stepDepth = std::min<int64_t>(p.up.stepDepth, matmul::kShortestRowBytes / p.up.elementBytes);
   tiling.cube = p;
+  context->SetTilingKey(OneVectorIsEnough(p, cores));
   context->GetWorkspaceSizes(1)[0] = platform.GetLibApiWorkSpaceSize() + WorkspaceBytes(p);
   // The cores wait for each other, so all of them must run at once.
   context->SetScheduleMode(kBatchSchedule);

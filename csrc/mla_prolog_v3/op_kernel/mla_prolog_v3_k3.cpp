@@ -3,9 +3,9 @@
 //   cubes                                   vectors
 //   1. cq = x Wdq
 //   2. [ckv, kr] = x Wdkv                   cq = RMSNorm(cq), rounded or quantised
-//   3. [q, qr] = cq Wuq, by head
-//                                           q is dequantised, if Wuq is int8
-//   4. query = q Wuk, by head               cache RMSNorm(ckv) and RoPE(kr); query_rope = RoPE(qr)
+//   3. [q, qr] = cq Wuq                     cache RMSNorm(ckv) and RoPE(kr)
+//                                           [q, qr] is dequantised, if Wuq is int8
+//   4. query = q Wuk, by head               query_rope = RoPE(qr)
 //
 // The tokens pass in windows, so that the workspace stays small and in L2. All cores share each line. With
 // few tokens the time is that of reading the weights, so every cube takes an equal share of them, and loads
@@ -20,11 +20,21 @@
 namespace k3 {
 namespace prolog {
 
-constexpr uint16_t kCubesDone = 0;
-constexpr uint16_t kVectorsDone = 1;
-constexpr uint16_t kSumsReady = 2;
+constexpr uint16_t kLatentSumsReady = 0;
+constexpr uint16_t kKeySumsReady = 1;
+constexpr uint16_t kQuerySumsReady = 2;
 constexpr uint16_t kTokensReady = 3;
-constexpr uint32_t kFewTokens = 64;
+constexpr uint16_t kCubesMet = 4;
+constexpr uint16_t kVectorsMet = 5;
+constexpr uint16_t kVectorsDone = 6;
+
+// Tokens queue behind all weights that wait for them. So if the norm is over before the keys' product is,
+// only enough wait to keep the memory busy. A5 reads int8 weights faster than that.
+__aicore__ inline uint32_t StepsToPrefetch(const ProductsTiling& t) {
+  constexpr uint32_t kFewTokens = 64, kNarrowTile = 256;
+  const bool isNormHidden = !K3_VECTOR_REGISTERS || (!IsInt8(t.downKv) && t.window <= kFewTokens);
+  return !isNormHidden ? MatmulTiling::kMaxSteps : t.up.tileColumns <= kNarrowTile ? 2 : 1;
+}
 
 __aicore__ inline void RunCube(const Addresses& at, const ProductsTiling& t) {
   MatmulCube cube;
@@ -36,47 +46,49 @@ __aicore__ inline void RunCube(const Addresses& at, const ProductsTiling& t) {
     absorb.partStride = t.up.width / t.absorb.parts;
     absorb.sumStride = window.QueryStride();
     downKv.tokensReady = true;
+    up.mostWaiting = StepsToPrefetch(t);
 
     // 1.
     cube.Run(downQ, downKv, up);
-    PassToVectors(kCubesDone, kSumsReady);
-    // 2. A core that would stop for the norm does so now, if that is over before these weights have come.
-    up.tokensReady = kAwaitStopsCore && t.window <= kFewTokens;
-    if (up.tokensReady) Await(kTokensReady);
+    SignalVectors(kLatentSumsReady);
+    // 2.
     cube.Run(downKv, up);
-    if (!up.tokensReady) Await(kTokensReady);
+    SignalVectors(kKeySumsReady);
     // 3.
+    Await(kTokensReady);
     cube.Run(up, absorb);
-    PassToVectors(kCubesDone, kSumsReady);
+    SignalVectors(kQuerySumsReady);
     // 4.
+    cube.Preload(absorb);
     if (IsInt8(t.up)) {
       Await(kTokensReady);
     } else {
-      SetFlag<HardEvent::FIX_MTE2>(0);
-      WaitFlag<HardEvent::FIX_MTE2>(0);
+      Meet<PIPE_FIX, PIPE_MTE2>(kCubesMet);
     }
     cube.Run(absorb);
   }
 }
 
 __aicore__ inline void RunVector(const Addresses& at, const StagesTiling& t) {
-  const bool upIsInt8 = IsInt8(t.products.up);
   Row row;
   for (Window window(at, t.products); !window.Done(); window.Next()) {
     TokenStages stages(at, t, window, row);
     stages.PrepareNorms();
     // 2.
-    Await(kSumsReady);
+    AwaitAllCubes(kLatentSumsReady, kVectorsMet);
     stages.NormalizeQueryLatents();
     PassToCubes(kVectorsDone, kTokensReady);
-    if (upIsInt8) stages.PrepareQueries();
-    // 4.
-    Await(kSumsReady);
-    if (upIsInt8) {
-      stages.DequantizeQueries();
-      PassToCubes(kVectorsDone, kTokensReady);
-    }
+    // 3.
+    AwaitAllCubes(kKeySumsReady, kVectorsMet);
     stages.CacheKeys();
+    if (IsInt8(t.products.up)) {
+      stages.DequantizeQueries(kQuerySumsReady);
+      PassToCubes(kVectorsDone, kTokensReady);
+      Order<HardEvent::MTE3_MTE2>(0);  // Other cores' queries are read after the meeting.
+    } else {
+      AwaitAllCubes(kQuerySumsReady, kVectorsMet);
+    }
+    // 4.
     stages.WriteRopeQueries();
   }
 }
@@ -97,6 +109,12 @@ extern "C" __global__ __aicore__ void mla_prolog_v3_k3(
                                  kvGamma,   kvCacheOut, krCacheOut,    slots,     sin,       cos,
                                  xScales,   dqScales,   uqScales,      dkvScales, smoothing, query,
                                  queryRope, qLatent,    qLatentScales, user};
+  // The key only chooses how many vector cores start.
+  if (TILING_KEY_IS(0)) {
+    KERNEL_TASK_TYPE(0, KERNEL_TYPE_MIX_AIC_1_2);
+  } else if (TILING_KEY_IS(1)) {
+    KERNEL_TASK_TYPE(1, KERNEL_TYPE_MIX_AIC_1_1);
+  }
   if ASCEND_IS_AIC {
     GET_TILING_DATA_MEMBER(k3::MlaPrologV3Tiling, cube, tiling, tilingData);
     const k3::KernelScope scope;

@@ -18,6 +18,8 @@ constexpr uint32_t kMaxWindow = 1024;
 constexpr uint32_t kMaxOwnTokens = 256;
 // The workspace holds a multiple of this many tokens, so that each of its parts starts on 512 bytes.
 constexpr uint32_t kWindowUnit = 16;
+// The bytes between two tokens' scales there. Cores would queue to write closer ones.
+constexpr uint32_t kScaleStride = 512;
 
 struct ProductsTiling {
   uint32_t tokens;

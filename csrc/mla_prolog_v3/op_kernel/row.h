@@ -9,10 +9,12 @@
 namespace k3 {
 namespace prolog {
 
-using InSlots = InUb<0, kMaxRow * kFloat, kRowsOfSums>;
-using OutSlots = InUb<InSlots::kEnd, kMaxRow * kBf16, 2>;
-using Values = InUb<OutSlots::kEnd + kBankSkew, kMaxRow * kFloat>;
-using Scratch = InUb<Values::kEnd + kBankSkew, (kMaxRow + kRowScratch) * kFloat>;
+// A3's banks serve 64 KiB each. The row lies in the first, and what it is multiplied with one repeat out of
+// step.
+using Values = InUb<0, kMaxRow * kFloat>;
+using InSlots = InUb<Values::kEnd, kMaxRow * kFloat, kRowsOfSums>;
+using OutSlots = InUb<InSlots::kEnd + kBankSkew, kMaxRow * kBf16, 2>;
+using Scratch = InUb<OutSlots::kEnd, (kMaxRow + kRowScratch) * kFloat>;
 using Gamma = InUb<Scratch::kEnd, kMaxRow * kFloat>;
 using WeightScales = InUb<Gamma::kEnd, kMaxRow * kFloat>;
 using KeyGamma = InUb<WeightScales::kEnd, kMaxRow * kFloat>;

@@ -72,7 +72,10 @@ class Window {
   __aicore__ inline GmRows QuerySums() const {
     return IsInt8(t_.up) ? SumsAfter(Queries(), t_.up) : Queries();
   }
-  __aicore__ inline GmRows QLatentSums() const { return SumsAfter(QuerySums(), t_.downQ); }
+  __aicore__ inline GmRows QLatentScales() const {
+    return {After(QuerySums()), Count(), kBlockBytes, kScaleStride};
+  }
+  __aicore__ inline GmRows QLatentSums() const { return SumsAfter(QLatentScales(), t_.downQ); }
   // Twice, since the cubes may fill the next window's while the vector cores still cache this one's.
   __aicore__ inline GmRows KeySums() const {
     const GmRows even = SumsAfter(QLatentSums(), t_.downKv);
@@ -81,10 +84,12 @@ class Window {
 
  private:
   __aicore__ inline uint32_t RopeDim() const { return t_.downKv.width - t_.absorb.width; }
+  __aicore__ inline Bytes After(const GmRows& last) const {
+    return last.data[DivideUp<uint32_t>(t_.window, kWindowUnit) * kWindowUnit * last.stride];
+  }
   __aicore__ inline GmRows SumsAfter(const GmRows& last, const MatmulTiling& product) const {
-    const uint32_t rows = DivideUp<uint32_t>(t_.window, kWindowUnit) * kWindowUnit;
     const uint32_t rowBytes = product.parts * product.width * kFloat;
-    return {last.data[rows * last.stride], Count(), rowBytes, rowBytes};
+    return {After(last), Count(), rowBytes, rowBytes};
   }
 
   const Addresses& at_;

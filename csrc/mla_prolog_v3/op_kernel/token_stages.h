@@ -1,9 +1,10 @@
-// The vector cores' stages. Each core has the same run of a window's tokens in all of them.
+// The vector cores' stages. Each core has the same run of a window's tokens in all but one of them.
 //
 // All cores read the same norms and scales, and queue for them. So a stage's are loaded apart from it, while
 // the cubes still multiply.
 #pragma once
 
+#include "common/matmul_dequantize.h"
 #include "row.h"
 
 namespace k3 {
@@ -14,7 +15,7 @@ class TokenStages {
   __aicore__ inline TokenStages(const Addresses& at, const StagesTiling& tiling, const Window& window,
                                 Row& row)
       : at_(at), t_(tiling), products_(tiling.products), window_(window), row_(row) {
-    const uint32_t share = DivideUp<uint32_t>(window.Count(), 2 * GetBlockNum());
+    const uint32_t share = DivideUp<uint32_t>(window.Count(), GetTaskRatio() * GetBlockNum());
     first_ = Lesser<uint32_t>(GetBlockIdx() * share, window.Count());
     count_ = Lesser(share, window.Count() - first_);
   }
@@ -39,6 +40,7 @@ class TokenStages {
       RmsNormRow(row_.values, Gamma::Get(), t_.qRank, t_.qEpsilon, Scratch::Get());
       if (IsInt8(products_.up)) {
         row_.StoreQuantized(Token(window_.QLatent(), i), QScales::Get()[i * kBlockFloats]);
+        CopyOut(Token(window_.QLatentScales(), i), QScales::Get<uint8_t>()[i * kBlockBytes]);
       } else {
         row_.Store(Token(window_.QLatent(), i));
       }
@@ -62,36 +64,32 @@ class TokenStages {
     }
   }
 
-  // Only for an int8 up projection. The queries' norm is done with its buffers.
-  __aicore__ inline void PrepareQueries() {
-    if (count_ == 0) return;
-    row_.StoreFactors(Own(window_.Of(at_.qLatentScales, kFloat)), QScales::Get());
-    LoadScales(Absorbed(), 0);
-    LoadScales(Rotated(), 0);
-  }
-
-  __aicore__ inline void DequantizeQueries() {
-    FinishHeads(Absorbed(), window_.Queries(), t_.nopeDim + t_.ropeDim);
+  // Only for an int8 up projection. These are not this core's tokens, but its cube's tiles.
+  __aicore__ inline void DequantizeQueries(uint16_t ready) {
+    if (count_ > 0) row_.StoreFactors(Own(window_.Of(at_.qLatentScales, kFloat)), QScales::Get());
+    TileDequantizer<InSlots, OutSlots, Values, Scratch, WeightScales>(row_.inQueue, row_.outQueue)
+        .Run(products_.up, {window_.QuerySums(), window_.QLatentScales(), at_.uqScales, window_.Queries()},
+             ready);
   }
 
   __aicore__ inline void WriteRopeQueries() {
-    FinishHeads(Rotated(), window_.QueryRope(), window_.RopeStride());
+    const uint32_t headBytes = (t_.nopeDim + t_.ropeDim) * kBf16, outBytes = window_.RopeStride() * kBf16;
+    const uint32_t bytes = t_.ropeDim * kBf16, inRow = Lesser(kMaxRow / t_.ropeDim, kMaxRepeats);
+    for (uint32_t i = 0; i < count_; ++i) {
+      const GmRows source{Token(window_.Queries(), i).data[t_.nopeDim * kBf16], t_.heads, bytes, headBytes};
+      const GmRows target{Token(window_.QueryRope(), i).data, t_.heads, bytes, outBytes};
+      for (uint32_t head = 0; head < t_.heads; head += inRow) {
+        const uint32_t heads = Lesser(inRow, t_.heads - head);
+        row_.Load(row_.values, source.Slice(head, heads), kBf16);
+        Rotate(i, 0, heads);
+        row_.Store(target.Slice(head, heads));
+      }
+    }
   }
 
  private:
   static constexpr uint32_t kChunk = kBlockBytes / kBf16;
   static constexpr uint32_t kMaxRepeats = 255;
-
-  // Some columns of each head, and the buffer for their scales.
-  struct HeadPart {
-    uint32_t column;
-    uint32_t width;
-    Floats scales;
-
-    __aicore__ inline uint32_t HeadsInRow() const { return Lesser(kMaxRow / width, kMaxRepeats); }
-  };
-  __aicore__ inline HeadPart Absorbed() const { return {0, t_.nopeDim, WeightScales::Get()}; }
-  __aicore__ inline HeadPart Rotated() const { return {t_.nopeDim, t_.ropeDim, Gamma::Get()}; }
 
   __aicore__ inline int64_t Slot(uint32_t i) const {
     const int64_t token = window_.First() + first_ + i;
@@ -128,40 +126,6 @@ class TokenStages {
                                    uint32_t width) const {
     const int64_t element = slot / t_.pageSize * strides.page + slot % t_.pageSize * strides.token;
     return {Global(cache)[element * kBf16], width / kChunk, kBlockBytes, strides.chunk * kBf16};
-  }
-
-  // Of a vector with all columns of the up projection: the part of as many heads as fit a row.
-  __aicore__ inline GmRows Heads(const Bytes& all, uint32_t elementBytes, const HeadPart& part,
-                                 uint32_t head) const {
-    const uint32_t headDim = t_.nopeDim + t_.ropeDim;
-    return {all[(head * headDim + part.column) * elementBytes], Lesser(part.HeadsInRow(), t_.heads - head),
-            part.width * elementBytes, headDim * elementBytes};
-  }
-
-  __aicore__ inline void LoadScales(const HeadPart& part, uint32_t head) {
-    row_.Load(part.scales, Heads(Global(at_.uqScales), kFloat, part, head), kFloat);
-  }
-
-  // Takes a part of each head from the up projection to `out`.
-  __aicore__ inline void FinishHeads(const HeadPart& part, const GmRows& out, uint32_t outHeadDim) {
-    const bool isInt8 = IsInt8(products_.up);
-    for (uint32_t head = 0; head < t_.heads && count_ > 0; head += part.HeadsInRow()) {
-      if (isInt8 && head > 0) LoadScales(part, head);
-      for (uint32_t i = 0; i < count_; ++i) {
-        const GmRows sums = Heads(Token(window_.QuerySums(), i).data, isInt8 ? kFloat : kBf16, part, head);
-        if (isInt8) {
-          row_.inQueue.Request(sums);
-          DequantizeRow(row_.values, row_.inQueue.Receive<int32_t>(), part.scales,
-                        QScales::Get()[i * kBlockFloats], sums.count * part.width);
-          row_.inQueue.Release();
-        } else {
-          row_.Load(row_.values, sums, kBf16);
-        }
-        if (part.column > 0) Rotate(i, 0, sums.count);
-        row_.Store({Token(out, i).data[head * outHeadDim * kBf16], sums.count, part.width * kBf16,
-                    outHeadDim * kBf16});
-      }
-    }
   }
 
   const Addresses& at_;

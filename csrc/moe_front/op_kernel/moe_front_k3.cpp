@@ -40,12 +40,6 @@ __aicore__ inline void RunCube(const Addresses& at, const Tiling& t) {
   if (isInt8) SignalVectors(kLatentDone);
 }
 
-// Each vector core hears from its own cube, and then from all the other vector cores.
-__aicore__ inline void AwaitAllCubes(uint16_t flag, uint16_t meeting) {
-  Await<PIPE_MTE3>(flag);
-  Meet<PIPE_MTE3, PIPE_MTE2>(meeting);
-}
-
 // From the rounded row, as a separate operator would.
 __aicore__ inline void Quantize(const Tensors& tensors, const residual::Narrow& hidden, uint32_t token,
                                 uint32_t width, Queues& queues) {

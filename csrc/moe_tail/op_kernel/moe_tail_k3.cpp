@@ -6,10 +6,9 @@
 //
 // With few tokens the time is that of reading W. So every cube takes an equal share of its columns, and fills
 // L1 during step 1. Step 3 needs only the sums of a core's own cube. One vector core for each cube is
-// enough, and launches sooner than two. The tokens pass in windows, so that the
-// workspace stays in L2.
+// enough, and launches sooner than two. The tokens pass in windows, so that the workspace stays in L2.
 //
-// UB, in KiB: in 2 x 16, out 2 x 8, three float32 rows of 16, and 5 for scales and reductions.
+// UB, in KiB: in 4 x 16, out 2 x 8, three float32 rows of 16, and 5 for scales and reductions.
 // L1 and L0 belong to common/matmul.h.
 #include "common/flags.h"
 #include "stages.h"
