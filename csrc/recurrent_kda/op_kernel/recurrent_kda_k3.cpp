@@ -34,9 +34,9 @@ using StatesOut = InUb<StatesIn::kEnd, kRows * kRowBytes, 2>;
 using TokensIn = InUb<StatesOut::kEnd, kRawBytes>;
 using TokensOut = InUb<TokensIn::kEnd, kTokens * kRows * sizeof(bfloat16_t), 2>;
 using State = InUb<TokensOut::kEnd, kRows * kRowBytes>;
-using Queries = InUb<State::kEnd + kBankSkew, kTokens * kRowBytes>;
-using Keys = InUb<Queries::kEnd, kTokens * kRowBytes>;
-using Decays = InUb<Keys::kEnd, kTokens * kRowBytes>;
+// The keys follow the last query, so that one norm serves both.
+using Qk = InUb<State::kEnd + kBankSkew, 2 * kTokens * kRowBytes>;
+using Decays = InUb<Qk::kEnd, kTokens * kRowBytes>;
 using Values = InUb<Decays::kEnd, kTokens * kRecurrentMaxRows * sizeof(float)>;
 using Betas = InUb<Values::kEnd, kTokens * sizeof(float)>;
 using BetaColumn = InUb<Betas::kEnd, kTokens * kBlockBytes>;
@@ -84,19 +84,22 @@ class Kernel {
     for (uint32_t row = 0; row < tiling_.taskRows; row += kRows) {
       for (int64_t token = 0; token < length; token += kTokens) {
         const TokenRange range = sequence_.Tokens(head, token, kTokens);
-        if (row == 0 || length > kTokens) Activate(range, firstRow);
+        const bool activates = row == 0 || length > kTokens;
+        if (activates) Request(range, firstRow);
+        // The activation's instructions fill their queue and hold up the scalar unit, so this goes first.
+        if (token == 0 && row + kRows < tiling_.taskRows)
+          statesIn_.Request(pool_.Rows(source, head, firstRow + row + kRows, kRows));
+        if (activates) Activate(range);
         if (token == 0) {
-          if (row + kRows < tiling_.taskRows) {
-            statesIn_.Request(pool_.Rows(source, head, firstRow + row + kRows, kRows));
-          }
           statesIn_.Unpack(State::Get(), pool_.ElementBytes(), kRows * kKeyDim);
           Barrier();
         }
         for (uint32_t t = 0; t < range.count; ++t) {
           const Floats o = Outputs::Get()[t * kRows];
-          StartDeltaStep(State::Get(), o, TokenAt(t, row), kRows, Scratch::Get());
+          const Token at = TokenAt(t, range.count, row);
+          StartDeltaStep(State::Get(), o, at, kRows, Scratch::Get());
           Save(token + t, head, firstRow + row);
-          FinishDeltaStep(State::Get(), o, TokenAt(t, row), kRows, Scratch::Get());
+          FinishDeltaStep(State::Get(), o, at, kRows, Scratch::Get());
           // A3's step has barriers of its own after the save.
           if (K3_VECTOR_REGISTERS || t + 1 == range.count) Barrier();
         }
@@ -105,7 +108,7 @@ class Kernel {
     }
   }
 
-  __aicore__ inline void Activate(const TokenRange& range, uint32_t firstRow) {
+  __aicore__ inline void Request(const TokenRange& range, uint32_t firstRow) {
     const Raw raw = tokensIn_.Acquire<uint8_t>();
     CopyIn(raw[kRawQueries], inputs_.KeyRows(inputs_.q, range));
     CopyIn(raw[kRawKeys], inputs_.KeyRows(inputs_.k, range));
@@ -113,23 +116,31 @@ class Kernel {
     CopyIn(raw[kRawGate], inputs_.gate.input.Rows(range, kKeyDim));
     CopyIn(raw[kRawBetas], inputs_.beta.Rows(range, 1));
     inputs_.gate.CopyConstants(raw[kRawConstants], range.head);
-    tokensIn_.HandOver();
+    tokensIn_.Publish();
+  }
 
+  __aicore__ inline void Activate(const TokenRange& range) {
+    const Raw raw = tokensIn_.Receive<uint8_t>();
     const uint32_t count = range.count * kKeyDim;
-    ToFloats(Queries::Get(), raw[kRawQueries], sizeof(bfloat16_t), count);
-    ToFloats(Keys::Get(), raw[kRawKeys], sizeof(bfloat16_t), count);
+    const Floats qk = Qk::Get();
+    ToFloats(qk, raw[kRawQueries], sizeof(bfloat16_t), count);
+    ToFloats(qk[count], raw[kRawKeys], sizeof(bfloat16_t), count);
     ToFloats(Values::Get(), raw[kRawValues], sizeof(bfloat16_t), range.count * tiling_.taskRows);
     ToFloats(Decays::Get(), raw[kRawGate], inputs_.gate.input.ElementBytes(), count);
     inputs_.gate.ToDecay(Decays::Get(), range.count, raw[kRawConstants], Scratch::Get());
     inputs_.ActivateBeta(Betas::Get(), kTokens, raw[kRawBetas], range.count, Scratch::Get());
-    tokensIn_.Recycle();
+    tokensIn_.Release();
     ToColumn(BetaColumn::Get(), Betas::Get(), range.count);
-    inputs_.Scale(Queries::Get(), range.count, tiling_.kda.scale, Scratch::Get());
-    inputs_.Scale(Keys::Get(), range.count, 1.0f, Scratch::Get());
+    if (tiling_.kda.l2Norm) {
+      L2Norm(qk, 2 * range.count, Scratch::Get());
+      Barrier();
+    }
+    Muls(qk, qk, tiling_.kda.scale, count);
+    Barrier();
   }
 
-  __aicore__ inline Token TokenAt(uint32_t t, uint32_t row) const {
-    return {Keys::Get()[t * kKeyDim], Queries::Get()[t * kKeyDim], Decays::Get()[t * kKeyDim],
+  __aicore__ inline Token TokenAt(uint32_t t, uint32_t count, uint32_t row) const {
+    return {Qk::Get()[(count + t) * kKeyDim], Qk::Get()[t * kKeyDim], Decays::Get()[t * kKeyDim],
             Values::Get()[t * tiling_.taskRows + row], BetaColumn::Get()[t * kBlockFloats]};
   }
 
