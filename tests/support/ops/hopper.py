@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from vllm_ascend_k3.ops.triton import settings
 
-HOPPER = SimpleNamespace(shared_memory_per_block_optin=227 * 1024, multi_processor_count=132)
+HOPPER = SimpleNamespace(major=9, shared_memory_per_block_optin=227 * 1024, multi_processor_count=132)
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 

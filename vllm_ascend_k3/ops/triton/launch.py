@@ -53,6 +53,13 @@ def strided(x: Tensor | None, axes: int) -> tuple[Any, ...]:
     return x, *x.stride()[:axes]
 
 
+def describable(x: Tensor) -> bool:
+    """Whether a descriptor can take `x`. Its dense rows must start at multiples of 16 bytes."""
+    return x.data_ptr() % 16 == 0 and all(
+        size > 0 and size * x.itemsize % 16 == 0 for size in x.stride()[:-1]
+    )
+
+
 def described(x: Tensor, *tile: int) -> Any:
     """A descriptor, through which a kernel loads tiles of this shape."""
     from triton.tools.tensor_descriptor import TensorDescriptor

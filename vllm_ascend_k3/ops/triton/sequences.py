@@ -19,7 +19,12 @@ def _offsets(offsets: tensor, index: tensor, mask: tensor, tokens: tensor) -> te
 @triton.jit
 def bounds(offsets: tensor, sequence: tensor, tokens: tensor, OFFSETS: tl.constexpr) -> tuple:
     """The first token of `sequence`, and the one after its last."""
-    index = tl.arange(0, OFFSETS)
+    return bounds_among(offsets, sequence, tokens, tl.arange(0, OFFSETS))
+
+
+@triton.jit
+def bounds_among(offsets: tensor, sequence: tensor, tokens: tensor, index: tensor) -> tuple:
+    """The same, for a caller that numbers the sequences itself, as one in Gluon must."""
     end = _offsets(offsets, sequence + 1, sequence >= 0, tokens)
     start = tl.max(_offsets(offsets, index, index <= sequence, tokens), 0)
     return start, tl.maximum(start, end)

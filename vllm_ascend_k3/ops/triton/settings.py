@@ -30,7 +30,6 @@ class Settings:
     attend: dict[str, Any]
     merge: dict[str, Any]
     # For more queries and heads in a request than `attend` has ROWS.
-    attend_wide: dict[str, Any]
     merge_wide: dict[str, Any]
     copy: dict[str, Any]
     # The programs of a state copy.
@@ -46,6 +45,8 @@ class Settings:
     descriptors: bool = False
     # Whether tiles are arranged for the registers of Hopper's matrix products.
     warpgroup: bool = False
+    # Whether it runs the kernels that are written in Gluon, for Hopper alone.
+    hopper: bool = False
     # Sequences are cut into segments while their programs fit these, and while each keeps so many chunks.
     processors: int = 0
     segment_chunks: int = 16
@@ -69,7 +70,6 @@ NPU = Settings(
     group_blocks=dict(BLOCK=64, TILE=16),
     # A5's compiler crashes on a tile of scores that is one 16 × 16 fractal.
     attend=dict(ROWS=16, TILE=32, STAGES=1, workers=24),
-    attend_wide=dict(ROWS=16, TILE=32, STAGES=1, workers=24),
     merge=dict(PARTS=16, BLOCK=512),
     merge_wide=dict(PARTS=16, BLOCK=512),
     copy=dict(BLOCK=8192),
@@ -93,7 +93,6 @@ INTERPRETER = Settings(
     group=dict(TILE=256),
     group_blocks=dict(BLOCK=256, TILE=256),
     attend=dict(ROWS=16, TILE=32, STAGES=2, workers=5),
-    attend_wide=dict(ROWS=32, TILE=64, STAGES=2, WIDE=True, workers=6),
     merge=dict(PARTS=2, BLOCK=256),
     merge_wide=dict(PARTS=4, BLOCK=512),
     copy=dict(BLOCK=4096),
@@ -116,9 +115,7 @@ def settings_for(device: torch.device) -> Settings:
 def _cuda(device: torch.device) -> Settings:
     properties: Any = torch.cuda.get_device_properties(device)
     processors = properties.multi_processor_count
-    roomy = properties.shared_memory_per_block_optin >= 225 * 1024  # as `attend_wide` takes
-    attend = dict(ROWS=16, TILE=32, STAGES=2, num_warps=4, workers=2 * processors)
-    attend_wide = dict(ROWS=64, TILE=64, STAGES=2, WIDE=True, num_warps=8, workers=processors)
+    roomy = properties.shared_memory_per_block_optin >= 225 * 1024
     return Settings(
         recur=dict(ROWS=4, num_warps=1),
         prepare=dict(num_warps=4, maxnreg=128),  # four programs on a multiprocessor
@@ -131,8 +128,7 @@ def _cuda(device: torch.device) -> Settings:
         conv=dict(CHUNK=32, BLOCK=64, num_warps=4),
         group=dict(TILE=8, num_warps=4),
         group_blocks=dict(BLOCK=256, TILE=128, num_warps=4),
-        attend=attend,
-        attend_wide=attend_wide if roomy else attend,
+        attend=dict(ROWS=16, TILE=32, STAGES=2, num_warps=4, workers=2 * processors),
         merge=dict(PARTS=32, BLOCK=128, num_warps=1),
         merge_wide=dict(PARTS=8, BLOCK=256, num_warps=1),
         copy=dict(BLOCK=4096, num_warps=8),
@@ -143,5 +139,6 @@ def _cuda(device: torch.device) -> Settings:
         eviction="evict_last",
         descriptors=True,
         warpgroup=True,
+        hopper=properties.major == 9,
         processors=processors,
     )

@@ -92,12 +92,6 @@ def dot_square(a: tensor, right: tensor, WARPGROUP: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def thread_sums(x: tensor) -> tensor:
-    """Eight partial sums for each row of a product that two warpgroups share. They need no exchange."""
-    return tl.sum(tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 16, 4, 2), 4), 2).reshape(x.shape[0], 8)
-
-
-@triton.jit
 def after_prefetch(index: tensor, STAGES: tl.constexpr) -> tensor:
     """Always true, since no index is negative. It is the condition of all of a loop's body but its loads.
 
