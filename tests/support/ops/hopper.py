@@ -36,8 +36,9 @@ def compile_kernels():
         )
 
     triton.JITFunction.run = compile_only
-    # Only a GPU has other tiles for many heads.
-    for case in cases_of(CHOSEN | {"chunk_kda_fwd": [*CHOSEN["chunk_kda_fwd"], "h96_t8192"]}):
+    # Only a GPU has other tiles for many heads, and another form for 16 steps.
+    more = {"chunk_kda_fwd": "h96_t8192", "kda_decode": "b32_h6_t16_replay"}
+    for case in cases_of(CHOSEN | {op: [*CHOSEN[op], name] for op, name in more.items()}):
         launch(case, settings.settings_for(torch.device("cuda")))
     json.dump(shared, sys.stdout)
 

@@ -18,6 +18,7 @@ MODULES = (
     "test_recurrent_kda",
     "test_causal_conv1d",
     "test_kda_decode",
+    "test_kda_commit",
     "test_state_copy",
 )
 # The interpreter is slow. These patterns, of a test's name and its other parameters, reach every branch.

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.ops.decode_case import Layer, Request
 from tests.support.ops.kda_case import K, assert_close, relative_error
+from tests.support.ops.triton_backend import ON_GPU
 
 
 def assert_unchanged(layer, before):
@@ -170,6 +171,24 @@ def test_replay_keeps_the_states_digits_and_a_rejected_nan_out_of_it(portable_ba
     assert_close(layer.decode(projected, [4], [0])[:3], request.step(projected[:3], 3))
     layer.decode(layer.project(1), [1], [0], [3])
     assert relative_error(layer.states[0], request.state) < 1e-4
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU's replay divides by the decay")
+@pytest.mark.parametrize(("form", "gate"), [("bounded", 1000), ("bounded", -12), ("softplus", 60)])
+def test_replay_keeps_the_digits_of_a_repeated_key_under_any_decay(portable_backend, form, gate):
+    layer = Layer(1, 1, 16, True, form)
+    projected = layer.project(16)
+    qkv, gates, beta, _ = layer.split(projected)
+    qkv[:, : 2 * K] = layer.conv_states[0, :3, : 2 * K] = qkv[0, : 2 * K].clone()
+    gates[:], beta[:] = gate, 8
+    request = Request(layer, 0)
+    for accepted in (0, 16):
+        before = request.state.double()
+        assert (
+            relative_error(layer.decode(projected, [16], [0], [accepted]), request.step(projected, 16))
+            < 0.002
+        )
+        assert relative_error(layer.states[0], before) < 1e-4
 
 
 def test_records_in_slots_of_their_own_can_be_folded_into_two_states(backend):

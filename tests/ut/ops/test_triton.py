@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.ops.decode_case import Layer, Request
-from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets
+from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
 from tests.support.ops.triton_backend import ON_GPU
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import dispatch
@@ -204,6 +204,41 @@ def test_inputs_output_and_workspace_past_two_to_the_31_elements():
         out = held.through_pool(operator, pool, int32([tokens - live, tokens]).cuda(), int32([0]).cuda())
         assert_sequences(case, before, [0, live], [0], out[-live:], pool)
         assert not out[:-live].any()
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("steps", "taps", "dtype", "lower_bound"), [(5, 2, torch.float32, -2.0), (16, 8, torch.float16, -5.0)]
+)
+def test_a_graph_of_replay_steps_agrees_with_torch(seeded, monkeypatch, steps, taps, dtype, lower_bound):
+    layer, rows = Layer(3, 41, steps, replay=True), 40
+    layer.conv_weight = 0.5 * torch.randn(taps, 3 * layer.width)
+    layer.conv_states = torch.randn(rows + 1, taps - 2 + steps, 3 * layer.width).to(dtype)
+    given = layer.arguments(layer.project(rows * steps).to(dtype), [0] * rows, range(rows))
+    given = [*given, torch.zeros(rows, dtype=torch.int32), layer.records]
+    held = [x.cuda() for x in given]
+
+    def decode(*arguments):
+        options = dict(num_accepted_tokens=arguments[-2], record_pool=arguments[-1], lower_bound=lower_bound)
+        return ops.npu_kda_decode(*arguments[:-2], **options)
+
+    decode(*held)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = decode(*held)
+    monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "torch")
+    for live in (40, 33, 2):
+        lengths = torch.randint(steps + 1, (rows,))
+        given[10].copy_(offsets(lengths.tolist()))
+        given[11][live:] = -1
+        for index in (10, 11, 12):
+            held[index].copy_(given[index])
+        out.fill_(torch.nan)
+        graph.replay()
+        assert_close(out.cpu(), decode(*given).double())
+        assert torch.equal(held[8].cpu(), given[8])
+        assert relative_error(held[9].cpu(), given[9].double()) < 1e-4
+        given[12].copy_(torch.rand(rows) * (lengths + 1))
 
 
 @on_gpu

@@ -17,6 +17,8 @@ def test_every_kernel_compiles_for_hopper_and_fits_its_shared_memory():
     assert {name for name, _ in shared} == {
         *("prepare", "summarise", "scan", "recur", "decode", "convolve_chunks", "normalise", "mix"),
         *("activate", "route", "count", "place", "combine", "move", "share_out", "merge"),
-        "share_out_wide",
+        *("replay", "share_out_wide"),
     }
     assert max(size for _, size in shared) <= hopper.HOPPER.shared_memory_per_block_optin
+    # Two programs share a multiprocessor's 228 KiB, of which the driver takes 1 KiB for each.
+    assert max(size for name, size in shared if name == "replay") <= 113 * 1024

@@ -45,21 +45,8 @@ def as_stored(x: tensor, WARPGROUP: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def loaded_order(K: tl.constexpr) -> tensor:
-    """The channel of each column. In sums and remainders, the compiler sees the pairs of neighbours."""
-    column = tl.arange(0, K)
-    return (column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2) + column % 2
-
-
-@triton.jit
 def loaded_place(channel: tensor, WARPGROUP: tl.constexpr) -> tensor:
     """The column of each channel."""
     if WARPGROUP:
         channel = (channel & ~14) | ((channel & 2) << 2) | ((channel & 12) >> 1)
     return channel
-
-
-@triton.jit
-def in_loaded_order(x: tensor) -> tensor:
-    """Rows of 128 channels, with their columns moved into that order."""
-    return x.reshape(x.shape[0], 8, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(x.shape[0], 128)

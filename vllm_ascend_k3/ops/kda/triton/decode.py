@@ -2,13 +2,14 @@
 
 1. It convolves and activates all the sequence's tokens at once.
 2. It streams the state through, ROWS rows at a time. Each block takes the accepted records, if there are any,
-   and then the tokens, while the next block is on its way. With PRODUCTS, the whole state takes them all at
-   once, as `replay` explains.
+   and then the tokens, while the next block is on its way.
 3. It normalises the outputs.
 
 The stages hand over through the program's own scratch memory, [PARTS, STEPS, D]. Any row of it can be
 loaded in any shape, which a tile in registers does not allow. A lone token's key, query and decay have the
 shape that stage 2 needs, and stay in registers.
+
+Hopper runs the replay form with the kernel in `replay` instead, unless the gate is unbounded.
 """
 
 from typing import Any
@@ -19,22 +20,18 @@ from torch import Tensor
 from triton.language import tensor
 
 from vllm_ascend_k3.ops.kda.commit import layer_by_layer
-from vllm_ascend_k3.ops.kda.operands import DecodeStep, StatePool
-from vllm_ascend_k3.ops.kda.triton import replay
+from vllm_ascend_k3.ops.kda.operands import DecodeStep, GateForm, StatePool
 from vllm_ascend_k3.ops.kda.triton.activations import L2_NORM_EPSILON, gate_weights, log2_decay
 from vllm_ascend_k3.ops.kda.triton.conv import causal_conv1d_unsupported_reason, convolve, load_inputs
 from vllm_ascend_k3.ops.kda.triton.recurrences import pool_arguments
-from vllm_ascend_k3.ops.triton.launch import dense, padded, run, strided
+from vllm_ascend_k3.ops.triton.launch import dense, describable, padded, run, strided
 from vllm_ascend_k3.ops.triton.numbers import inverse_root, rounded, sigmoid
 from vllm_ascend_k3.ops.triton.sequences import bounds, holds, zero_unused
 from vllm_ascend_k3.ops.triton.settings import settings_for
-from vllm_ascend_k3.ops.triton.states import as_loaded, as_stored, entries_of
 
 # The parts of a record, and of the scratch memory. In replay form, that ends with the accepted records.
 _RECORD_KEY, _RECORD_UPDATE, _RECORD_DECAY = (tl.constexpr(part) for part in range(3))
 _VALUE, _KEY, _QUERY, _DECAY, _OUTPUT, _ACCEPTED = (tl.constexpr(part) for part in range(6))
-# With PRODUCTS, those three hold K S^T, W and P, and the accepted records' decay.
-_READ, _MIXES, _OLD_DECAY = (tl.constexpr(_ACCEPTED.value + part) for part in range(3))
 
 
 @triton.jit
@@ -115,7 +112,7 @@ def decode(
     offsets: tensor, sequences: tensor, tokens: tensor,
     GATE: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, TAPS: tl.constexpr, OFFSETS: tl.constexpr,
     MOST: tl.constexpr, STEPS: tl.constexpr, KEPT: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
-    STRIPS: tl.constexpr, EVICTION: tl.constexpr, PRODUCTS: tl.constexpr = False,
+    STRIPS: tl.constexpr, EVICTION: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence has at most MOST tokens, and STEPS is the power of two that holds them."""
     REPLAY: tl.constexpr = records is not None
@@ -141,17 +138,8 @@ def decode(
     if live & ((length > 0) | (count > 0) if REPLAY else length > 0):
         channels, steps = tl.arange(0, D)[None, :], tl.arange(0, STEPS)[:, None]
         entries, columns = _block(pool_row, ROWS, STRIPS, D)
-        block = pool + head * pool_head + (entries_of(pool_row, D, D, True) if PRODUCTS else entries)
-        if REPLAY:
-            own_records = records + record_home * record_slot + head * record_head
-            record, taken = own_records + steps * D + channels, steps < count.to(tl.int32)
-        if PRODUCTS:
-            old_key = tl.load(record + _RECORD_KEY * record_part, taken, other=0.0)
-            old_key, old_decay = replay.decay_to_end(
-                old_key, own_records + _RECORD_DECAY * record_part, count
-            )
-        else:
-            coming = tl.load(block + source * pool_slot, eviction_policy=EVICTION)
+        block = pool + head * pool_head + entries
+        coming = tl.load(block + source * pool_slot, eviction_policy=EVICTION)
 
         real, token = steps < length, (start + steps).to(tl.int64)
         gate = tl.load(g + token * g_token + head * g_head + channels, real, other=0.0)
@@ -183,11 +171,6 @@ def decode(
             x + 2 * WIDTH, qkv_token, length, old + 2 * apart, conv_row, 1, oldest, KEPT, REACH
         )
 
-        if PRODUCTS:
-            # Any earlier, the state would leave no registers for the loads above.
-            coming = tl.load(block + source * pool_slot)
-            old_update = tl.load(record + _RECORD_UPDATE * record_part, taken, other=0.0)
-
         scratch += tl.program_id(0).to(tl.int64) * (PARTS * PART)
         page = scratch + steps * D + channels
         key, query = _unit(key), _unit(query) * D**-0.5
@@ -196,10 +179,10 @@ def decode(
             tl.store(page + _KEY * PART, key)
             tl.store(page + _QUERY * PART, query)
             tl.store(page + _DECAY * PART, decay)
-        if PRODUCTS:
-            tl.store(page + _OLD_DECAY * PART, old_decay, steps == 0)
-        elif REPLAY:
+        if REPLAY:
             # Fetched together, the records cost one wait for memory, and make room for the new ones.
+            own_records = records + record_home * record_slot + head * record_head
+            record, taken = own_records + steps * D + channels, steps < count.to(tl.int32)
             old_key = tl.load(record + _RECORD_KEY * record_part, taken)
             old_update = tl.load(record + _RECORD_UPDATE * record_part, taken)
             old_decay = tl.load(record + _RECORD_DECAY * record_part, taken)
@@ -217,49 +200,34 @@ def decode(
             tl.store(record + _RECORD_KEY * record_part, key, real)
             tl.store(record + _RECORD_DECAY * record_part, decay, real)
 
-        if PRODUCTS:
-            mixes, keys, queries = scratch + _MIXES * PART, scratch + _KEY * PART, scratch + _QUERY * PART
-            decay = replay.store_mixes(mixes, keys, queries, scratch + _DECAY * PART, strengths, D)
-            state = as_loaded(coming.to(tl.float32), True)
-            state = replay.fold(state, scratch + _OLD_DECAY * PART, old_update, old_key)
-            _keep(block + home * pool_slot, as_stored(state, True))
-            # _READ follows _OUTPUT.
-            reads = scratch + _OUTPUT * PART + tl.arange(0, 2 * STEPS)[None, :] * D + tl.arange(0, D)[:, None]
-            tl.store(reads, replay.read(state, query * decay, key * decay))
-        else:
-            for first_row in range(0, D, ROWS):
-                rows = first_row + tl.arange(0, ROWS)
-                here = block + tl.cast(first_row, tl.int64) * pool_row
-                state = coming.to(tl.float32)
-                if STRIPS > 1:
-                    state = state.reshape(STRIPS, ROWS, D // STRIPS)
-                if first_row + ROWS < D:
-                    coming = tl.load(here + source * pool_slot + ROWS * pool_row, eviction_policy=EVICTION)
+        for first_row in range(0, D, ROWS):
+            rows = first_row + tl.arange(0, ROWS)
+            here = block + tl.cast(first_row, tl.int64) * pool_row
+            state = coming.to(tl.float32)
+            if STRIPS > 1:
+                state = state.reshape(STRIPS, ROWS, D // STRIPS)
+            if first_row + ROWS < D:
+                coming = tl.load(here + source * pool_slot + ROWS * pool_row, eviction_policy=EVICTION)
+            if REPLAY:
+                state = _fold(state, scratch + _ACCEPTED * PART, count.to(tl.int32), rows, columns, PART, D)
+                _keep(here + home * pool_slot, state)
+            for step in range(length if REPLAY or MOST > 1 else 1):
+                staged = scratch + step * D
+                k = key if STEPS == 1 else tl.load(staged + _KEY * PART + columns)
+                q = query if STEPS == 1 else tl.load(staged + _QUERY * PART + columns)
+                alpha = decay if STEPS == 1 else tl.load(staged + _DECAY * PART + columns)
+                strength = tl.sum(tl.where(tl.arange(0, STEPS) == step, strengths, 0.0), 0)
+                target = home if REPLAY or MOST == 1 else tl.load(slots + step * slots_step).to(tl.int64)
+                v = tl.load(staged + _VALUE * PART + rows)
+                state, update, output = _token(state, k, q, alpha, v, strength)
                 if REPLAY:
-                    state = _fold(
-                        state, scratch + _ACCEPTED * PART, count.to(tl.int32), rows, columns, PART, D
-                    )
-                    _keep(here + home * pool_slot, state)
-                for step in range(length if REPLAY or MOST > 1 else 1):
-                    staged = scratch + step * D
-                    k = key if STEPS == 1 else tl.load(staged + _KEY * PART + columns)
-                    q = query if STEPS == 1 else tl.load(staged + _QUERY * PART + columns)
-                    alpha = decay if STEPS == 1 else tl.load(staged + _DECAY * PART + columns)
-                    strength = tl.sum(tl.where(tl.arange(0, STEPS) == step, strengths, 0.0), 0)
-                    target = home if REPLAY or MOST == 1 else tl.load(slots + step * slots_step).to(tl.int64)
-                    v = tl.load(staged + _VALUE * PART + rows)
-                    state, update, output = _token(state, k, q, alpha, v, strength)
-                    if REPLAY:
-                        tl.store(own_records + _RECORD_UPDATE * record_part + step * D + rows, update)
-                    elif holds(target, pool_slots, null_slot):
-                        _keep(here + target * pool_slot, state)
-                    tl.store(staged + _OUTPUT * PART + rows, output)
+                    tl.store(own_records + _RECORD_UPDATE * record_part + step * D + rows, update)
+                elif holds(target, pool_slots, null_slot):
+                    _keep(here + target * pool_slot, state)
+                tl.store(staged + _OUTPUT * PART + rows, output)
         tl.debug_barrier()
 
         y = tl.load(page + _OUTPUT * PART, real, other=0.0)
-        if PRODUCTS:
-            updates, y = replay.mix(mixes, scratch + _VALUE * PART, scratch + _READ * PART, y)
-            tl.store(record + _RECORD_UPDATE * record_part, updates, real)
         factor = inverse_root(tl.sum(y * y, 1) / D + epsilon)
         y *= factor[:, None] * gamma * sigmoid(output_gate.to(tl.float32))
         tl.store(out + token * WIDTH + head * D + channels, rounded(y, out.dtype.element_ty), real)
@@ -278,23 +246,36 @@ def kda_decode(step: DecodeStep, pool: StatePool, out: Tensor) -> None:
     assert slots is not None
     (tokens, heads, dim), sequences, taps = out.shape, slots.shape[0], step.conv_weight.shape[0]
     steps = triton.next_power_of_2(step.steps)
+    inputs = (
+        *strided(step.qkv, 1), *strided(gate.x[0], 2), *strided(step.beta, 2), *strided(step.output_gate, 2),
+        *map(dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)), gate.lower_bound,
+        step.epsilon, out,
+    )  # fmt: skip
+    pools = (
+        step.conv_pool, *step.conv_pool.stride(), *strided(records, 3),
+        0 if records is None else records.shape[0],
+    )  # fmt: skip
+    batch = (
+        slots, slots.stride(0), slots.stride(1) if slots.dim() == 2 else 0, dense(step.accepted),
+        dense(step.cu_seqlens), sequences, tokens,
+    )  # fmt: skip
+    shape = dict(HEADS=heads, TAPS=taps, OFFSETS=padded(sequences), MOST=step.steps)
+    if settings.hopper and records is not None and gate.form == GateForm.BOUNDED and describable(pool.states):
+        from vllm_ascend_k3.ops.kda.triton.replay import described, replay  # triton-ascend lacks Gluon.
+
+        run(
+            replay, (sequences * heads,), out.device, *inputs, *pools, described(pool.states), pool.null_slot,
+            *batch, STEPS=max(steps, 8), **shape, num_warps=4,
+        )  # fmt: skip
+        return
     parts = _ACCEPTED.value + (0 if records is None else 3)
     scratch = step.norm_weight.new_empty(sequences, heads, parts, steps, dim)
     if steps == 1:
         tuning = dict(settings.decode, STRIPS=1, EVICTION=settings.eviction)
-    elif steps == 8 and records is not None and settings.warpgroup:
-        # A product is at least 16 deep, and 16 steps would overflow the registers.
-        tuning = dict(settings.replay, PRODUCTS=True, EVICTION="")
     else:
         tuning = dict(settings.verify if records is None else settings.replay, EVICTION="")
     run(
-        decode, (sequences * heads,), out.device,
-        *strided(step.qkv, 1), *strided(gate.x[0], 2), *strided(step.beta, 2), *strided(step.output_gate, 2),
-        *map(dense, (step.conv_weight, step.norm_weight, gate.A_log, gate.dt_bias)), gate.lower_bound,
-        step.epsilon, out, scratch, step.conv_pool, *step.conv_pool.stride(), *strided(records, 3),
-        0 if records is None else records.shape[0], *pool_arguments(pool), slots, slots.stride(0),
-        slots.stride(1) if slots.dim() == 2 else 0, dense(step.accepted), dense(step.cu_seqlens), sequences,
-        tokens,
-        GATE=gate.form.value, HEADS=heads, D=dim, TAPS=taps, OFFSETS=padded(sequences), MOST=step.steps,
-        STEPS=steps, KEPT=triton.next_power_of_2(taps - 2 + step.steps), PARTS=parts, **tuning,
+        decode, (sequences * heads,), out.device, *inputs, scratch, *pools, *pool_arguments(pool), *batch,
+        GATE=gate.form.value, D=dim, STEPS=steps, KEPT=triton.next_power_of_2(taps - 2 + step.steps),
+        PARTS=parts, **shape, **tuning,
     )  # fmt: skip
