@@ -80,6 +80,7 @@ struct Constants {
   double floatDepth = 4;    // [peaks]: the k that a cycle covers in float32
   // [peaks]. [ini] has twice the first two, which [matmul] rules out.
   double l1ToL0A = 256, l1ToL0B = 128, fromL0C = 128, withinUb = 256;
+  double ubToL1 = 128;  // [ini]
   // [matmul]: MTE1 takes 110 cycles beyond its bytes for five loads on A3, and 77 for two on A5.
   double loadStartup = 11, loadLatency = 55;
   double fixpipeStartup = 20, fixpipeLatency = 55;  // [guess]: like a transfer, and like a load
@@ -184,8 +185,8 @@ inline const VectorRate& RateNamed(std::string_view name) {
 
 // A5's vector functions. [issue]: two instructions a cycle, and two loads, or a load and a store.
 constexpr int kArithmeticPorts = 2, kUbAccesses = 2;
-// [peaks], [issue]: a load of strided blocks has half the rate of a dense one, and issues alone.
-constexpr int kStridedLoadCycles = 2;
+// [peaks], [issue]: a load or store of strided blocks has half the rate of a dense one, and issues alone.
+constexpr int kStridedAccessCycles = 2;
 // [vfsim]. A register is free again kRegisterRelease cycles after its last reader starts.
 constexpr int kDispatchWidth = 5, kRegisterQueueDepth = 58, kInFlightOnPort = 7;
 constexpr int kPhysicalRegisters = 68, kRegisterRelease = 4;
@@ -205,7 +206,7 @@ struct RegisterTiming {
   bool slowerOnIntegers = false;
 };
 inline constexpr RegisterTiming kRegisterTimings[] = {
-    {"Max", 6},  // also Maxs, Mins, Compares, Select, ShiftRights and Duplicate
+    {"Max", 6},  // also Maxs, Mins, Compares, Select, ShiftRights, Or and Duplicate
     {"Abs", 5},
     {"Add", 7, RegisterTiming::kSimple, true},
     {"Adds", 7, RegisterTiming::kSimple, true},

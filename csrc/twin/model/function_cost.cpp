@@ -31,7 +31,7 @@ Job JobOf(const RegisterStep& step) {
   const auto found = std::ranges::find(kRegisterTimings, step.call.name, &RegisterTiming::name);
   const RegisterTiming& timing = found == std::end(kRegisterTimings) ? kRegisterTimings[0] : *found;
   const bool ofFloats = step.type == DType::kFloat || step.type == DType::kBFloat16;
-  if (step.bankDepth) return {&step, &timing, std::max<int>(kStridedLoadCycles, step.bankDepth)};
+  if (step.bankDepth) return {&step, &timing, std::max<int>(kStridedAccessCycles, step.bankDepth)};
   if (step.kind != RegisterStep::kCompute) return {&step, &timing, step.registers};
   const double cycles =
       !ofFloats && timing.slowerOnIntegers ? kA5IntegerCycles : RateNamed(timing.name).a5Wide;
@@ -101,7 +101,7 @@ class Schedule {
 
   bool TakeUb(const Job& job) {
     const bool stores = job.step->kind == RegisterStep::kStore;
-    const int accesses = stores ? 1 : job.step->bankDepth ? kUbAccesses : job.cycles;
+    const int accesses = job.step->bankDepth ? kUbAccesses : stores ? 1 : job.cycles;
     if (accesses_ < accesses || (stores && storeFree_ > now_)) return false;
     accesses_ -= accesses;
     if (stores) storeFree_ = now_ + job.cycles;

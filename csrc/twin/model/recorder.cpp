@@ -201,7 +201,8 @@ Step Recorder::Price(const Core& core, const Instruction& instruction, const Acc
       step.cycles = c.scalarAccess;
       break;
     default:
-      step.cycles = c.transferStartup + (global ? 0 : Fractions(bytes, c.fromL0C));
+      step.cycles = c.transferStartup +
+                    (global ? 0 : Fractions(bytes, instruction.pipe == Pipe::kMte3 ? c.ubToL1 : c.fromL0C));
       step.latency = global ? 0 : c.loadLatency;
   }
   return step;

@@ -11,6 +11,9 @@ namespace twin {
 namespace {
 
 constexpr uint32_t kLaneBytes = 4, kLanes = kRepeatBytes / kLaneBytes;
+constexpr uint32_t kBlocks = kRepeatBytes / kBlockBytes;
+// A bank gives one block in a cycle, and a group of two banks takes one.
+constexpr uint32_t kBanks = 16, kBankGroups = 8;
 
 void RequireRegisters(const Call& call) {
   Machine& machine = Machine::Running();
@@ -71,6 +74,17 @@ uint32_t LengthOfPrefix(const Call& call, const Mask& mask, uint32_t size) {
   if (!std::ranges::equal(mask.bits, Prefix(size, count).bits, agree))
     Refuse(call, "the twin stores only a register's first elements");
   return count;
+}
+
+// Eight blocks that are `stride` apart: how many of them lie in the fullest of `ways` places.
+uint8_t RequireBlocks(const Call& call, DType type, uint32_t stride, const Mask& mask, uint32_t ways) {
+  RequireWidth(call, Layout::kDense, type);
+  RequireRange(call, "dataBlockStride", stride, 0, UINT16_MAX);
+  if (!std::ranges::equal(mask.bits, Prefix(SizeOf(type), kRepeatBytes / SizeOf(type)).bits))
+    Refuse(call, "the twin moves strided blocks only with a full mask");
+  uint8_t depths[kBanks] = {};
+  for (uint32_t i = 0; i < kBlocks; ++i) ++depths[i * stride % ways];
+  return std::ranges::max(depths);
 }
 
 // The UB's bytes, or null if this run moves no data.
@@ -183,20 +197,31 @@ void LoadRegister(const Call& call, Layout layout, DType type, const void* addre
 
 void LoadBlocks(const Call& call, DType type, const void* address, uint32_t stride, Register& target,
                 const Mask& mask) {
-  constexpr uint32_t kBlocks = kRepeatBytes / kBlockBytes, kBanks = 16;
   Function& function = Function::Running(call);
-  RequireWidth(call, Layout::kDense, type);
-  RequireRange(call, "dataBlockStride", stride, 0, UINT16_MAX);
-  if (!std::ranges::equal(mask.bits, Prefix(SizeOf(type), kRepeatBytes / SizeOf(type)).bits))
-    Refuse(call, "the twin loads strided blocks only with a full mask");
+  const uint8_t depth = RequireBlocks(call, type, stride, mask, kBanks);
   const View view = Locate(call, function, address, type, kBlockBytes);
-  uint8_t banks[kBanks] = {};
-  for (uint32_t i = 0; i < kBlocks; ++i) ++banks[i * stride % kBanks];
-  target.origin = function.Append(
-      {call, RegisterStep::kLoad, type, 1, {function.Source(call, mask.origin)}, std::ranges::max(banks)});
+  target.origin =
+      function.Append({call, RegisterStep::kLoad, type, 1, {function.Source(call, mask.origin)}, depth});
   const uint8_t* data = Touch(call, function, {view, kRead, kBlockBytes, kBlocks, stride * kBlockBytes});
   for (uint32_t i = 0; data && i < kBlocks; ++i)
     std::memcpy(target.bytes + i * kBlockBytes, data + i * stride * kBlockBytes, kBlockBytes);
+}
+
+void StoreBlocks(const Call& call, DType type, void* address, uint32_t stride, const Register& source,
+                 const Mask& mask) {
+  Function& function = Function::Running(call);
+  const uint8_t depth = RequireBlocks(call, type, stride, mask, kBankGroups);
+  if (stride == 0) Refuse(call, "overlap: the blocks have one target");
+  const View view = Locate(call, function, address, type, kBlockBytes);
+  function.Append({call,
+                   RegisterStep::kStore,
+                   type,
+                   1,
+                   {function.Source(call, source.origin), function.Source(call, mask.origin)},
+                   depth});
+  uint8_t* data = Touch(call, function, {view, kWrite, kBlockBytes, kBlocks, stride * kBlockBytes});
+  for (uint32_t i = 0; data && i < kBlocks; ++i)
+    std::memcpy(data + i * stride * kBlockBytes, source.bytes + i * kBlockBytes, kBlockBytes);
 }
 
 void LoadMask(const Call& call, const void* address, Mask& mask) {

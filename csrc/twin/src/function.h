@@ -17,7 +17,7 @@ struct RegisterStep {
   uint8_t registers;  // that it writes, or stores
   // The steps whose results it reads, or 0.
   std::array<uint32_t, 4> sources;
-  // Of a load of strided blocks, how many of them lie in the fullest of the 16 banks. Otherwise 0.
+  // Of an access to strided blocks, the most that need the same bank. Otherwise 0.
   uint8_t bankDepth = 0;
 };
 

@@ -36,18 +36,19 @@ void FunctionHazards::Execute(const Core& core, const Instruction& instruction) 
                         verb(access.write) + Describe(core, instruction.call),
                     instruction.call.site, first.site);
   };
-  if (access.write) {
-    shadow_.Write(access.view.address, access.End(), step, true,
-                  [&](uint64_t address, const AccessRecord& record) {
-                    check(address, record.writer, kWrite);
-                    for (Ticket reader : record.readers) check(address, reader, kRead);
-                  });
-  } else {
-    shadow_.Read(access.view.address, access.End(), [&](uint64_t address, uint64_t, AccessRecord& record) {
-      check(address, record.writer, kWrite);
-      record.readers.push_back(step);
-    });
-  }
+  access.ForEachRun([&](uint64_t begin, uint64_t bytes) {
+    if (access.write) {
+      shadow_.Write(begin, begin + bytes, step, true, [&](uint64_t address, const AccessRecord& record) {
+        check(address, record.writer, kWrite);
+        for (Ticket reader : record.readers) check(address, reader, kRead);
+      });
+    } else {
+      shadow_.Read(begin, begin + bytes, [&](uint64_t address, uint64_t, AccessRecord& record) {
+        check(address, record.writer, kWrite);
+        record.readers.push_back(step);
+      });
+    }
+  });
 }
 
 }  // namespace twin

@@ -100,7 +100,7 @@ void Apply(VectorOp op, Register& target, const Register* first, const Register*
       break;
   }
   if constexpr (std::is_integral_v<T>) {
-    each([&](uint32_t i) { return a[i] >> std::min(b[i], 31); });
+    each([&](uint32_t i) { return op == VectorOp::kOr ? a[i] | b[i] : a[i] >> std::min(b[i], 31); });
   } else if (op == VectorOp::kAbs) {
     each([&](uint32_t i) { return std::abs(float{a[i]}); });
   } else if (op == VectorOp::kDiv) {
@@ -143,7 +143,7 @@ uint32_t Saturated(float x, float largest) {
 void Elementwise(const Call& call, VectorOp op, DType type, Register& target, const Register* a,
                  const Register* b, double scalar, const Mask* mask) {
   using enum VectorOp;
-  if (op == kShiftRight) {
+  if (op == kShiftRight || op == kOr) {
     RequireType(call, type, {kInt32});
     RequireRange(call, "scalarValue", scalar, 0, INT16_MAX);
   } else if (op == kAdd || op == kSub || op == kMul || op == kMax || op == kMin || op == kFill ||
@@ -193,7 +193,7 @@ void Select(const Call& call, DType type, Register& target, const Register& a, c
 }
 
 void Convert(const Call& call, Rounding rounding, bool saturates, DType to, DType from, Register& target,
-             const Register& source, const Mask& mask) {
+             const Register& source, const Mask& mask, bool high) {
   if (!CanCast(to, from, rounding, saturates))
     Refuse(call, "dtype: no cast from %s to %s with this trait runs here", NameOf(from), NameOf(to));
   // The core's own mode saturates integers too.
@@ -215,6 +215,9 @@ void Convert(const Call& call, Rounding rounding, bool saturates, DType to, DTyp
     WriteExactly(target, &mask, to, 4, rounding,
                  [&](uint32_t i) { return Load(from, source.bytes + 4 * i); });
   }
+  if (!high) return;
+  const Values<uint32_t> low = Read<uint32_t>(target);
+  Write(target, nullptr, [&](uint32_t i) { return low[i] << 16; });
 }
 
 void Truncate(const Call& call, Rounding rounding, DType type, Register& target, const Register& source,

@@ -1,4 +1,5 @@
 // Copies between global memory, the UB and L1.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -15,8 +16,19 @@ Pipe PipeOf(const Call& call, Space to, Space from) {
   const Chip& chip = Machine::Running().launch.chip;
   if (from == Space::kGm && (to == Space::kUb || to == Space::kL1)) return Pipe::kMte2;
   if (to == Space::kGm && (from == Space::kUb || (from == Space::kL1 && chip.l1ToGm))) return Pipe::kMte3;
+  if (to == Space::kL1 && from == Space::kUb && chip.architecture == kA5.architecture) return Pipe::kMte3;
   if (to == Space::kUb && from == Space::kUb) return Pipe::kV;
   Refuse(call, "no path from %s to %s runs on %s here", NameOf(from), NameOf(to), chip.name);
+}
+
+// The cube core whose L1 this vector core writes. With one vector core for each, the vendor's header takes
+// another way, through global memory and the Matmul API.
+Core* CubeOfThisCore(const Call& call) {
+  Machine& machine = Machine::Running();
+  if (machine.launch.kernel.type != KERNEL_TYPE_MIX_AIC_1_2)
+    Refuse(call, "no path: the UB reaches L1 directly only in a kernel of type MIX_AIC_1_2");
+  const auto isMine = [&](const Core& core) { return core.cube && core.block == machine.Current().block; };
+  return &*std::ranges::find_if(machine.cores, isMine);
 }
 
 // What lies around a burst in the UB: the given value, the burst's first element, or anything.
@@ -83,6 +95,7 @@ void Copy(const Call& call, const View& target, const View& source, const Bursts
   const uint64_t sourceStride = (fromChip ? WholeBlocks(bursts.bytes) : bursts.bytes) + bursts.sourceGap;
   Access accesses[] = {{source, kRead, bursts.bytes, bursts.count, sourceStride},
                        {target, kWrite, written, bursts.count, targetStride}};
+  if (target.space == Space::kL1 && fromChip) accesses[1].owner = CubeOfThisCore(call);
   const std::optional<Modes::Atomic>& atomic = CurrentModes().atomic;
   accesses[1].atomic = atomic && !toChip;
   if (accesses[1].atomic && atomic->type != target.type)
@@ -93,7 +106,7 @@ void Copy(const Call& call, const View& target, const View& source, const Bursts
   const bool steers = pipe == Pipe::kMte2 && target.space == Space::kUb && target.type == DType::kInt64;
   if (!machine.Issue({call, pipe, accesses, bursts.count}) && !steers) return;
 
-  uint8_t *to = machine.Data(target), *from = machine.Data(source);
+  uint8_t *to = machine.Data(target, accesses[1].owner), *from = machine.Data(source);
   for (uint32_t i = 0; i < bursts.count; ++i, to += targetStride, from += sourceStride) {
     accesses[1].atomic ? Combine(*atomic, to, from, bursts.bytes)
                        : void(std::memmove(to + left, from, bursts.bytes));

@@ -206,8 +206,18 @@ __simd_vf__ inline void LoadStrided(__ubuf__ float* from, uint32_t stride) {
     Reg::LoadAlign<float, Reg::DataCopyMode::DATA_BLOCK_COPY>(x, from, stride, all);
 }
 
-extern "C" __global__ __aicore__ void strided_loads(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-  asc_vf_call<LoadStrided>(At(0), Parameters<1>(tiling).at[0]);
+__simd_vf__ inline void StoreStrided(__ubuf__ float* to, uint32_t stride) {
+  Reg::MaskReg all = Reg::CreateMask<float>();
+  Reg::RegTensor<float> x;
+  Reg::Duplicate(x, 0.0f);
+  for (int i = 0; i < 1024; ++i)
+    Reg::StoreAlign<float, Reg::DataCopyMode::DATA_BLOCK_COPY>(to, x, stride, all);
+}
+
+extern "C" __global__ __aicore__ void strided_blocks(GM_ADDR x, GM_ADDR y, GM_ADDR workspace,
+                                                     GM_ADDR tiling) {
+  const auto [stride, stores] = Parameters<2>(tiling).at;
+  stores ? asc_vf_call<StoreStrided>(At(0), stride) : asc_vf_call<LoadStrided>(At(0), stride);
 }
 
 // Twenty sums of 128 x 128 in one buffer. Mode 0 hands it over by events, and 1 and 2 by unit flags, with the

@@ -162,9 +162,12 @@ def test_a_loop_of_registers_runs_at_the_rate_of_its_busiest_unit(model, exps, c
     assert 0 < launch.busy_us["vector V"] * launch.megahertz - 256 * each < 80
 
 
-@pytest.mark.parametrize(("stride", "each"), [(1, 2), (17, 2), (4, 2), (8, 4), (16, 8)])
-def test_a_load_of_strided_blocks_takes_two_cycles_or_one_for_each_block_in_a_bank(model, stride, each):
-    launch = model("strided_loads", stride, soc="a5")
+@pytest.mark.parametrize(
+    ("stride", "stores", "each"),
+    [(1, 0, 2), (17, 0, 2), (4, 0, 2), (8, 0, 4), (16, 0, 8), (17, 1, 2), (4, 1, 4), (8, 1, 8)],
+)
+def test_strided_blocks_take_two_cycles_or_one_for_each_block_in_a_bank(model, stride, stores, each):
+    launch = model("strided_blocks", stride, stores, soc="a5")
     assert 0 < launch.busy_us["vector V"] * launch.megahertz - 1024 * each < 80
 
 
@@ -184,7 +187,7 @@ def test_an_operator_pays_for_the_code_that_cann_generates(soc, monkeypatch):
     cubes, vectors = launch.cores["cube"], launch.cores["vector"]
     calls = {(site.call, site.pipe): site.executions for site in launch.sites}
     assert calls["GET_TILING_DATA", "vector MTE2"] == vectors
-    assert calls.get(("clearWorkspace", "cube MTE3")) == {"a3": 17 * cubes, "a5": None}[soc]
+    assert calls.get(("clearWorkspace", "cube MTE3")) == {"a3": 8 * vectors + cubes, "a5": None}[soc]
     generated = ("GET_TILING_DATA", "clearWorkspace")
     first = min(piece.start_us for piece in launch.slices if piece.site.call not in generated)
     assert (first - launch.launch_us) * launch.megahertz > 200

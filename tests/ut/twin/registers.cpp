@@ -10,6 +10,8 @@ constexpr CastTrait kRound{RegLayout::UNKNOWN, SatMode::UNKNOWN, MaskMergeMode::
                            RoundMode::CAST_RINT};
 constexpr CastTrait kSaturate{RegLayout::ZERO, SatMode::SAT, MaskMergeMode::ZEROING, RoundMode::CAST_RINT};
 constexpr CastTrait kNarrow{RegLayout::ZERO, SatMode::NO_SAT, MaskMergeMode::ZEROING, RoundMode::CAST_RINT};
+constexpr CastTrait kNarrowToOdd{RegLayout::ONE, SatMode::NO_SAT, MaskMergeMode::ZEROING,
+                                 RoundMode::CAST_RINT};
 constexpr CastTrait kToInteger{RegLayout::UNKNOWN, SatMode::SAT, MaskMergeMode::ZEROING,
                                RoundMode::CAST_CEIL};
 
@@ -113,6 +115,14 @@ __simd_vf__ inline void Step(__ubuf__ float* out, __ubuf__ float* x, int32_t ste
     case 22:
       LoadAlign<float, DataCopyMode::DATA_BLOCK_COPY>(a, x + 8, 2, all);
       LoadAlign<float, LoadDist::DIST_BLK>(b, x + 16);
+      break;
+    case 23:
+      StoreAlign<float, DataCopyMode::DATA_BLOCK_COPY>(out, a, 2, all);
+      return StoreAlign<float, DataCopyMode::DATA_BLOCK_COPY>(out + 8, b, 2, all);
+    case 24:
+      Reg::Cast<bfloat16_t, float, kNarrow>((RegTensor<bfloat16_t>&)a, a, all);
+      Reg::Cast<bfloat16_t, float, kNarrowToOdd>((RegTensor<bfloat16_t>&)b, b, all);
+      Reg::Or((RegTensor<int32_t>&)a, (RegTensor<int32_t>&)a, (RegTensor<int32_t>&)b, all);
       break;
   }
   StoreAlign(out, a, all);

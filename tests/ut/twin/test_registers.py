@@ -14,6 +14,7 @@ STEPS = [
     "masked product", "MulDstAdd", "Axpy", "Div", "ExpSub", "Select", "maxima", "Interleave", "DeInterleave",
     "load alternating", "store alternating", "broadcasts", "widen", "saturate", "Sub and Sqrt", "merge",
     "sum and minimum", "pairs and Arange", "whole numbers", "masks", "halves", "packed", "blocks",
+    "store blocks", "even and odd",
 ]  # fmt: skip
 MASK = torch.arange(64) < 40
 
@@ -109,6 +110,18 @@ def test_layouts(operands):
         assert_same(run(step, a, b), (x[:, ::2], x[:, 1::2]))
     assert_same(run("broadcasts", a, b), (a[:, 3:4].expand(-1, 64), a[:, 8:16].repeat_interleave(8, 1)))
     assert_same(run("blocks", a, b), (x.unflatten(1, (16, 8))[:, 1::2].flatten(1), a[:, 16:24].repeat(1, 8)))
+
+
+def test_strided_stores_fill_the_gaps_of_each_other(operands):
+    blocks = torch.stack([x.unflatten(1, (8, 8)) for x in operands], 2)
+    assert_same(run("store blocks", *operands), blocks.flatten(1).chunk(2, -1))
+
+
+def test_two_casts_fill_the_even_and_the_odd_lanes(operands):
+    a, b = (x.bfloat16() for x in operands)
+    both, odd = (x.view(torch.bfloat16) for x in run("even and odd", *operands))
+    assert_same(both, torch.stack([a, b], -1).flatten(1))
+    assert_same(odd, torch.stack([torch.zeros_like(b), b], -1).flatten(1))
 
 
 def test_casts_to_float():

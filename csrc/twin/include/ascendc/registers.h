@@ -44,7 +44,7 @@ inline void ResetCtrlSpr() {
 namespace Reg {
 
 using ReduceType = AscendC::ReduceType;
-enum class RegLayout { UNKNOWN = -1, ZERO };
+enum class RegLayout { UNKNOWN = -1, ZERO, ONE };
 enum class SatMode { UNKNOWN = -1, NO_SAT, SAT };
 enum class MaskMergeMode { UNKNOWN, MERGING, ZEROING };
 enum class MaskPattern { ALL, VL1, VL2, VL3, VL4, VL8, VL16, VL32, VL64, VL128 };
@@ -153,6 +153,11 @@ inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg0, U& srcReg1, MaskReg& mas
                       &srcReg1, mask);
 }
 
+template <typename T = DefaultType, DataCopyMode dataMode, typename U>
+inline void StoreAlign(__ubuf__ T* dstAddr, U& srcReg, uint32_t dataBlockStride, MaskReg& mask) {
+  twin::StoreBlocks("StoreAlign", TwinType<T, U>(), (T*)dstAddr, dataBlockStride, srcReg, mask);
+}
+
 template <typename T, MaskDist dist = MaskDist::DIST_NORM>
 inline void LoadAlign(MaskReg& mask, __ubuf__ T* srcAddr) {
   twin::LoadMask("LoadAlign", (T*)srcAddr, mask);
@@ -237,6 +242,7 @@ TWIN_MERGING(Min, kMin)
 TWIN_BINARY(Sub, kSub)
 TWIN_BINARY(Mul, kMul)
 TWIN_BINARY(Div, kDiv)
+TWIN_BINARY(Or, kOr)
 TWIN_BINARY(MulAddDst, kMulAddDst)
 TWIN_BINARY(MulDstAdd, kFusedMulAdd)
 TWIN_WITH_SCALAR(Adds, kAdd)
@@ -255,6 +261,7 @@ template <typename T = DefaultType, typename U = DefaultType, RegLayout layout =
           MaskMergeMode mode = MaskMergeMode::ZEROING, typename S, typename V>
 inline void ExpSub(S& dstReg, V& srcReg0, V& srcReg1, MaskReg& mask) {
   static_assert(TwinType<T, S, mode>() == twin::DType::kFloat, "the result is float");
+  static_assert(layout == RegLayout::ZERO, "the twin runs ExpSub only with the layout ZERO");
   twin::Elementwise("ExpSub", twin::VectorOp::kExp, TwinType<U, V>(), dstReg, &srcReg0, &srcReg1, 0, &mask);
 }
 
@@ -319,9 +326,12 @@ inline void Cast(S& dstReg, V& srcReg, MaskReg& mask) {
   constexpr twin::DType kTo = TwinType<T, S, trait.mrgMode>(), kFrom = TwinType<U, V>();
   static_assert((twin::SizeOf(kTo) == twin::SizeOf(kFrom)) == (trait.layoutMode == RegLayout::UNKNOWN),
                 "a cast has a layout if, and only if, it changes the width");
+  static_assert(
+      trait.layoutMode != RegLayout::ONE || (kFrom == twin::DType::kFloat && twin::SizeOf(kTo) == 2),
+      "the twin has the layout ONE only from float to 16 bits");
   const auto rounding = trait.roundMode == RoundMode::UNKNOWN ? RoundMode::CAST_NONE : trait.roundMode;
   twin::Convert("Cast", static_cast<twin::Rounding>(rounding), trait.satMode == SatMode::SAT, kTo, kFrom,
-                dstReg, srcReg, mask);
+                dstReg, srcReg, mask, trait.layoutMode == RegLayout::ONE);
 }
 
 template <ReduceType type = ReduceType::SUM, typename T = DefaultType, typename U = DefaultType,

@@ -54,6 +54,8 @@ void StoreRegister(const Call& call, Layout layout, DType type, void* address, c
 // Eight blocks whose starts are `stride` blocks apart.
 void LoadBlocks(const Call& call, DType type, const void* address, uint32_t stride, Register& target,
                 const Mask& mask);
+void StoreBlocks(const Call& call, DType type, void* address, uint32_t stride, const Register& source,
+                 const Mask& mask);
 void LoadMask(const Call& call, const void* address, Mask& mask);
 
 Mask FirstLanes(const Call& call, DType type, uint32_t count);
@@ -64,9 +66,9 @@ void Compare(const Call& call, Comparison comparison, DType type, Mask& target, 
              const Register* b, double scalar, const Mask& mask);
 void Select(const Call& call, DType type, Register& target, const Register& a, const Register& b,
             const Mask& mask);
-// The narrower type lies at the low end of each lane of 32 bits.
+// The narrower type lies at the low end of each lane of 32 bits, or with `high` at the other.
 void Convert(const Call& call, Rounding rounding, bool saturates, DType to, DType from, Register& target,
-             const Register& source, const Mask& mask);
+             const Register& source, const Mask& mask, bool high);
 // Rounds to whole numbers of the same type.
 void Truncate(const Call& call, Rounding rounding, DType type, Register& target, const Register& source,
               const Mask& mask);

@@ -77,6 +77,34 @@ __global__ __aicore__ void read_before_the_shared_sum_arrives_a5(ARGUMENTS) {
 #endif
 }
 
+// race between cores: nothing orders two accesses to L1+0
+//   written by DataCopy on vector core 0 at #1
+//   read by LoadData on cube core 0 at #2
+__global__ __aicore__ void load_before_the_vector_core_has_written_l1_a5(ARGUMENTS) {
+  RIG(MIX_AIC_1_2);
+  const LocalTensor<half> l1(TPosition::A1, 0, 256), left(TPosition::A2, 0, 256);
+  if ASCEND_IS_AIC {
+    mended ? CrossCoreWaitFlag<2, PIPE_MTE1>(0) : CrossCoreWaitFlag<2, PIPE_MTE2>(0);
+    LoadData(left, l1, LoadData2DParams(0, 1, 1, 0, 0, false, 0));  // #2
+  } else {
+    Fill(a);
+    Order<V_MTE3>();
+    if (GetBlockIdx() == 0) DataCopy(l1, a.ReinterpretCast<half>(), 256);  // #1
+    CrossCoreSetFlag<2, PIPE_MTE3>(0);
+  }
+}
+
+// no path: the UB reaches L1 directly only in a kernel of type MIX_AIC_1_2
+//   DataCopy on vector core 0 at #1
+__global__ __aicore__ void ub_to_l1_with_one_vector_core_a5(ARGUMENTS) {
+  RIG(MIX_AIC_1_1);
+  if ASCEND_IS_AIC
+    return;
+  Fill(a);
+  Order<V_MTE3>();
+  if (!mended) DataCopy(LocalTensor<float>(TPosition::A1, 0, 128), a, 128);  // #1
+}
+
 // race between cores: scalar stores share the cache line of y+60
 //   written by SetValue on vector core 0 at #1
 //   written by SetValue on vector core 1 at #1
