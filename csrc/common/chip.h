@@ -18,15 +18,6 @@ constexpr uint32_t kL0CBytes = 256 * kKiB;
 constexpr bool kL0AIsNz = true;
 // The unit of Fixpipe's target stride when it writes NZ: an element, or a block.
 constexpr bool kNzStrideInElements = true;
-// Whether the cube can share a sum between the UBs of its vector cores, half of the rows for each.
-constexpr bool kCubeWritesUb = true;
-constexpr FixpipeConfig kRowsToUb{CO2Layout::ROW_MAJOR, true};
-__aicore__ inline void ShareSum(const LocalTensor<float>& ub, const LocalTensor<float>& sum, uint16_t m,
-                                uint16_t n) {
-  FixpipeParamsArch3510<CO2Layout::ROW_MAJOR> parameters(n, m, m, n);
-  parameters.dualDstCtl = 1;
-  Fixpipe<float, float, kRowsToUb>(ub, sum, parameters);
-}
 // Whether one load takes m x k fractals from L1. A5 imitates A3's load with it, at worst one fractal at a
 // time.
 constexpr bool kLoadsTiles = true;
@@ -42,8 +33,6 @@ constexpr uint32_t kUbBytes = 184 * kKiB;
 constexpr uint32_t kL0CBytes = 128 * kKiB;
 constexpr bool kL0AIsNz = false;
 constexpr bool kNzStrideInElements = false;
-constexpr bool kCubeWritesUb = false;
-__aicore__ void ShareSum(const LocalTensor<float>& ub, const LocalTensor<float>& sum, uint16_t m, uint16_t n);
 constexpr bool kLoadsTiles = false;
 __aicore__ void LoadTile(const LocalTensor<bfloat16_t>& target, const LocalTensor<bfloat16_t>& source,
                          uint16_t m, uint16_t k, int32_t sourceStride, uint16_t targetStride, bool transpose);

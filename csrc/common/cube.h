@@ -68,6 +68,17 @@ __aicore__ inline void StoreSum(const GmRows& target, const LocalTensor<Sum>& su
   Fixpipe<T, Sum, CFG_ROW_MAJOR>(As<T>(target.data), sum, parameters);
 }
 
+// Writes a sum of m x n as rows of an NZ matrix that has `allRows`.
+template <typename T>
+__aicore__ inline void StoreSumNz(const Bytes& target, uint32_t allRows, const LocalTensor<float>& sum,
+                                  uint16_t m, uint16_t n) {
+  const uint32_t elements = allRows * kFractalSide;
+  FixpipeParamsV220 parameters(n, m, m, kNzStrideInElements ? elements : elements * sizeof(T) / kBlockBytes,
+                               false);
+  if constexpr (sizeof(T) != sizeof(float)) parameters.quantPre = QuantMode_t::F322BF16;
+  Fixpipe<T, float, CFG_NZ>(As<T>(target), sum, parameters);
+}
+
 // Rounds a sum into L1, as an operand of later products. The target is not transposed.
 __aicore__ inline void KeepSum(const L1Matrix& target, const LocalTensor<float>& sum, uint16_t m,
                                uint16_t n) {
@@ -90,14 +101,12 @@ class CubeOperands {
   static constexpr uint32_t kMaxBytes = kL0ABytes / 2;
   static constexpr int32_t kNextEvent = 2;
 
-  // A single `a` serves all of a batch `b`.
   template <typename T = bfloat16_t>
-  __aicore__ inline void Load(L1Matrix a, const L1Matrix& b) {
+  __aicore__ inline void Load(const L1Matrix& a, const L1Matrix& b) {
     // One pair of events covers a slot of L0A and the same slot of L0B.
     left = slots_.Acquire<bfloat16_t>();
     right = Rights::Get<bfloat16_t>(slot_);
     slot_ ^= 1;
-    a.batch = b.batch;
     LoadLeft(left, a);
     if (preloaded_ > 0) {
       --preloaded_;
@@ -156,71 +165,34 @@ class CubeOperands {
 template <uint32_t Start, uint32_t Bytes, uint32_t Slots = 1>
 using InL0C = Region<TPosition::CO1, kL0CBytes, Start, Bytes, Slots>;
 
-// A sum in L0C: Begin, the products, Store or Keep, then Finish. With two slots, stores overlap products.
-template <typename Slots, int32_t FirstEvent = 0>
-class CubeSum {
+// Works on one sum at a time: Multiply, any number of MultiplyAdd, then Store. With two slots or more, stores
+// overlap products.
+template <uint32_t SumSlots>
+class BasicCube {
  public:
-  __aicore__ inline void Begin(uint32_t m, uint32_t n) {
-    sum = sums_.template Acquire<float>();
-    m_ = m;
-    n_ = n;
-  }
-
-  template <typename T, typename Sum = float>
-  __aicore__ inline void Store(const GmRows& target) {
-    sums_.HandOver();
-    StoreSum<T>(target, sum.ReinterpretCast<Sum>(), m_, n_);
-  }
-
-  __aicore__ inline void Keep(const L1Matrix& target) {
-    sums_.HandOver();
-    KeepSum(target, sum, m_, n_);
-  }
-
-  // Only where kCubeWritesUb.
-  __aicore__ inline void Share(const LocalTensor<float>& ub) {
-    sums_.HandOver();
-    ShareSum(ub, sum, m_, n_);
-  }
-
-  __aicore__ inline void Finish() { sums_.Recycle(); }
-
-  LocalTensor<float> sum;
-
- protected:
-  uint16_t m_ = 0;
-  uint16_t n_ = 0;
-
- private:
-  Channel<Slots, HardEvent::M_FIX, HardEvent::FIX_M, FirstEvent> sums_;
-};
-
-// Works on one sum at a time: Multiply, any number of MultiplyAdd, Store or Keep, then Finish.
-// A product of two bfloat16 batches is a batch of sums, which only Keep takes. Small products so share their
-// latency.
-template <uint32_t SumSlots, uint32_t SumBytes = kL0CBytes / SumSlots>
-class BasicCube : public CubeSum<InL0C<0, SumBytes, SumSlots>> {
- public:
-  static constexpr uint32_t kMaxOperandBytes = CubeOperands::kMaxBytes;
-
-  __aicore__ inline void Begin(uint32_t m, uint32_t n, uint32_t padding = 0) {
-    CubeSum<InL0C<0, SumBytes, SumSlots>>::Begin(m, n);
-    usedRows_ = m - padding;
-  }
-
   // The last `padding` rows of each `a` are left out, and may hold anything. At least two rows must remain,
   // since the cube reads a single row in another layout. So are the last `columnPadding` columns of `b`.
   template <typename T = bfloat16_t>
   __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b, uint32_t padding = 0,
                                   uint32_t columnPadding = 0) {
-    Begin(a.rows, b.columns * sizeof(bfloat16_t) / sizeof(T) - columnPadding, padding);
+    sum_ = sums_.template Acquire<float>();
+    m_ = a.rows;
+    n_ = b.columns * sizeof(bfloat16_t) / sizeof(T) - columnPadding;
+    usedRows_ = m_ - padding;
     Product<T>(a, b, true);
   }
 
   template <typename T = bfloat16_t>
   __aicore__ inline void MultiplyAdd(const L1Matrix& a, const L1Matrix& b) {
-    OrderTerms(usedRows_, this->n_);
+    OrderTerms(usedRows_, n_);
     Product<T>(a, b, false);
+  }
+
+  template <typename T, typename Sum = float>
+  __aicore__ inline void Store(const GmRows& target) {
+    sums_.HandOver();
+    StoreSum<T>(target, sum_.ReinterpretCast<Sum>(), m_, n_);
+    sums_.Recycle();
   }
 
   CubeOperands operands;
@@ -229,22 +201,19 @@ class BasicCube : public CubeSum<InL0C<0, SumBytes, SumSlots>> {
   template <typename T>
   __aicore__ inline void Product(const L1Matrix& a, const L1Matrix& b, bool first) {
     operands.Load<T>(a, b);
-    const LocalTensor<float>& sum = this->sum;
-    const MmadParams parameters(usedRows_, this->n_, b.rows, 0, false, first);
+    const MmadParams parameters(usedRows_, n_, b.rows, 0, false, first);
     if constexpr (sizeof(T) == 1) {
-      Mmad(sum.ReinterpretCast<int32_t>(), operands.left.ReinterpretCast<T>(),
+      Mmad(sum_.ReinterpretCast<int32_t>(), operands.left.ReinterpretCast<T>(),
            operands.right.ReinterpretCast<T>(), parameters);
     } else {
-      for (uint32_t i = 0; i < b.batch; ++i)
-        Mmad(sum[i * this->m_ * this->n_], operands.left[i * a.Size()], operands.right[i * b.Size()],
-             parameters);
+      Mmad(sum_, operands.left, operands.right, parameters);
     }
     operands.Release();
   }
 
-  uint16_t usedRows_ = 0;
+  Channel<InL0C<0, kL0CBytes / SumSlots, SumSlots>, HardEvent::M_FIX, HardEvent::FIX_M, 0> sums_;
+  LocalTensor<float> sum_;
+  uint16_t m_ = 0, n_ = 0, usedRows_ = 0;
 };
-
-using Cube = BasicCube<2>;
 
 }  // namespace k3

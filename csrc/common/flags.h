@@ -16,7 +16,10 @@ template <pipe_t Last = PIPE_MTE3>
 __aicore__ inline void SignalCube(uint16_t flag) {
   CrossCoreSetFlag<kWithinCore, Last>(flag);
 }
-__aicore__ inline void SignalVectors(uint16_t flag) { CrossCoreSetFlag<kWithinCore, PIPE_FIX>(flag); }
+template <pipe_t Last = PIPE_FIX>
+__aicore__ inline void SignalVectors(uint16_t flag) {
+  CrossCoreSetFlag<kWithinCore, Last>(flag);
+}
 // A3 holds up the whole core, and A5 only pipe `Next`.
 template <pipe_t Next = PIPE_MTE2>
 __aicore__ inline void Await(uint16_t flag) {

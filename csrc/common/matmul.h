@@ -342,11 +342,10 @@ class MatmulCube {
     } else {
       cube_.Store<bfloat16_t>(target);
     }
-    cube_.Finish();
   }
 
   using WideCube = BasicCube<kL0CBytes / MatmulTiling::kSumBytes>;
-  static_assert(MatmulTiling::kOperandBytes <= WideCube::kMaxOperandBytes);
+  static_assert(MatmulTiling::kOperandBytes <= CubeOperands::kMaxBytes);
 
   WideCube cube_;
   StepRing ring_;

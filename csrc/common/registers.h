@@ -50,6 +50,20 @@ __simd_callee__ inline void StoreRounded(__ubuf__ bfloat16_t* to, Vector& x, Mas
   Reg::StoreAlign<bfloat16_t, StoreDist::DIST_PACK_B32>(to, narrow, all);
 }
 
+constexpr Reg::CastTrait kToOddBfloat16{Reg::RegLayout::ONE, Reg::SatMode::NO_SAT,
+                                        Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};
+
+// A row of an NZ matrix whose columns of fractals are `stride` blocks apart. It takes the lanes of `even` and
+// `odd` in turn.
+__simd_callee__ inline void StoreNzRow(__ubuf__ bfloat16_t* to, Vector& even, Vector& odd, uint32_t stride,
+                                       MaskReg& all) {
+  Reg::RegTensor<int32_t> row, other;
+  Reg::Cast<bfloat16_t, float, kToBfloat16>((Reg::RegTensor<bfloat16_t>&)row, even, all);
+  Reg::Cast<bfloat16_t, float, kToOddBfloat16>((Reg::RegTensor<bfloat16_t>&)other, odd, all);
+  Reg::Or(row, row, other, all);
+  Reg::StoreAlign<int32_t, Reg::DataCopyMode::DATA_BLOCK_COPY>((__ubuf__ int32_t*)to, row, stride, all);
+}
+
 // The lowest byte of each lane of 32 bits.
 template <typename T>
 __simd_callee__ inline void StoreBytes(__ubuf__ uint8_t* to, Reg::RegTensor<T>& x, MaskReg& mask) {

@@ -111,7 +111,7 @@ CASES = {
         partial(kda, "chunk", [2, 1, 3], 49, norm=True),  # several items for each vector core
         partial(kda, "chunk", [70, 3, 64, 1], 40, resumes=[True, False, True, False]),
         partial(kda, "chunk", [70, 3, 1], 33, "given", activates=False, state=torch.bfloat16),
-        partial(kda, "chunk", [130] + [1] * 8, 95),  # several windows, whose packs replace each other
+        partial(kda, "chunk", [130] + [1] * 8, 95),  # so many steps that their packs replace each other
         partial(kda, "chunk", [130] + [1] * 8, 95, "softplus", norm=True),
     ],
     "kda_decode": [

@@ -5,12 +5,6 @@
 namespace k3 {
 namespace {
 
-// A longer window has fewer barriers. But the first one's preparation and the last one's scan run alone.
-constexpr int64_t kWindowSteps = 3;
-// The ring holds the window that is scanned, the one that is prepared, and the steps by which the vector
-// cores are ahead of the cube's barrier. With fewer than three of those, the cores would wait for each other
-// for ever.
-constexpr int64_t kStepsAhead = 5;
 constexpr int64_t kMaxItems = 1 << 29;
 constexpr uint32_t kBatchSchedule = 1;
 
@@ -33,13 +27,6 @@ bool ReadNorm(ChunkKdaFwdTiling& t, const gert::TilingContext& context) {
   return ReadLayout(t.outputGate, "output_gate", elements, ge::DT_BF16, sizes, strides, kKeyDim);
 }
 
-// The fewest heads that keep all cores busy. Fewer heads make longer runs, so a state moves less often.
-int64_t GroupHeads(int64_t heads, int64_t cores) {
-  int64_t group = std::min(heads, cores);
-  while (heads % group != 0) ++group;
-  return group;
-}
-
 // The kernel counts its items in 32 bits.
 bool CountsItems(int64_t chunks, int64_t heads) {
   K3_REQUIRE(chunks <= kMaxItems / heads, "got up to %ld chunks of %ld heads, expected at most 2^29 in all",
@@ -60,17 +47,11 @@ ge::graphStatus Tile(gert::TilingContext* context) {
       std::min<int64_t>(platform.GetCoreNumAic(), chunks * heads * valueDim / chunk::kMinWidth);
 
   if (!CountsItems(chunks, heads)) return ge::GRAPH_FAILED;
-  const int64_t group = GroupHeads(heads, cores), stepItems = 2 * cores;
-  const int64_t window = DivideUp(kWindowSteps * stepItems, group);
-  tiling.groupHeads = group;
-  tiling.windowChunks = window;
-  tiling.ringSteps = DivideUp(2 * window * group, stepItems) + kStepsAhead;
-  tiling.packsOffset = cores * chunk::kCoreBytes;
-  tiling.carryOffset =
-      tiling.packsOffset + std::min(chunks * heads, tiling.ringSteps * stepItems) * chunk::kPackBytes;
-  const int64_t carryBytes =
-      chunks * heads > window * group ? 2 * group * valueDim * kKeyDim * sizeof(float) : 0;
-  context->GetWorkspaceSizes(1)[0] = platform.GetLibApiWorkSpaceSize() + tiling.carryOffset + carryBytes;
+  // A state stays in its cube core from a sequence's first chunk to its last.
+  tiling.groupHeads = cores * chunk::kMaxWidth / valueDim;
+  const int64_t packs = std::min(chunks * heads, chunk::kRingSteps * 2 * cores);
+  context->GetWorkspaceSizes(1)[0] =
+      platform.GetLibApiWorkSpaceSize() + cores * chunk::kCoreBytes + packs * chunk::kPackBytes;
   // The cores wait for each other, so all of them must run at once.
   context->SetScheduleMode(kBatchSchedule);
   return context->SetBlockDim(cores);

@@ -7,58 +7,30 @@
 // where P = Aqk W and Z = W^T Kend hold the triangular solve W, and do not depend on S. So all chunks can be
 // prepared side by side, and only the scan goes chunk after chunk:
 //
-//   prepare   operands (vector) > Score (cube) > solve (vector) > Fold (cube)
-//   scan      on the cube, with the state in L0C
+//   prepare   operands (vector) > Score (cube) > solve (vector) > Join and Fold (cube)
+//   scan      on the cube, with the state in L0C from a sequence's first chunk to its last
 //   norm      with an output gate, on the vector cores
 //
-// The preparation never stops. The scan follows it in windows of a few chunks, whose packs are still in L2.
-// The cube cores meet after each window, and the vector cores only wait for their own cube:
+// In each step, every vector core prepares one chunk of one head. The scan follows a step or more behind,
+// while the packs are still in L2. It needs those of all cores, which meetings.h tells it of. The numbers are
+// steps:
 //
-//   vector    prepare 0     prepare 1     prepare 2     prepare 3, norm 0
-//   cube      prepare 0  |  prepare 1  |  prepare 2  |  prepare 3
-//                        |  scan 0     |  scan 1     |  scan 2
+//   vector    operands 2    solve 1       operands 3    solve 2       operands 4    solve 3
+//   cube      Score 1, Fold 0    scan 0   Score 2, Fold 1    scan 1   Score 3, Fold 2    scan 2
 //
-// UB, in KiB: in 2 x 16, out 2 x 16, three float32 tiles of 32, decay factors 5, scratch 19.
-//     With A5's registers: in 2 x 49, out 2 x 40, keys 2 x 32, decay factors 4.
-// L1: identities 9, operands 2 x 72, packs 3 x 96 (Fold takes the third), kept sums 16, the state 3 x 16.
-// L0C: two sums of 32, and two states of 32. The preparation uses L0A and L0B in halves; see scan.h for its
-// plan.
-#include "norm_stage.h"
-#include "operands.h"
+// UB, in KiB: in 2 x 16, out 2 x 16, three float32 tiles of 32, decay factors 4, scratch 19.
+//     With A5's registers: in 2 x 49, out 2 x 40, keys 2 x 32, factors 6.
+// L1: identities 9, operands 2 x 72, packs 3 x 96 (Fold takes the third), kept sums 2 x 16, the state 2 x 16.
+// L0C: two sums of 32, and two states of 32. Each of the cube's stages has its own plan for L0A and L0B.
+#include "basic_stages.h"
 #include "products.h"
 #include "scan.h"
-#include "solve.h"
 #if K3_VECTOR_REGISTERS
 #include "register_stages.h"
 #endif
 
 namespace k3 {
 namespace chunk {
-
-// The vector stages in the basic API. They leave the rest of the solve to the cube.
-class BasicStages {
- public:
-  __aicore__ inline BasicStages(const KdaInputs& inputs, const NormInputs& norm, const KdaArguments& kda)
-      : operands_(ports, inputs, kda), solve_(ports, inputs), norm_(norm) {}
-
-  __aicore__ static inline Floats Spare() { return TileQ::Get(); }
-  // The cube writes only their lower blocks.
-  __aicore__ inline void ClearScores(const Workspace& workspace, uint32_t side) {
-    for (int32_t step = 0; step < 2; ++step)
-      ports.outQueue.StoreZeros(
-          Matrix(workspace.Staging(side, step)[kStagingScores], kLeftRows, kChunk * sizeof(float)));
-  }
-  __aicore__ inline void Operands(const Item& item, int32_t) { operands_.Run(item); }
-  __aicore__ inline void Solve(const Item& item, int32_t) { solve_.Run(item); }
-  __aicore__ inline void Norm(const TokenRange& tokens) { GatedNorm(ports, norm_, tokens); }
-
-  VectorPorts ports;
-
- private:
-  OperandStage operands_;
-  SolveStage solve_;
-  const NormInputs& norm_;
-};
 
 // A cube core runs this with its two vector cores.
 class Kernel {
@@ -69,51 +41,52 @@ class Kernel {
         kda_(tiling.kda),
         tiling_(tiling),
         core_(core),
-        workspace_(workspace, core, tiling),
+        workspace_(workspace, core),
         table_(slots, tiling.kda.pool, tiling.given),
         first_(Sequences(at.offsets, kda_.packing), table_, tiling),
-        items_(first_, tiling) {}
+        items_(Sequences(at.offsets, kda_.packing), table_, kda_.heads) {}
 
   __aicore__ inline void RunCube() {
     CubePorts ports(workspace_, kda_.gate);
     if (items_.count == 0) return;
     Products products(ports, workspace_, items_, kda_.gate, core_);
-    for (Window window(first_, tiling_);; window.Next()) {
-      // The scalar unit plans the scan before the barrier, while the pipes still have work.
-      Scan scan(ports, workspace_, window, table_, at_, kda_, core_);
-      if (window.index >= 0) Meet<PIPE_FIX, PIPE_S>(kCubesMeet);
-      if (window.index > 0) SignalVectors(kWindowScanned);
-      if (window.index == items_.windows) return;
-      // The scan is spread over the next window's preparation, to fill the gaps in which the cube would wait
-      // for the vector cores.
-      for (int32_t turns = products.TurnsUntilPacked(items_.StepsOf(window.index + 2));; --turns) {
-        scan.Run(DivideUp(scan.StepsLeft(), Greater(turns, 1)));
-        if (turns == 0) break;
-        products.Turn();
-      }
+    Scan scan(ports, workspace_, first_, items_, table_, at_, kda_, core_);
+    Meetings meetings(items_.steps);
+    // Two more meetings tell of the last steps' scan.
+    for (int32_t step = 0; step <= items_.steps + 2; ++step) {
+      products.Prefetch(step);
+      scan.Prefetch(meetings);
+      products.Run(step);
+      if (step > 0) meetings.Arrive();
+      scan.Run(meetings);
     }
+    meetings.AwaitAll(meetings.Arrived());
   }
 
   template <typename Stages>
   __aicore__ inline void RunVector(uint32_t side, const NormInputs& norm) {
     const KdaInputs inputs(at_, kda_);
-    Stages stages(inputs, norm, kda_);
+    Stages stages(inputs, norm, kda_, side);
     StoreIdentities(workspace_, side, stages.ports.outQueue, Stages::Spare());
     stages.ClearScores(workspace_, side);
     ZeroUnusedOutput(stages.ports.outQueue);
     if (items_.count == 0) return;
-    ItemTokens prepared(first_, items_.heads), normed(first_, items_.heads);
+    Cursor prepared(first_), normed(first_);
     Item items[2];
-    for (int32_t step = 0, scanned = 0; step < items_.steps + tiling_.ringSteps; ++step) {
+    for (int32_t step = 0; step < items_.steps + kRingSteps; ++step) {
       // This step's packs replace those of an old one, whose outputs are then ready too.
-      const int32_t old = step - tiling_.ringSteps;
-      for (; scanned < items_.WindowsOf(Greater(old + 1, 0)); ++scanned) Await(kWindowScanned);
+      const int32_t old = step - kRingSteps;
+      if (old >= 0) Await(kStepScanned);
+      // The registers write the operands straight into L1, where each side has one slot.
+      if (UsesRegisters(kda_.gate) && step > 0 && step < items_.steps) Await<PIPE_MTE3>(kOperandsUsed);
 
       if (const int32_t item = items_.Of(core_, side, step); items_.Has(item)) {
-        items[step % 2] = {prepared(item), workspace_.Staging(side, step), workspace_.Pack(item)};
+        items[step % 2] = {prepared.TokensOf(item), workspace_.Staging(side, step), workspace_.Pack(item)};
         stages.Operands(items[step % 2], step);
       }
       if (step < items_.steps + (UsesRegisters(kda_.gate) ? 2 : 0)) SignalCube(kOperandsReady);
+      if (const int32_t item = items_.Of(core_, side, old); tiling_.hasNorm && items_.Has(item))
+        stages.Norm(normed.TokensOf(item));
 
       // The cube has scored the last step meanwhile.
       if (step > 0 && step <= items_.steps) {
@@ -121,8 +94,6 @@ class Kernel {
         if (items_.Has(items_.Of(core_, side, step - 1))) stages.Solve(items[(step - 1) % 2], step - 1);
         if (!UsesRegisters(kda_.gate)) SignalCube(kSolved);
       }
-      if (const int32_t item = items_.Of(core_, side, old); tiling_.hasNorm && items_.Has(item))
-        stages.Norm(normed(item));
     }
   }
 

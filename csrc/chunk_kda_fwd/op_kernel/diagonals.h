@@ -23,12 +23,14 @@ __aicore__ inline void MakeDiagonal(const Floats& square, const Floats& values) 
   Barrier();
 }
 
-// Eight matrices of 16 x 16, side by side. Ends with a barrier.
-__aicore__ inline void MakeDiagonalBlocks(const Floats& blocks, const Floats& values) {
-  Duplicate(blocks, 0.0f, kBlock * kKeyDim);
+// `count` fractals, `next` blocks apart. Ends with a barrier.
+__aicore__ inline void MakeDiagonalFractals(const Floats& fractals, const Floats& values, uint8_t count,
+                                            uint8_t next) {
+  constexpr uint8_t kRow = kBlock / kBlockFloats;
+  Duplicate(fractals, 0.0f, count * next * kBlockFloats);
   Barrier();
   for (uint32_t i = 0; i < kBlock; i += kBlockFloats)
-    SetDiagonals(blocks[i * kKeyDim + i], values[i], kKeyDim / kBlock, kRowBlocks, 2, 2);
+    SetDiagonals(fractals[i * (kBlock + 1)], values[i], count, kRow, next, kRow);
   Barrier();
 }
 

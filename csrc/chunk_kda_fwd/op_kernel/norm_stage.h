@@ -18,20 +18,33 @@ struct NormInputs {
 };
 
 __aicore__ inline void GatedNorm(VectorPorts& ports, const NormInputs& inputs, const TokenRange& range) {
-  const Floats o = TileQ::Get(), gate = TileK::Get(), weight = Factors::Get();
+  const Floats o = TileQ::Get(), gate = TileD::Get();
   const uint32_t size = range.count * kKeyDim;
-  ports.inQueue.Load(o, inputs.out.Rows(range, kKeyDim), sizeof(bfloat16_t));
-  ports.inQueue.Request(Dense(inputs.weight, kRowBytes));
+  ports.inQueue.Request(inputs.out.Rows(range, kKeyDim));
   ports.inQueue.Request(inputs.gate.Rows(range, kKeyDim));
+  ports.constants.Request(Dense(inputs.weight, kRowBytes));
+  ports.inQueue.Unpack(o, sizeof(bfloat16_t), size);
   Barrier();
   Normalise(o, range.count, kRootOfKeyDim, inputs.epsilon * kKeyDimAsFloat, Scratch::Get());
-  ports.inQueue.Unpack(weight, sizeof(float), kKeyDim);
+
+  // weight * sigmoid(gate). Div is so slow that the bank conflicts of its row operand are free.
   ports.inQueue.Unpack(gate, sizeof(bfloat16_t), size);
   Barrier();
-  MulByRow(o, o, weight, range.count);
-  MulBySigmoid(gate, o, size, TileD::Get());
+  Muls(gate, gate, -1.0f, size);
   Barrier();
-  ports.outQueue.Store(inputs.out.Rows(range, kKeyDim), gate, sizeof(bfloat16_t));
+  Exp(gate, gate, size);
+  Barrier();
+  Adds(gate, gate, 1.0f, size);
+  Barrier();
+  const Floats weight = ports.constants.Receive<float>();
+  const BinaryRepeatParams strides(1, 1, 1, kRowBlocks, 0, kRowBlocks);
+  for (uint32_t c = 0; c < kKeyDim; c += kRepeatFloats)
+    Div(gate[c], weight[c], gate[c], kRepeatFloats, range.count, strides);
+  ports.constants.Release();
+  Barrier();
+  Mul(o, o, gate, size);
+  Barrier();
+  ports.outQueue.Store(inputs.out.Rows(range, kKeyDim), o, sizeof(bfloat16_t));
   Barrier();
 }
 

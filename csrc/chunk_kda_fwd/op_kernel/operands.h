@@ -17,41 +17,47 @@ class OperandStage {
   __aicore__ inline OperandStage(VectorPorts& ports, const KdaInputs& inputs, const KdaArguments& kda)
       : ports_(ports), inputs_(inputs), kda_(kda), bounded_(kda.gate.form == kGateBounded) {}
 
-  __aicore__ inline void Run(const Item& item) {
+  __aicore__ inline void Run(const Item& item, const Floats& minusBeta) {
     const Floats q = TileQ::Get(), k = TileK::Get(), decay = TileD::Get();
     const TokenRange& range = item.tokens;
     const Bytes &staging = item.staging, &pack = item.pack;
     // A short chunk is completed with tokens that change nothing.
     FillTail(decay, range, 1.0f);
-    FillTail(q, range, 0.0f);
     FillTail(k, range, 0.0f);
     inputs_.gate.CopyConstants(ports_.constants.Acquire<uint8_t>(), range.head);
     ports_.constants.Publish();
     ports_.inQueue.Load(decay, inputs_.gate.input.Rows(range, kKeyDim), inputs_.gate.input.ElementBytes());
     ports_.inQueue.Request(inputs_.KeyRows(inputs_.q, range));
     ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
-    inputs_.gate.ToDecay(decay, range.count, ports_.constants.Receive<uint8_t>(), Scratch::Get());
+    // Its scratch is in other banks than the decays.
+    inputs_.gate.ToDecay(decay, range.count, ports_.constants.Receive<uint8_t>(), q);
     ports_.constants.Release();
+    FillTail(q, range, 0.0f);
     TakeScaled(q, range, kda_.scale);
     TakeScaled(k, range, 1.0f);
+    ports_.inQueue.Request(inputs_.beta.Rows(range, 1));
     if (!bounded_) ScoreDiagonal(staging);
     Accumulate();
+    inputs_.ActivateBeta(minusBeta, kChunk, ports_.inQueue.Receive<uint8_t>(), range.count, Scratch::Get());
+    ports_.inQueue.Release();
+    Muls(minusBeta, minusBeta, -1.0f, kChunk);
 
-    StoreLeft(q, staging, InPack(pack, kPackQueries, kWideRow));
+    StoreLeft(q, staging, Half(QueriesAndKeysOf(pack), 0));
     if (bounded_) {
-      StoreLeft(k, staging[kBlock * kWideRow], InPack(pack, kPackKeys, kWideRow));
+      StoreLeft(k, staging[kBlock * kWideRow], Half(QueriesAndKeysOf(pack), 1));
       Div(k, k, decay, kTileFloats);
       Barrier();
     } else {
       FillTail(q, range, 0.0f);
       ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
       TakeScaled(q, range, 1.0f);
-      StoreLeft(q, staging[kBlock * kWideRow], InPack(pack, kPackKeys, kWideRow));
+      StoreLeft(q, staging[kBlock * kWideRow], Half(QueriesAndKeysOf(pack), 1));
     }
     StoreRight(staging);
-    ports_.StoreSplit(InPack(pack, kPackZ, 2 * kWideRow), k, decay);
-    MakeDiagonalBlocks(q, Before(kBlocks));
-    ports_.StoreSplit(DecayOf(pack), q, decay);
+    ports_.StoreSplit(Half(EndKeysOf(pack), 0), kWideRow, k, decay);
+    constexpr uint32_t kDecayPart = kBlock * kWideRow;
+    MakeDiagonalFractals(q, Before(kBlocks), kKeyDim / kBlock, kBlock * kBlock / kBlockFloats);
+    ports_.StoreSplit(Dense(pack[kPackDecay], kDecayPart), kDecayPart, q, decay);
   }
 
  private:
@@ -61,7 +67,7 @@ class OperandStage {
   // The decay over a block, and that from the start of the chunk to a block, divided by the lift.
   __aicore__ static inline Floats Across(uint32_t block) { return Factors::Get()[block * kKeyDim]; }
   __aicore__ static inline Floats Before(uint32_t block) {
-    return Factors::Get()[(kBlocks + block) * kKeyDim];
+    return Factors::Get()[(kBlocks + block - 1) * kKeyDim];
   }
 
   __aicore__ static inline void FillTail(const Floats& tile, const TokenRange& range, float value) {
@@ -77,7 +83,6 @@ class OperandStage {
   __aicore__ inline void Accumulate() {
     const Floats d = TileD::Get();
     for (uint32_t at = 0; at < kTileFloats; at += kBlockSpan) Muls(d[at], d[at], Lift(), kKeyDim);
-    Duplicate(Before(0), 1.0f / Lift(), kKeyDim);
     // Repeats reach eight rows but not sixteen, so each half block runs alone, and then the halves are
     // joined.
     constexpr uint32_t kHalf = kBlock / 2;
@@ -96,7 +101,9 @@ class OperandStage {
       const float factor = block + 1 < kBlocks ? 1.0f / Lift() : 1.0f;
       Muls(Across(block), d[(block + 1) * kBlockSpan - kKeyDim], factor, kKeyDim);
     }
-    for (uint32_t block = 0; block < kBlocks; ++block) {
+    Barrier();
+    Muls(Before(1), Across(0), 1.0f / Lift(), kKeyDim);
+    for (uint32_t block = 1; block < kBlocks; ++block) {
       Barrier();
       Mul(Before(block + 1), Before(block), Across(block), kKeyDim);
     }
@@ -149,9 +156,8 @@ class OperandStage {
         }
         Dots(scores[i * kBlock], keys, TileQ::Get()[at], 0, i + 1, Scratch::Get());
       }
-      const uint32_t corner = (2 * kBlock * kChunk + kBlock) * block * sizeof(float);
       ports_.outQueue.Send(
-          {staging[kStagingScores + corner], 2 * kBlock, kBlock * sizeof(float), kChunk * sizeof(float)});
+          Dense(staging[kStagingScores + block * (kBlocks + 1) * kScorePairBytes], kScorePairBytes));
     }
   }
 

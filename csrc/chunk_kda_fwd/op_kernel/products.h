@@ -1,14 +1,15 @@
-// The cube's part of the preparation. In each step it scores that step's items and folds those of the step
-// before. The factors of each product load during the one before it.
+// The cube's part of the preparation. In each step it scores that step's items, and joins and folds those of
+// the step before. Each is an item of one of the two vector cores, and the second may be missing.
 #pragma once
 
-#include "cube_memory.h"
+#include "fold.h"
+#include "join.h"
 #include "schedule.h"
+#include "score.h"
 
 namespace k3 {
 namespace chunk {
 
-// Works on the items that the two vector cores prepare in a step. The second may be missing.
 class Products {
  public:
   __aicore__ inline Products(CubePorts& ports, const Workspace& workspace, const Items& items,
@@ -16,193 +17,86 @@ class Products {
       : ports_(ports),
         workspace_(workspace),
         items_(items),
-        gate_(gate),
+        score_(ports, gate),
         core_(core),
-        folds_(!UsesRegisters(gate)) {}
-
-  // A step takes two turns, and the scan may run before each. Its packs are complete one step later. Without
-  // Fold, the cube learns that from the next operands, so it takes two.
-  __aicore__ inline int32_t TurnsUntilPacked(int32_t steps) const {
-    return 2 * (steps + (folds_ ? 1 : 2)) - turn_;
+        folds_(!UsesRegisters(gate)) {
+    folds_ ? RequestOperands(0) : ScoreInPlace(0);
   }
 
-  __aicore__ inline void Turn() {
-    const int32_t step = turn_ / 2;
-    const bool folds = folds_ && step > 0;
-    if (turn_++ % 2 == 0) {
-      if (!folds) AwaitOperands(step);
-      for (uint32_t side = folds; side < Sides(step); ++side) RequestOperands(step, side);
-      return;
-    }
-    if (folds) RequestSquares(step - 1);
-    for (uint32_t side = 0; side < Sides(step); ++side) Score(step, side);
-    if (step < items_.steps) SignalVectors(kScoresReady);
-    if (!folds_) return;
-    if (folds && Sides(step - 1) > 0) Join(step - 1);
-    if (step + 1 < items_.steps) AwaitOperands(step + 1);
-    if (Sides(step + 1) > 0) RequestOperands(step + 1, 0);
-    if (folds && Sides(step - 1) > 0) Fold(step - 1);
-  }
-
- private:
-  enum : uint32_t { kY, kAqk, kAkk };
-
-  // Without operands to load, only the barrier that follows needs what the vector cores have written.
-  __aicore__ inline void AwaitOperands(int32_t step) {
-    Sides(step) > 0 ? Await(kOperandsReady) : Await<PIPE_FIX>(kOperandsReady);
-  }
-
-  __aicore__ inline void RequestOperands(int32_t step, uint32_t side) {
-    const Halves slot = ports_.operands.Acquire<bfloat16_t>();
-    const GmRows rows = Matrix(workspace_.Staging(side, step)[kStagingOperands], kLeftRows, kWideRow);
-    LoadMatrices(slot, rows, kBlocks);
-    for (uint32_t block = 0; block < kBlocks; ++block) {
-      const uint32_t first = RightStart(block, gate_), keys = CubeReach(block, gate_);
-      if (keys > 0) LoadMatrices(slot[first * kKeyDim], rows.Slice(first, keys));
-    }
-    ports_.operands.Publish();
-  }
-
-  // Aqk and Akk: each block of queries and keys against the keys so far. The registers take them transposed.
-  __aicore__ inline void Score(int32_t step, uint32_t side) {
-    constexpr uint32_t kRows = 2 * kBlock, kBytes = sizeof(float);
-    const Halves slot = ports_.operands.Receive<bfloat16_t>();
-    const Bytes scores = workspace_.Staging(side, step)[kStagingScores];
-    for (uint32_t block = 0; block < kBlocks; ++block) {
-      const uint32_t row = kRows * block, keys = CubeReach(block, gate_);
-      if (keys == 0) continue;
-      const L1Matrix left = Wide(slot, row, kRows), right = Wide(slot, RightStart(block, gate_), keys);
-      ports_.cube.Multiply(folds_ ? left : right, (folds_ ? right : left).T());
-      ports_.cube.Store<float>(folds_ ? Matrix(scores[row * kChunk * kBytes], kRows, kChunk * kBytes)
-                                      : Matrix(scores[row * kBytes], keys, kLeftRows * kBytes));
-      ports_.cube.Finish();
-    }
-    ports_.operands.Release();
-  }
-
-  __aicore__ inline void RequestSquares(int32_t step) {
+  // What Run needs of the step before.
+  __aicore__ inline void Prefetch(int32_t step) {
+    if (!folds_ || step == 0 || step > items_.steps) return;
     Await(kSolved);
-    if (Sides(step) == 0) return;
+    if (Sides(step - 1) == 0) return;
     ports_.squares.Acquire<bfloat16_t>();
-    for (uint32_t side = 0; side < Sides(step); ++side) {
-      const Bytes solved = workspace_.Staging(side, step)[kStagingSolved];
-      for (uint32_t square = 0; square < 3; ++square)
-        LoadMatrices(Square(square, side, 1).data,
-                     Matrix(solved[square * kSplitSquareBytes], kChunk, 2 * kNarrowRow));
+    for (uint32_t square = 0; square < 2; ++square) {
+      for (uint32_t side = 0; side < Sides(step - 1); ++side) {
+        const Bytes solved = workspace_.Staging(side, step - 1)[kStagingSolved + square * kSplitSquareBytes];
+        DataCopy(Square(square, side, 1).data, As<bfloat16_t>(solved), 2 * kSquareFloats);
+      }
     }
     ports_.squares.Publish();
   }
 
-  // Completes W, while Kend loads.
-  __aicore__ inline void Join(int32_t step) {
-    const Halves slot = ports_.operands.Acquire<bfloat16_t>();
-    for (uint32_t side = 0; side < Sides(step); ++side)
-      LoadMatrices(Keys(slot, side).data, InPack(Pack(side, step), kPackZ, 2 * kWideRow));
-    ports_.operands.Publish();
-    ports_.squares.Receive<bfloat16_t>();
-    for (uint32_t span = 1; span < kBlocks; span *= 2)
-      Double(Square(kY, 0, Sides(step)), Square(kAkk, 0, Sides(step)), span);
+  // Afterwards, the packs of the step before are complete.
+  __aicore__ inline void Run(int32_t step) {
+    if (step > items_.steps) return;
+    if (!folds_) return ScoreInPlace(step + 1);
+    const uint32_t solved = Sides(step - 1);
+    Join join(ports_, solved);
+    Fold fold(ports_, solved, Pack(0, step - 1), Pack(1, step - 1));
+
+    // Score's blocks run while the squares load, and while Join waits for its own results.
+    Halves operands;
+    for (uint32_t turn = 0; turn < kJoinLag + Join::kPhases; ++turn) {
+      if (const uint32_t side = turn / kBlocks, block = turn % kBlocks; side < Sides(step)) {
+        if (block == 0) operands = ports_.operands.Receive<bfloat16_t>();
+        score_.Run(block, operands, workspace_.Staging(side, step), ports_.sums[1]);
+        if (block + 1 == kBlocks) ports_.operands.Release();
+      }
+      if (turn + 1 == kBlocks && solved > 0) fold.Request();
+      if (turn + 1 == 2 * kBlocks && step < items_.steps) SignalVectors(kScoresReady);
+      if (turn >= kJoinLag && solved > 0) join.Run(turn - kJoinLag);
+      if (turn >= 2 * kBlocks && turn < 2 * kBlocks + 2 && solved > 0) fold.Preload(turn - 2 * kBlocks);
+    }
+    // The wait for the next operands stops the scalar unit, so the cube gets its longest products first.
+    if (solved > 0) fold.Begin();
+    RequestOperands(step + 1);
+    if (solved > 0) fold.Finish();
   }
 
-  // P^T = W^T Aqk^T and Z = W^T Kend. Their terms cancel where keys repeat, so each factor has two parts.
-  __aicore__ inline void Fold(int32_t step) {
-    const Halves keys = ports_.operands.Receive<bfloat16_t>();
+ private:
+  static constexpr uint32_t kJoinLag = 2;
+
+  // The registers have written the operands to L1 themselves. Before, they have solved the step two back.
+  __aicore__ inline void ScoreInPlace(int32_t step) {
+    Await<PIPE_S>(kOperandsReady);
     for (uint32_t side = 0; side < Sides(step); ++side) {
-      Multiply(Square(kY, side, 1), Square(kAqk, side, 1).T());
-      ports_.cube.Store<bfloat16_t>(InPack(Pack(side, step), kPackP, kNarrowRow));
-      ports_.cube.Finish();
-      StoreZ(Square(kY, side, 1), Keys(keys, side), Pack(side, step));
+      for (uint32_t block = 0; block < kBlocks; ++block)
+        score_.Run(block, Operands::Get<bfloat16_t>(side), workspace_.Staging(side, step), ports_.sums[side]);
     }
-    ports_.operands.Release();
-    ports_.squares.Release();
+    if (step + 1 < items_.steps) SignalVectors<PIPE_MTE1>(kOperandsUsed);
+    if (step < items_.steps) SignalVectors(kScoresReady);
+  }
+
+  __aicore__ inline void RequestOperands(int32_t step) {
+    if (step < items_.steps) Await(kOperandsReady);
+    for (uint32_t side = 0; side < Sides(step); ++side) score_.Request(workspace_.Staging(side, step));
   }
 
   __aicore__ inline uint32_t Sides(int32_t step) const {
     return items_.Has(items_.Of(core_, 0, step)) + items_.Has(items_.Of(core_, 1, step));
   }
   __aicore__ inline Bytes Pack(uint32_t side, int32_t step) const {
-    return workspace_.Pack(items_.Of(core_, side, step));
-  }
-
-  // A split matrix is a batch: the high part and the low part, of each item in turn.
-  __aicore__ static inline L1Matrix Square(uint32_t square, uint32_t side, uint32_t items) {
-    return L1Matrix::Nz(Squares::Get<bfloat16_t>()[(2 * square + side) * 2 * kSquareFloats], kChunk, kChunk,
-                        2 * items, kSquareFloats);
-  }
-  __aicore__ static inline L1Matrix Keys(const Halves& slot, uint32_t side) {
-    return L1Matrix::Nz(slot[side * 2 * kTileFloats], kChunk, kKeyDim, 2, kTileFloats);
-  }
-  __aicore__ static inline L1Matrix Part(L1Matrix split, uint32_t part) {
-    split.data = split[part].data;
-    split.batch /= 2;
-    split.batchStep *= 2;
-    return split;
-  }
-
-  // Doubles the solved blocks of Y = W^T, which are `span` fractals wide: Y12 = (Y11 Akk21^T) Y22. At first
-  // there are two such pairs. They go as one product, whose stray corner the second call overwrites.
-  __aicore__ inline void Double(const L1Matrix& y, const L1Matrix& akk, uint32_t span) {
-    constexpr uint32_t kSide = 2 * kBlock;
-    const uint32_t step = 2 / span;
-    const L1Matrix product =
-        L1Matrix::Nz(ports_.kept.Acquire<bfloat16_t>(), kSide, kSide, y.batch, kSide * kSide);
-    Multiply(y.Four(0, 0, step), akk.Four(span, 0, step).T());
-    Keep(product);
-    Multiply(product, y.Four(span, span, step));
-    Keep(y.Four(0, span, step));
-    ports_.kept.Recycle();
-  }
-
-  // Finishes the sum. Less its high part, it is the low part.
-  __aicore__ inline void Keep(const L1Matrix& split) {
-    ports_.cube.Keep(Part(split, 0));
-    ports_.kept.HandOver();
-    ports_.cube.MultiplyAdd(ports_.MinusIdentity(split.rows), Part(split, 0));
-    ports_.cube.Keep(Part(split, 1));
-    ports_.cube.Finish();
-    ports_.kept.HandOver();
-  }
-
-  // Z's rounding error would pile up in the state, in directions that no later key corrects. So it is split.
-  __aicore__ inline void StoreZ(const L1Matrix& y, const L1Matrix& keys, const Bytes& pack) {
-    auto& cube = ports_.cube;
-    const L1Matrix high = Wide(ports_.kept.Acquire<bfloat16_t>(), 0);
-    Multiply(y, keys);
-    cube.Store<bfloat16_t>(InPack(pack, kPackZ, kWideRow));
-    cube.Keep(high);
-    ports_.kept.HandOver();
-    cube.operands.Load(Stacked(high), ports_.MinusIdentity());
-    AddStacked(cube.sum, cube.operands.left, cube.operands.right, kTileFloats, false);
-    cube.operands.Release();
-    ports_.kept.Recycle();
-    cube.Store<bfloat16_t>(InPack(pack, kPackZ + kWideRow, kWideRow));
-    cube.Finish();
-  }
-
-  // Begins a sum for each item. The product of two low parts is left out.
-  __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b) {
-    auto& cube = ports_.cube;
-    const uint32_t items = b.batch / 2;
-    cube.Begin(a.rows, b.columns);
-    cube.operands.Load(a, b);
-    for (uint32_t term = 0; term < 3; ++term) {
-      if (term > 0) OrderTerms(a.rows, b.columns);
-      for (uint32_t i = 0; i < items; ++i) {
-        Mmad(cube.sum[i * a.rows * b.columns], cube.operands.left[(2 * i + term / 2) * a.Size()],
-             cube.operands.right[(2 * i + term % 2) * b.Size()],
-             MmadParams(a.rows, b.columns, b.rows, 0, false, term == 0));
-      }
-    }
-    cube.operands.Release();
+    return workspace_.Pack(items_.Of(core_, side, Greater(step, 0)));
   }
 
   CubePorts& ports_;
   const Workspace& workspace_;
   const Items& items_;
-  const GateArguments& gate_;
+  Score score_;
   const int32_t core_;
   const bool folds_;
-  int32_t turn_ = 0;
 };
 
 }  // namespace chunk

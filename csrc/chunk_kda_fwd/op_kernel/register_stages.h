@@ -2,6 +2,7 @@
 // Each stage takes one slot of inputs, which loads during the stage before it.
 #pragma once
 
+#include "cube_memory.h"
 #include "norm_stage.h"
 #include "register_solve.h"
 
@@ -11,17 +12,21 @@ namespace chunk {
 class RegisterStages {
   static constexpr uint32_t kTileBytes = kChunk * kWideRow;
   using Inputs = InUb<0, 3 * kTileBytes + Gate::kConstantBytes, 2>;
-  using Outputs = InUb<Inputs::kEnd, kRightRows * kWideRow, 2>;
+  using Outputs = InUb<Inputs::kEnd, kRightStride * kWideRow, 2>;
   // Kend stays here until its item is solved, one step later.
   using Keys = InUb<Outputs::kEnd, kChunk * kRowBytes, 2>;
   using Across = InUb<Keys::kEnd, kBlocks * kRowBytes>;
   using Decayed = InUb<Across::kEnd, kRowBytes>;
-  using Scales = InUb<Decayed::kEnd, 2 * kChunk * sizeof(float), 2>;
+  // Of the queries and then of the keys.
+  using Scales = InUb<Decayed::kEnd, 2 * kChunk * sizeof(float)>;
+  using Squares = InUb<Scales::kEnd, Scales::kBytes>;
+  using MinusBeta = InUb<Squares::kEnd, kChunk * kBlockBytes>;
   static_assert(kChunk * kSolvedRow * sizeof(bfloat16_t) <= Outputs::kBytes);
 
  public:
-  __aicore__ inline RegisterStages(const KdaInputs& inputs, const NormInputs& norm, const KdaArguments& kda)
-      : inputs_(inputs), norm_(norm), kda_(kda) {}
+  __aicore__ inline RegisterStages(const KdaInputs& inputs, const NormInputs& norm, const KdaArguments& kda,
+                                   uint32_t side)
+      : inputs_(inputs), norm_(norm), kda_(kda), operands_(chunk::Operands::Get<bfloat16_t>(side)) {}
 
   __aicore__ static inline Floats Spare() { return Keys::Get(); }
 
@@ -44,27 +49,31 @@ class RegisterStages {
     inputs_.gate.CopyConstants(slot[3 * kTileBytes], range.head);
     ports.inQueue.Publish();
 
-    const Floats floats = ports.inQueue.Receive<float>(), keys = Keys::Get(step % 2);
-    const Floats aLog = floats[3 * kTileBytes / sizeof(float)], bias = aLog[kBlockFloats];
+    ports.inQueue.Receive<float>();
+    const Floats keys = Keys::Get(step % 2);
     // A short chunk is completed with tokens that change nothing.
-    ZeroTail(slot, range);
-    ZeroTail(slot[kTileBytes], range);
+    ZeroTail(slot, range, kWideRow);
+    ZeroTail(slot[kTileBytes], range, kWideRow);
     if (range.count < kChunk) Duplicate(keys[range.count * kKeyDim], 1.0f, (kChunk - range.count) * kKeyDim);
-    if (!kda_.gate.hasBias) Duplicate(bias, 0.0f, kKeyDim);
-    Duplicate(Decayed::Get(), 1.0f / kLift, kKeyDim);
-    Scale(Scales::Get(0), Tile(slot, 0), kda_.scale);
-    Scale(Scales::Get(1), Tile(slot, 1), 1.0f);
-    Barrier();
-    asc_vf_call<Decays>(Address(keys), Tile(slot, 2), Address(aLog), Address(bias),
-                        static_cast<uint16_t>(range.count), kda_.gate.lowerBound);
+    ClearSquares(range);
+    if (!kda_.l2Norm) {
+      Duplicate(Scales::Get(), kda_.scale, kChunk);
+      Duplicate(Scales::Get()[kChunk], 1.0f, kChunk);
+      Barrier();
+    }
+    kda_.l2Norm ? Activate<true>(slot, keys, range) : Activate<false>(slot, keys, range);
 
     for (uint32_t row = 0; row < kChunk; row += kChunk / 2) StoreLeft(item, slot, keys, row);
-    ports.inQueue.Release();
 
     asc_vf_call<RightOperands>(Output(), Address(keys), Address(Across::Get()));
-    ports.outQueue.Send(Matrix(item.staging[kLeftRows * kWideRow], kRightRows, kWideRow));
-    asc_vf_call<DecayDiagonals>(Output(), Address(Decayed::Get()));
-    ports.outQueue.Send(DecayOf(item.pack));
+    ports.outQueue.Publish();
+    const Halves right = ports.outQueue.Receive<bfloat16_t>();
+    for (uint32_t block = 0; block < kBlocks; ++block) {
+      const uint32_t first = RightStart(block, kda_.gate);
+      CopyToCube(first, CubeReach(block, kda_.gate), right[(first - kLeftRows) * kBlock], kRightStride);
+    }
+    ports.outQueue.Release();
+    ports.inQueue.Release();
   }
 
   __aicore__ inline void Solve(const Item& item, int32_t step) {
@@ -78,14 +87,12 @@ class RegisterStages {
     CopyIn(beta, inputs_.beta.Rows(item.tokens, 1));
     ports.inQueue.Publish();
 
-    const Floats scores = ports.inQueue.Receive<float>(), minusBeta = Scales::Get();
-    const Floats scratch = beta[kChunk * kBlockBytes].ReinterpretCast<float>();
-    inputs_.ActivateBeta(minusBeta, kChunk, beta, item.tokens.count, scratch);
-    Muls(minusBeta, minusBeta, -1.0f, kChunk);
-    Barrier();
+    const Floats scores = ports.inQueue.Receive<float>(), minusBeta = MinusBeta::Get();
+    ZeroTail(beta, item.tokens, kBlockBytes);
+    inputs_.beta.ElementBytes() == sizeof(float) ? ActivateBeta<float>(beta) : ActivateBeta<bfloat16_t>(beta);
     asc_vf_call<Substitute>(Output(), Address(Keys::Get(step % 2)), Address(scores), Address(minusBeta));
     ports.inQueue.Release();
-    ports.outQueue.Send(InPack(item.pack, kPackZ, kSolvedRow * sizeof(bfloat16_t)));
+    ports.outQueue.Send(SolvedOf(item.pack));
   }
 
   __aicore__ inline void Norm(const TokenRange& range) {
@@ -96,11 +103,10 @@ class RegisterStages {
     ports.inQueue.Publish();
 
     const Floats weight = ports.inQueue.Receive<float>()[2 * kTileBytes / sizeof(float)];
-    ZeroTail(slot, range);
-    asc_vf_call<RowScales>(Address(Scales::Get()), Tile(slot, 0), kRootOfKeyDim,
-                           norm_.epsilon * kKeyDimAsFloat);
-    asc_vf_call<ScaleAndGate>(Output(), Tile(slot, 0), Tile(slot, 1), Address(Scales::Get()), Address(weight),
-                              static_cast<uint16_t>(range.count));
+    ClearSquares(range);
+    asc_vf_call<NormAndGate>(Output(), Address(Scales::Get()), Address(Squares::Get()), Tile(slot, 0),
+                             Tile(slot, 1), Address(weight), kRootOfKeyDim, norm_.epsilon * kKeyDimAsFloat,
+                             static_cast<uint16_t>(range.count));
     ports.inQueue.Release();
     ports.outQueue.Send(norm_.out.Rows(range, kKeyDim));
   }
@@ -116,36 +122,65 @@ class RegisterStages {
   }
   __aicore__ inline UbHalves Output() { return Address(ports.outQueue.Acquire<bfloat16_t>()); }
 
-  __aicore__ static inline void ZeroTail(const Raw& tile, const TokenRange& range) {
+  __aicore__ static inline void ZeroTail(const Raw& rows, const TokenRange& range, uint32_t rowBytes) {
     if (range.count == kChunk) return;
-    Duplicate(tile[range.count * kWideRow].ReinterpretCast<float>(), 0.0f,
-              (kChunk - range.count) * kWideRow / sizeof(float));
+    Duplicate(rows[range.count * rowBytes].ReinterpretCast<float>(), 0.0f,
+              (kChunk - range.count) * rowBytes / sizeof(float));
     Barrier();
   }
 
-  __aicore__ inline void Scale(const Floats& scales, UbHalves x, float scale) const {
-    if (kda_.l2Norm) return asc_vf_call<RowScales>(Address(scales), x, scale, kL2Epsilon);
-    Duplicate(scales, scale, kChunk);
+  // The scales of all 64 rows are computed, also in a short chunk.
+  __aicore__ static inline void ClearSquares(const TokenRange& range) {
+    if (range.count == kChunk) return;
+    Duplicate(Squares::Get(), 0.0f, 2 * kChunk);
+    Barrier();
+  }
+
+  template <bool L2Norm>
+  __aicore__ inline void Activate(const Raw& slot, const Floats& decays, const TokenRange& range) const {
+    asc_vf_call<DecaysAndScales<L2Norm>>(Address(decays), Address(Decayed::Get()), Address(Scales::Get()),
+                                         Address(Squares::Get()), Tile(slot, 0), Tile(slot, 1), Tile(slot, 2),
+                                         Address(slot[3 * kTileBytes].ReinterpretCast<float>()),
+                                         static_cast<uint16_t>(kda_.gate.hasBias), kda_.gate.lowerBound,
+                                         kda_.scale, static_cast<uint16_t>(range.count));
+  }
+
+  template <typename T>
+  __aicore__ inline void ActivateBeta(const Raw& raw) const {
+    const UbFloats target = Address(MinusBeta::Get());
+    __ubuf__ T* const source = Address(raw.ReinterpretCast<T>());
+    kda_.betaSigmoid ? asc_vf_call<MinusBetas<T, true>>(target, source, kda_.betaScale)
+                     : asc_vf_call<MinusBetas<T, false>>(target, source, kda_.betaScale);
+  }
+
+  // These rows of the operands are a matrix of their own in L1.
+  __aicore__ inline void CopyToCube(uint32_t first, uint16_t rows, const Halves& source,
+                                    uint16_t stride) const {
+    DataCopy(operands_[first * kKeyDim], source, DataCopyParams(kKeyDim / kBlock, rows, stride - rows, 0));
   }
 
   // Half of the chunk, from token `row`.
   __aicore__ inline void StoreLeft(const Item& item, const Raw& slot, const Floats& keys, uint32_t row) {
+    constexpr uint32_t kPacked = kLeftStride * kKeyDim, kDiagonals = kPacked + kTileFloats;
     const uint32_t at = row * kKeyDim;
     const UbHalves left = Output();
-    asc_vf_call<LeftOperands>(left, left + kTileFloats, Address(keys[at]),
-                              Address(Across::Get()[at / kBlock]), Address(Decayed::Get()),
-                              Tile(slot, 0) + at, Tile(slot, 1) + at, Address(Scales::Get(0)[row]),
-                              Address(Scales::Get(1)[row]));
+    asc_vf_call<LeftOperands>(left, left + kPacked, Address(keys[at]), Address(Across::Get()[at / kBlock]),
+                              Address(Decayed::Get()), Tile(slot, 0) + at, Tile(slot, 1) + at,
+                              Address(Scales::Get()[row]));
+    if (row > 0) asc_vf_call<DecayDiagonals>(left + kDiagonals, Address(Decayed::Get()));
     ports.outQueue.Publish();
-    const Raw both = ports.outQueue.Receive<uint8_t>();
-    CopyOut(Dense(item.staging[row * 2 * kWideRow], kTileBytes), both);
-    CopyOut(InPack(item.pack, kPackQueries, 2 * kWideRow).Slice(row, kChunk / 2), both[kTileBytes]);
+    const Halves both = ports.outQueue.Receive<bfloat16_t>();
+    CopyOut(QueriesAndKeysOf(item.pack).Slice(row, kChunk / 2), both[kPacked].ReinterpretCast<uint8_t>());
+    if (row > 0) CopyOut(DecayOf(item.pack), both[kDiagonals].ReinterpretCast<uint8_t>());
+    for (uint32_t first = 0; first < kLeftRows / 2; first += 2 * kBlock)
+      CopyToCube(2 * row + first, 2 * kBlock, both[first * kBlock], kLeftStride);
     ports.outQueue.Release();
   }
 
   const KdaInputs& inputs_;
   const NormInputs& norm_;
   const KdaArguments& kda_;
+  const Halves operands_;
 };
 
 }  // namespace chunk

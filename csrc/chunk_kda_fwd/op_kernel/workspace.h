@@ -12,11 +12,16 @@ constexpr uint16_t kIdentitiesReady = 0;
 constexpr uint16_t kOperandsReady = 1;
 constexpr uint16_t kScoresReady = 2;
 constexpr uint16_t kSolved = 3;
-constexpr uint16_t kCubesMeet = 4;
-constexpr uint16_t kWindowScanned = 5;
+constexpr uint16_t kStepScanned = 4;
+constexpr uint16_t kOperandsUsed = 5;
+constexpr uint16_t kCubesMeet = 6;  // and the next one
 
 constexpr uint32_t kTileFloats = kChunk * kKeyDim;
 constexpr uint32_t kSquareFloats = kChunk * kChunk;
+// A block of Aqk and the same of Akk.
+constexpr uint32_t kScorePairBytes = 2 * kBlock * kBlock * sizeof(float);
+// The solved squares, in their order.
+constexpr uint32_t kW = 0, kAqk = 1;
 
 // D falls to e^-80 within a block, where small entries of q D would underflow. So under a bounded gate it is
 // kept 2^40 times too large.
@@ -31,11 +36,18 @@ __aicore__ inline GmRows Matrix(const Bytes& data, uint32_t rows, uint32_t rowBy
   return {data, rows, rowBytes, rowBytes};
 }
 
-// Some of a pack's matrices, from byte `first` of its rows.
-__aicore__ inline GmRows InPack(const Bytes& pack, uint32_t first, uint32_t bytes) {
-  return {pack[first], kChunk, bytes, kPackRow};
+// Long rows load faster, so the vector cores write a pack's matrices side by side. The cube writes NZ.
+__aicore__ inline GmRows InPack(const Bytes& pack, uint32_t first, uint32_t end, uint32_t rows = kChunk) {
+  return Matrix(pack[first], rows, (end - first) / rows);
 }
-__aicore__ inline GmRows DecayOf(const Bytes& pack) { return Matrix(pack[kPackDecay], kBlock, 2 * kWideRow); }
+__aicore__ inline GmRows QueriesAndKeysOf(const Bytes& pack) { return InPack(pack, kPackQueries, kPackZ); }
+__aicore__ inline GmRows EndKeysOf(const Bytes& pack) { return InPack(pack, kPackZ, kPackP); }
+__aicore__ inline GmRows SolvedOf(const Bytes& pack) { return InPack(pack, kPackZ, kPackDecay); }
+__aicore__ inline GmRows DecayOf(const Bytes& pack) { return InPack(pack, kPackDecay, kPackBytes, kBlock); }
+// The first or the second of two matrices that lie side by side.
+__aicore__ inline GmRows Half(const GmRows& both, uint32_t half) {
+  return {both.data[half * both.bytes / 2], both.count, both.bytes / 2, both.stride};
+}
 
 // One chunk of one head, as a vector core prepares it.
 struct Item {
@@ -46,8 +58,8 @@ struct Item {
 
 class Workspace {
  public:
-  __aicore__ inline Workspace(GM_ADDR address, int32_t core, const ChunkKdaFwdTiling& tiling)
-      : data_(Global(address)), mine_(data_[core * kCoreBytes]), tiling_(tiling) {}
+  __aicore__ inline Workspace(GM_ADDR address, int32_t core)
+      : data_(Global(address)), mine_(data_[core * kCoreBytes]) {}
 
   // A diagonal of 32 times -1, then 32 times 1.
   __aicore__ inline GmRows Identities() const { return Matrix(mine_[kCoreIdentities], kChunk, kNarrowRow); }
@@ -58,19 +70,13 @@ class Workspace {
     return mine_[kCoreStaging + (side * 2 + step % 2) * kStagingBytes];
   }
   __aicore__ inline Bytes Pack(int32_t item) const {
-    const int64_t place = item % (tiling_.ringSteps * 2 * static_cast<int32_t>(GetBlockNum()));
-    return data_[tiling_.packsOffset + place * kPackBytes];
-  }
-  // The states of the sequence that enters `window` from the one before. Another may leave it meanwhile.
-  __aicore__ inline GmRows Carry(int32_t window, uint32_t firstRow, uint32_t rows) const {
-    const int64_t row = window % 2 * tiling_.groupHeads * tiling_.kda.valueDim + firstRow;
-    return Matrix(data_[tiling_.carryOffset + row * kKeyDim * sizeof(float)], rows, kKeyDim * sizeof(float));
+    const int32_t cores = GetBlockNum();
+    return data_[cores * kCoreBytes + item % (kRingSteps * 2 * cores) * kPackBytes];
   }
 
  private:
   Bytes data_;
   Bytes mine_;
-  const ChunkKdaFwdTiling& tiling_;
 };
 
 // How many keys the cube scores `block` against. Only a bounded gate lets it take the block's own.

@@ -1,4 +1,4 @@
-"""What only the chunked operator does: layouts, separate states, and windows."""
+"""What only the chunked operator does: layouts, separate states, and its schedule."""
 
 from itertools import pairwise
 
@@ -63,8 +63,8 @@ def test_an_empty_sequence_keeps_its_state(backend):
 @pytest.mark.parametrize(
     "twin_backend", ["ascendc-a3", pytest.param("ascendc-a5", marks=pytest.mark.long)], indirect=True
 )
-def test_sequences_that_cross_windows(twin_backend):
-    """A window is six chunks of a group of heads: one sequence enters as another leaves."""
+def test_more_steps_than_the_ring_of_packs_holds(twin_backend):
+    """There are several groups of heads, and in some steps one sequence ends as another starts."""
     lengths, slots, resumes = [520, 30, 3, 400], [2, 0, -1, 1], [True, False, True, False]
     case = Case.random(sum(lengths), 96)
     before = case.states(3, torch.bfloat16)
@@ -78,6 +78,26 @@ def test_sequences_that_cross_windows(twin_backend):
         want, want_state = case[start:end].definition(before[slot] if resume else None)
         assert_close(out[start:end], want)
         assert_close(pool[slot], want_state)
+
+
+@pytest.mark.parametrize(
+    ("heads", "v_dim", "lengths"),
+    [
+        pytest.param(5, 128, [700, 1, 260, 64, 0, 513, 130], id="widths"),
+        pytest.param(17, 256, [129, 70], id="a-last-group-of-fewer-heads"),
+    ],
+)
+def test_units_of_every_width_follow_each_other_on_a_core(twin_backend, heads, v_dim, lengths):
+    case = Case.random(sum(lengths), heads, v_dim=v_dim)
+    before = case.states(len(lengths))
+    pool, cu_seqlens = before.clone(), offsets(lengths)
+    out = case.through_pool("chunk", pool, cu_seqlens, torch.arange(len(lengths)))
+
+    for slot, (start, end) in enumerate(pairwise(cu_seqlens)):
+        want, want_state = case[start:end].definition(before[slot])
+        assert_close(pool[slot], want_state)
+        if end > start:
+            assert_close(out[start:end], want)
 
 
 def test_a_strong_decay_forgets_a_huge_state(twin_backend):
@@ -118,7 +138,7 @@ def test_a_sequence_gives_the_same_bits_in_any_batch(twin_backend):
 
 
 @pytest.mark.long
-def test_the_bits_do_not_depend_on_where_a_window_ends(twin_backend):
+def test_the_bits_do_not_depend_on_where_a_step_ends(twin_backend):
     case = Case.random(64 * 9, 24)
     alone, _ = case[256:].chunked()
     together, _ = case.chunked(cu_seqlens=offsets([256, 320]))
@@ -193,10 +213,10 @@ def gated_norm(o, gate, weight, epsilon):
     [
         ([70, 3, 0, 5], 2, 1e-3),  # That epsilon is about the mean square of the outputs.
         ([1, 2, 3, 1], 33, 1e-5),  # A vector core has several items.
-        pytest.param([130, 3, 65, *[1] * 6], 95, 1e-5, marks=pytest.mark.long),  # Several windows.
+        pytest.param([130, 3, 65, *[1] * 6], 95, 1e-5, marks=pytest.mark.long),  # Groups of unequal size.
         pytest.param([1000, 3, 200], 6, 1e-5, marks=pytest.mark.long),
     ],
-    ids=["short", "heads", "windows", "served"],
+    ids=["short", "heads", "groups", "served"],
 )
 def test_the_gated_norm(backend, lengths, heads, epsilon):
     """The second sequence is padding, and so are two tokens at the end."""
