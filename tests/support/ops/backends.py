@@ -9,6 +9,10 @@ def select(monkeypatch, name):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", backend)
     if name == "triton-npu":
         monkeypatch.setattr(settings, "INTERPRETER", settings.NPU)
+    elif name in triton_backend.PREFILLS:
+        monkeypatch.setattr(
+            "vllm_ascend_k3.ops.kda.triton.recurrences._fuses", lambda *_: (soc == "fused",) * 2
+        )
     else:
         monkeypatch.setenv("VLLM_ASCEND_K3_SOC", soc)
     if backend == "triton" and triton_backend.ON_GPU:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,10 +37,13 @@ def compile_kernels():
         )
 
     triton.JITFunction.run = compile_only
-    # Only a GPU has other tiles for many heads, and another form for 16 steps.
+    hopper = settings.settings_for(torch.device("cuda"))
+    # Only a GPU has the fused prefill, other tiles for many heads, and another form for 16 steps.
     more = {"chunk_kda_fwd": "h96_t8192", "kda_decode": "b32_h6_t16_replay"}
     for case in cases_of(CHOSEN | {op: [*CHOSEN[op], name] for op, name in more.items()}):
-        launch(case, settings.settings_for(torch.device("cuda")))
+        launch(case, hopper)
+        if case.name == more["chunk_kda_fwd"]:
+            launch(case, replace(hopper, hopper=False))
     json.dump(shared, sys.stdout)
 
 

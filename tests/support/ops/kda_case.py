@@ -1,7 +1,7 @@
 """KDA inputs, their float64 definition token by token, and the two operators called on them."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -125,3 +125,20 @@ class Case:
         if operator == "chunk":
             return self.chunked(state_pool=pool, cu_seqlens=cu_seqlens, state_indices=slots, **options)[0]
         return self.recurrent(pool, cu_seqlens, slots[:, None].expand(-1, len(self.q)), **options)
+
+
+def to_gpu(case):
+    return replace(case, **{name: x.cuda() for name, x in vars(case).items() if isinstance(x, torch.Tensor)})
+
+
+def assert_sequences(case, before, bounds, slots, out, pool):
+    """The given sequences ran, and no other token or slot shows anything."""
+    out, pool = out.cpu(), pool.cpu()
+    for (start, end), slot in zip(pairwise(bounds), slots, strict=True):
+        if start < end:
+            want, want_state = case[start:end].definition(before[slot])
+            assert_close(out[start:end], want)
+            assert_close(pool[slot], want_state)
+            pool[slot] = before[slot]
+    assert torch.equal(pool, before)
+    assert not out[bounds[-1] :].any()

@@ -10,11 +10,12 @@ import torch
 from vllm_ascend_k3.ops import dispatch
 
 ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+# A GPU chooses between two ways to run a prefill. These backends force one on every batch that it can take.
+PREFILLS = ("triton-fused", "triton-passes") if ON_GPU else ()
 
+PREFILL_MODULES = ("test_kda_values", "test_kda_faults", "test_chunk_kda_fwd")
 MODULES = (
-    "test_kda_values",
-    "test_kda_faults",
-    "test_chunk_kda_fwd",
+    *PREFILL_MODULES,
     "test_recurrent_kda",
     "test_causal_conv1d",
     "test_kda_decode",
@@ -72,6 +73,12 @@ INTERPRETED = (
 
 def runs(item):
     """Whether a test that asks for the triton backend is worth running here."""
+    given = {"operator": "chunk", "form": "bounded"} | item.callspec.params
+    if given["backend"] in PREFILLS:
+        return item.path.stem in PREFILL_MODULES and (given["operator"], given["form"]) == (
+            "chunk",
+            "bounded",
+        )
     name = re.sub(r"triton(-npu)?-?", "", item.name).replace("[]", "").replace("[", " ").rstrip("]")
     return item.path.stem in MODULES and (ON_GPU or any(fnmatchcase(name, f"test_{x}") for x in INTERPRETED))
 

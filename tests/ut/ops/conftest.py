@@ -13,12 +13,12 @@ NPU_TILES = pytest.param(
 
 def pytest_collection_modifyitems(items):
     def on_triton(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("backend") in ("triton", "triton-npu")
+        return hasattr(item, "callspec") and item.callspec.params.get("backend", "").startswith("triton")
 
     items[:] = [item for item in items if not on_triton(item) or triton_backend.runs(item)]
 
 
-@pytest.fixture(params=["ascendc-a3", "ascendc-a5", "triton", NPU_TILES, "torch"])
+@pytest.fixture(params=["ascendc-a3", "ascendc-a5", "triton", NPU_TILES, *triton_backend.PREFILLS, "torch"])
 def backend(request, monkeypatch):
     return select(monkeypatch, request.param)
 

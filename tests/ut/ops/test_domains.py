@@ -9,6 +9,7 @@ from tests.support.ops import argument_cases
 from tests.support.ops.backends import select
 from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
 from tests.support.ops.situ_case import assert_int8, situ
+from tests.support.ops.triton_backend import PREFILLS
 from vllm_ascend_k3 import ops
 
 KERNELS = ["ascendc-a3", "ascendc-a5", "triton"]
@@ -107,7 +108,7 @@ def test_extreme_scales_under_the_steepest_decay(monkeypatch, name, scale):
     assert_close(out, case.definition()[0] * scale * K**0.5)
 
 
-@pytest.mark.parametrize("name", ["ascendc-a3", "triton"])
+@pytest.mark.parametrize("name", ["ascendc-a3", "triton", *PREFILLS])
 @pytest.mark.parametrize(
     ("form", "argument", "size"), [("bounded", "q", 1e-10), ("bounded", "k", 1e-17), ("softplus", "k", 1e-10)]
 )
@@ -121,7 +122,7 @@ def test_rows_far_below_the_epsilon_of_the_l2_norm(monkeypatch, name, form, argu
     assert_close(out[20:], want[20:])
 
 
-@pytest.mark.parametrize("name", ["ascendc-a3", pytest.param("triton", marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["ascendc-a3", pytest.param("triton", marks=pytest.mark.long), *PREFILLS])
 @pytest.mark.parametrize("beta", [1.9, 2.0])
 def test_a_repeated_key_errs_by_less_than_one_rounding_of_beta(monkeypatch, name, beta):
     """Near 2 each token reflects the state, so the recurrence itself never forgets a change."""
@@ -129,6 +130,8 @@ def test_a_repeated_key_errs_by_less_than_one_rounding_of_beta(monkeypatch, name
     case = activated(1024)
     key, betas = case.k[:1].expand_as(case.k), torch.full_like(case.beta, beta)
     case = replace(case, k=key, g=torch.zeros_like(case.g), beta=betas)
+    if name in PREFILLS:
+        case = replace(case, form="bounded", g=torch.full_like(case.g, -1e4, dtype=torch.bfloat16))
     got = case.chunked(output_final_state=True, state_v_first=True)
     # Half the distance between two neighbouring bfloat16 numbers below 2.
     nearby = replace(case, beta=betas - 2**-8).definition()

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
 
 import pytest
 import torch
@@ -14,7 +13,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.ops.decode_case import Layer, Request
-from tests.support.ops.kda_case import Case, K, assert_close, int32, offsets, relative_error
+from tests.support.ops.kda_case import (
+    Case,
+    K,
+    assert_close,
+    assert_sequences,
+    int32,
+    offsets,
+    relative_error,
+    to_gpu,
+)
 from tests.support.ops.triton_backend import ON_GPU
 from vllm_ascend_k3 import ops
 from vllm_ascend_k3.ops import dispatch
@@ -28,10 +36,6 @@ both = pytest.mark.parametrize("operator", ["chunk", "recurrent"])
 @pytest.fixture(autouse=True)
 def no_backend_named(monkeypatch):
     monkeypatch.delenv("VLLM_ASCEND_K3_BACKEND", raising=False)
-
-
-def to_gpu(case):
-    return replace(case, **{name: x.cuda() for name, x in vars(case).items() if isinstance(x, torch.Tensor)})
 
 
 @pytest.mark.parametrize(("device", "want"), [("cuda", "triton"), ("cpu", "torch")])
@@ -125,19 +129,6 @@ def test_only_the_calls_that_need_too_many_programs_go_to_torch(monkeypatch, cap
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "triton")
     with pytest.raises(ValueError, match="more than 4 programs"):
         backend_of([0, 1, 2, 3])
-
-
-def assert_sequences(case, before, bounds, slots, out, pool):
-    """The given sequences ran, and no other token or slot shows anything."""
-    out, pool = out.cpu(), pool.cpu()
-    for (start, end), slot in zip(pairwise(bounds), slots, strict=True):
-        if start < end:
-            want, want_state = case[start:end].definition(before[slot])
-            assert_close(out[start:end], want)
-            assert_close(pool[slot], want_state)
-            pool[slot] = before[slot]
-    assert torch.equal(pool, before)
-    assert not out[bounds[-1] :].any()
 
 
 @on_gpu

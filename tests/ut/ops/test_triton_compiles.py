@@ -15,7 +15,8 @@ def test_every_kernel_compiles_for_hopper_and_fits_its_shared_memory():
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
     assert {name for name, _ in shared} == {
-        *("prepare", "summarise", "scan", "recur", "decode", "convolve_chunks", "normalise", "mix"),
+        *("plan", "fused", "prepare", "summarise", "scan"),
+        *("recur", "decode", "convolve_chunks", "normalise", "mix"),
         *("activate", "route", "count", "place", "combine", "move", "share_out", "merge"),
         *("replay", "share_out_wide"),
     }

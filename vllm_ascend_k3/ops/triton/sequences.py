@@ -31,6 +31,20 @@ def bounds_among(offsets: tensor, sequence: tensor, tokens: tensor, index: tenso
 
 
 @triton.jit
+def _larger(a: tensor, b: tensor) -> tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def all_bounds(offsets: tensor, sequences: tensor, tokens: tensor, OFFSETS: tl.constexpr) -> tuple:
+    """The `bounds` of every sequence. Those past the last are empty."""
+    index = tl.arange(0, OFFSETS)
+    ends = _offsets(offsets, index + 1, index < sequences, tokens)
+    starts = tl.associative_scan(_offsets(offsets, index, index < sequences, tokens), 0, _larger)
+    return starts, tl.maximum(starts, ends)
+
+
+@triton.jit
 def first_chunk(sequence: tensor, start: tensor, CHUNK: tl.constexpr) -> tensor:
     """Numbers the chunks of a batch without a running sum, at the price of one unused number a sequence."""
     return start // CHUNK + sequence

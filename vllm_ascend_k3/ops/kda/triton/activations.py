@@ -1,15 +1,17 @@
-"""What turns raw projections into the recurrence's decay and beta."""
+"""What turns raw projections into the recurrence's decay, beta, queries and keys."""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 from vllm_ascend_k3.ops.kda import operands
-from vllm_ascend_k3.ops.triton.numbers import LOG2_E
+from vllm_ascend_k3.ops.triton.numbers import LOG2_E, inverse_root
 
 BOUNDED = tl.constexpr(operands.GateForm.BOUNDED.value)
 _GIVEN = tl.constexpr(operands.GateForm.GIVEN.value)
 L2_NORM_EPSILON = tl.constexpr(operands.L2_NORM_EPSILON)
+# Below this sum of squares, the L2 norm leaves a row shorter than a tenth.
+_TINY = tl.constexpr(operands.L2_NORM_EPSILON / 100)
 
 
 @triton.jit
@@ -45,3 +47,11 @@ def write_strength(beta: tensor, beta_scale: tensor, SIGMOID: tl.constexpr) -> t
         root = tl.rsqrt(1 + tl.exp2(beta * -LOG2_E))
         beta = beta_scale * root * root
     return beta
+
+
+@triton.jit
+def unit_length(squares: tensor, L2_NORM: tl.constexpr) -> tuple:
+    """Each row's factor, and the rest of its L2 norm's factor, which is 1 unless the row is tiny."""
+    tiny = (squares > 0) & (squares < _TINY)
+    factor = inverse_root(squares + (tl.where(tiny, 1e-36, L2_NORM_EPSILON) if L2_NORM else 1e-36))
+    return factor, tl.where(tiny, tl.rsqrt(factor * factor * L2_NORM_EPSILON + 1), 1.0)

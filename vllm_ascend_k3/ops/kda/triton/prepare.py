@@ -22,12 +22,12 @@ from triton.language import tensor
 
 from vllm_ascend_k3.ops.kda.triton.activations import (
     BOUNDED,
-    L2_NORM_EPSILON,
     gate_weights,
     log2_decay,
+    unit_length,
     write_strength,
 )
-from vllm_ascend_k3.ops.triton.numbers import dot, inverse_root, rounded, split
+from vllm_ascend_k3.ops.triton.numbers import dot, rounded, split
 from vllm_ascend_k3.ops.triton.sequences import bounds, first_chunk, owner, rank_by_length
 from vllm_ascend_k3.ops.triton.states import loaded_place
 from vllm_ascend_k3.ops.triton.warpgroup import (
@@ -42,8 +42,6 @@ from vllm_ascend_k3.ops.triton.warpgroup import (
 # Log decays are summed by products in float16. Lifted, the slowest keep their digits and the steepest fit.
 _LIFT = tl.constexpr(256.0)
 _STEEPEST = tl.constexpr(-150.0)
-# Below this sum of squares, the L2 norm leaves a row shorter than a tenth.
-_TINY = tl.constexpr(L2_NORM_EPSILON.value / 100)
 
 
 @triton.jit
@@ -67,12 +65,8 @@ def _lifted_gate(
 
 @triton.jit
 def _to_unit_length(left: tensor, right: tensor, L2_NORM: tl.constexpr) -> tuple:
-    """Each row's factor, and the rest of its L2 norm's factor, which is 1 unless the row is tiny."""
     left, right = left.to(tl.float32), right.to(tl.float32)
-    squares = tl.sum(left * left + right * right, 1)
-    tiny = (squares > 0) & (squares < _TINY)
-    factor = inverse_root(squares + (tl.where(tiny, 1e-36, L2_NORM_EPSILON) if L2_NORM else 1e-36))
-    return factor, tl.where(tiny, tl.rsqrt(factor * factor * L2_NORM_EPSILON + 1), 1.0)
+    return unit_length(tl.sum(left * left + right * right, 1), L2_NORM)
 
 
 @triton.jit
@@ -195,7 +189,7 @@ def prepare(
     g_token: tensor, g_head: tensor, beta: tensor, beta_token: tensor, beta_head: tensor,
     A_log: tensor, dt_bias: tensor, lower_bound: tensor, scale: tensor, beta_scale: tensor,
     operands: tensor, mixes: tensor, decays: tensor, chunks: tensor,
-    offsets: tensor, sequences: tensor, tokens: tensor, order: tensor,
+    offsets: tensor, sequences: tensor, tokens: tensor, order: tensor, taken: tensor,
     GATE: tl.constexpr, L2_NORM: tl.constexpr, BETA_SIGMOID: tl.constexpr, GROUP: tl.constexpr,
     HEADS: tl.constexpr, K: tl.constexpr, OFFSETS: tl.constexpr, LEVELS: tl.constexpr,
     WARPGROUP: tl.constexpr,
@@ -203,6 +197,8 @@ def prepare(
     CHUNK: tl.constexpr = 1 << LEVELS
     HALF: tl.constexpr = K // 2
     PART: tl.constexpr = K * CHUNK
+    if False if taken is None else tl.load(taken):
+        return
     # Backwards, so that L2 is left with the chunks that `scan` begins with.
     chunk = chunks - 1 - tl.program_id(0) // HEADS
     head = (tl.program_id(0) % HEADS).to(tl.int64)

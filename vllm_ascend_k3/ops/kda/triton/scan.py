@@ -58,6 +58,18 @@ def _chunks_of(segment: tensor, segments: tensor, length: tensor, CHUNK: tl.cons
 
 
 @triton.jit
+def pause_of(
+    marks: tensor, copies: tensor, sequence: tensor, length: tensor, pool_slots: tensor, null_slot: tensor,
+    CHUNK: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """After how many chunks the sequence leaves a checkpoint, or 0, and in which slot."""
+    mark, copy = tl.load(marks + sequence), tl.load(copies + sequence).to(tl.int64)
+    fits = (mark == length) | ((mark < length) & (mark % _MARK_STEP == 0))
+    wanted = fits & (mark > 0) & holds(copy, pool_slots, null_slot)
+    return tl.where(wanted, tl.cdiv(mark, CHUNK), 0).to(tl.int32), copy
+
+
+@triton.jit
 def _load_state(entries: tensor, wanted: tensor, WARPGROUP: tl.constexpr) -> tensor:
     state = tl.load(entries) if wanted is None else tl.load(entries, wanted, other=0.0)
     return as_loaded(state.to(tl.float32), WARPGROUP)
@@ -113,7 +125,7 @@ def summarise(
     sums: tensor, maps: tensor, spans: tensor, v: tensor, v_token: tensor, v_head: tensor,
     pool: tensor, pool_slot: tensor, pool_head: tensor, pool_row: tensor, pool_slots: tensor,
     null_slot: tensor, slots: tensor, resumes: tensor,
-    offsets: tensor, sequences: tensor, tokens: tensor,
+    offsets: tensor, sequences: tensor, tokens: tensor, taken: tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, OFFSETS: tl.constexpr,
     CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, WARPGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -122,6 +134,8 @@ def summarise(
     The first segment starts from the true state and needs no M. It leaves that state at its own span, since
     `scan` may overwrite the slot before all programs have started.
     """
+    if False if taken is None else tl.load(taken):
+        return
     head, span, first_row = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.program_id(0) * ROWS
     rows, channels = first_row + tl.arange(0, ROWS), tl.arange(0, K)
     sequence, start, end, segment, segments = _segment_of(span, spans, offsets, sequences, tokens, OFFSETS)
@@ -177,12 +191,14 @@ def scan(
     sums: tensor, maps: tensor, spans: tensor, v: tensor, v_token: tensor, v_head: tensor,
     pool: tensor, pool_slot: tensor, pool_head: tensor, pool_row: tensor, pool_slots: tensor,
     null_slot: tensor, slots: tensor, resumes: tensor,
-    offsets: tensor, sequences: tensor, tokens: tensor,
+    offsets: tensor, sequences: tensor, tokens: tensor, taken: tensor,
     order: tensor, marks: tensor, copies: tensor, out: tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, OFFSETS: tl.constexpr,
     CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, WARPGROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = V // ROWS
+    if False if taken is None else tl.load(taken):
+        return
     turn, head = tl.program_id(0) // (HEADS * BLOCKS), (tl.program_id(0) // BLOCKS % HEADS).to(tl.int64)
     first_row = tl.program_id(0) % BLOCKS * ROWS
     rows = first_row + tl.arange(0, ROWS)
@@ -220,10 +236,8 @@ def scan(
             results = out + head * V + start.to(tl.int64) * (HEADS * V)
             if marks is not None:
                 # The segment in which the checkpoint lies pauses there.
-                mark, copy = tl.load(marks + sequence), tl.load(copies + sequence).to(tl.int64)
-                fits = (mark == end - start) | ((mark < end - start) & (mark % _MARK_STEP == 0))
-                pause = tl.where(fits & (mark > 0), tl.cdiv(mark, CHUNK), 0).to(tl.int32)
-                if holds(copy, pool_slots, null_slot) & (begin < pause) & (pause <= stop):
+                pause, copy = pause_of(marks, copies, sequence, end - start, pool_slots, null_slot, CHUNK)
+                if (begin < pause) & (pause <= stop):
                     state = _advance(
                         state, operands, mixes, decays, item, begin, pause, values, v_token, results,
                         end - start, rows, HEADS * V, K, CHUNK, STAGES,
