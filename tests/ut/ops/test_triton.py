@@ -68,17 +68,19 @@ def test_the_cpu_without_the_interpreter_is_refused():
     assert "start the process with TRITON_INTERPRET=1" in result.stderr
 
 
+class TooLarge:
+    def __init__(self, name):
+        self.__name__ = name
+
+    def __getitem__(self, grid):
+        raise triton.OutOfResources(300_000, 200_000, "shared memory")
+
+
 @pytest.mark.skipif(ON_GPU, reason="the tensors are on the CPU")
 def test_a_kernel_that_does_not_compile_leaves_the_call_to_torch(monkeypatch, caplog):
-    class TooLarge:
-        __name__ = "scan"
-
-        def __getitem__(self, grid):
-            raise triton.OutOfResources(300_000, 200_000, "shared memory")
-
     monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", "triton,torch")
     monkeypatch.setattr("vllm_ascend_k3.ops.dispatch._not_launched", {})
-    monkeypatch.setattr("vllm_ascend_k3.ops.kda.triton.recurrences.scan", TooLarge())
+    monkeypatch.setattr("vllm_ascend_k3.ops.kda.triton.recurrences.scan", TooLarge("scan"))
     case = Case.random(70, 1)
     before = case.states(1)
     pool = before.clone()
@@ -86,6 +88,21 @@ def test_a_kernel_that_does_not_compile_leaves_the_call_to_torch(monkeypatch, ca
     out = case.through_pool("chunk", pool, offsets([70]), int32([0]))
     assert_sequences(case, before, [0, 70], [0], out, pool)
     assert "its kernel scan does not compile: out of resource: shared memory" in caplog.text
+
+
+@pytest.mark.skipif(ON_GPU, reason="the tensors are on the CPU")
+def test_a_fused_prefill_that_does_not_compile_is_found_before_a_state_changes(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_ASCEND_K3_PRIORITY", "triton,torch")
+    monkeypatch.setattr("vllm_ascend_k3.ops.dispatch._not_launched", {})
+    monkeypatch.setattr(settings, "INTERPRETER", replace(settings.INTERPRETER, hopper=True))
+    monkeypatch.setattr("vllm_ascend_k3.ops.kda.triton.fused.fused", TooLarge("fused"))
+    # Both ways are launched for this shape, and the plan would leave these lengths to `scan`.
+    case, bounds = Case.random(500, 1), [0, 497, 498, 499, 500]
+    before = case.states(4)
+    pool = before.clone()
+    out = case.through_pool("chunk", pool, int32(bounds), int32(range(4)))
+    assert_sequences(case, before, bounds, range(4), out, pool)
+    assert "its kernel fused does not compile" in caplog.text
 
 
 def test_a_crash_of_the_compiler_counts_as_not_launched_and_one_of_the_launch_does_not():
