@@ -62,6 +62,13 @@ class Channel {
     WaitFlag<Filled>(FirstEvent + tail_);
     return Slots::template Get<T>(tail_);
   }
+  // For a consumer that needs the next slot before it releases this one.
+  template <typename T>
+  __aicore__ inline LocalTensor<T> ReceiveNext() {
+    const int32_t next = tail_ + 1 == slots_ ? 0 : tail_ + 1;
+    WaitFlag<Filled>(FirstEvent + next);
+    return Slots::template Get<T>(next);
+  }
   __aicore__ inline void Release() {
     SetFlag<Drained>(FirstEvent + tail_);
     tail_ = tail_ + 1 == slots_ ? 0 : tail_ + 1;

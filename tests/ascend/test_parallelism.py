@@ -17,7 +17,7 @@ from vllm_ascend_k3.recipes import loading
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("worker_imports")]
 
-OPERATORS = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "state_copy", "mla_prolog_v3"}
+OPERATORS = {"chunk_kda_fwd", "kda_decode", "state_copy", "mla_prolog_v3"}
 GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [18]}
 
 
@@ -31,7 +31,7 @@ def assert_ours_ran_on_every_rank(engine, *, graphs=True, sublayer=True):
         others = {layer for (_, layer), served_by in rank.layers.items() if served_by != "ours"}
         assert others <= (set() if sublayer else {"kda_sublayer"}), rank
         fused = {"kda_decode"} if "kda_sublayer" in rank.operators else set()  # That launch includes it.
-        assert rank.operators | fused >= OPERATORS and rank.passed >= OPERATORS, rank
+        assert rank.operators | fused >= OPERATORS and rank.passed >= OPERATORS | {"causal_conv1d"}, rank
         assert "prefill" in rank.kinds and (("drafts+padding" in rank.kinds and rank.replays) or not graphs)
 
 

@@ -42,7 +42,7 @@ def assert_right(results, folder, bound):
     mean = torch.cat([errors(result, reference) for result in results]).mean()
     assert mean < bound
     launched = {operator for operator, backend in ops.launch_counts() if backend == "ascendc"}
-    assert launched >= {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
+    assert launched >= {"chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
     assert ("kda_sublayer" in launched) == (mocked_chip() == "a3")
 
 
@@ -91,7 +91,7 @@ def assert_all_layers_right(folder, reference, layers, operators, **options):
     # Prefix caching would copy no state, since these prompts fill no block.
     assert rank.layers == {("K3ForCausalLM", x): "unused" if x == "state_copy" else "ours" for x in layers}
     launched = {operator for operator, backend in ops.launch_counts() if backend == "ascendc"}
-    attention = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "kda_sublayer", "mla_prolog_v3"}
+    attention = {"chunk_kda_fwd", "kda_decode", "kda_sublayer", "mla_prolog_v3"}
     assert launched >= attention | {"attn_res_fwd", "moe_front", "moe_tail", *operators}
     assert engine.kinds >= {"prefill", "prefill+decode", "decode+padding"} and rank.replays
 

@@ -25,7 +25,7 @@ from vllm_ascend_k3 import ops
 
 pytestmark = pytest.mark.usefixtures("worker_imports")
 
-ON_THE_TWIN = {"causal_conv1d", "chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
+ON_THE_TWIN = {"chunk_kda_fwd", "kda_decode", "mla_prolog_v3"}
 
 
 def assert_ours_ran(engine):

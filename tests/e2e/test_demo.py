@@ -115,7 +115,6 @@ def test_it_recites_and_counts_kernels(kept):
     assert 'The "if" statement is used for conditional exe' in output
     assert "no NPU" in output
     assert re.findall(r"^  (\w+) +(ascendc) +(\d+)$", output, re.MULTILINE) == [
-        ("causal_conv1d", "ascendc", str(KDA_LAYERS)),
         ("chunk_kda_fwd", "ascendc", str(KDA_LAYERS)),
         ("kda_decode", "ascendc", str(KDA_LAYERS * 19)),
         ("mla_prolog_v3", "ascendc", "20"),

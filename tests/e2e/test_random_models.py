@@ -74,7 +74,8 @@ def test_ordinary_requests_run_our_operators_and_no_interpreter(k3):
     complete(k3.server, tokens(k3.block + 5, "ordinary"), prompt_logprobs=2, **sampling, **penalties)
     # Only one of the two models has widths that the prolog takes.
     prolog = ["mla_prolog_v3"] if k3.backend == "ascendc" else []
-    operators = ["causal_conv1d", "chunk_kda_fwd", "kda_decode", "state_copy", "situ_and_mul", *prolog]
+    conv = [] if k3.backend == "ascendc" else ["causal_conv1d"]  # AscendC's chunk kernel includes it.
+    operators = [*conv, "chunk_kda_fwd", "kda_decode", "state_copy", "situ_and_mul", *prolog]
     assert k3.launches() >= {(name, k3.backend) for name in operators}
     assert not any(backend == "interpreter" for _, backend in k3.launches())
     small = ["attn_residual", "mla_decode", "rms_norm"]

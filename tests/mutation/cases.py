@@ -37,6 +37,7 @@ def kda(
     activates=True,
     resumes=None,
     norm=False,
+    conv=False,
     **shape,
 ):
     case = Case.random(sum(lengths), heads, form, **shape)
@@ -47,6 +48,8 @@ def kda(
     options = {} if resumes is None else {"has_initial_state": torch.tensor(resumes)}
     if norm:
         options |= {"output_gate": torch.randn_like(case.v), "norm_weight": torch.randn(case.v.shape[-1])}
+    if conv:
+        _, options["conv_weight"], options["conv_pool"] = conv_case.inputs(0, 3 * heads * 128, len(lengths))
     return partial(case.through_pool, operator, pool, offsets(lengths), slots, **options)
 
 
@@ -108,6 +111,8 @@ CASES = {
         partial(kda, "chunk", [64, 5], 1, "softplus", state=torch.bfloat16, resumes=[False, True]),
         partial(kda, "chunk", [70], 1, "given", activates=False, v_dim=256),
         partial(kda, "chunk", [3], 1, norm=True),
+        partial(kda, "chunk", [70, 2], 1, resumes=[False, True], conv=True),
+        partial(kda, "chunk", [2, 1, 3], 49, resumes=[True, False, False], norm=True, conv=True),
         partial(kda, "chunk", [2, 1, 3], 49, norm=True),  # several items for each vector core
         partial(kda, "chunk", [70, 3, 64, 1], 40, resumes=[True, False, True, False]),
         partial(kda, "chunk", [70, 3, 1], 33, "given", activates=False, state=torch.bfloat16),

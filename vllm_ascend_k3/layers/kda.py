@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -79,16 +78,7 @@ class KdaCore:
 
     def _prefill(self, inputs: Sequence[Tensor], prefills: Prefills, null_slot: int, out: Tensor) -> Tensor:
         qkv, gate, beta, output_gate = inputs
-        sequences: dict[str, Any] = {
-            "cu_seqlens": prefills.cu_seqlens,
-            "state_indices": prefills.slots,
-            "has_initial_state": prefills.has_initial_state,
-            "checkpoint_offsets": prefills.checkpoint_offsets,
-            "checkpoint_indices": prefills.checkpoint_slots,
-            "null_slot": null_slot,
-        }
-        qkv = ops.npu_causal_conv1d(qkv, self.conv_weight, self.conv_pool, **sequences)
-        q, k, v = qkv.view(-1, 3, *gate.shape[1:]).unbind(1)
+        q, k, v = qkv.unflatten(1, (3, *gate.shape[1:])).unbind(1)
         return ops.npu_chunk_kda_fwd(
             q,
             k,
@@ -109,6 +99,13 @@ class KdaCore:
             output_gate=output_gate,
             norm_weight=self.norm_weight,
             epsilon=self.epsilon,
+            conv_weight=self.conv_weight,
+            conv_pool=self.conv_pool,
+            cu_seqlens=prefills.cu_seqlens,
+            state_indices=prefills.slots,
+            has_initial_state=prefills.has_initial_state,
+            checkpoint_offsets=prefills.checkpoint_offsets,
+            checkpoint_indices=prefills.checkpoint_slots,
+            null_slot=null_slot,
             out=out,
-            **sequences,
         )[0]

@@ -8,8 +8,18 @@ namespace {
 constexpr int64_t kMaxItems = 1 << 29;
 constexpr uint32_t kBatchSchedule = 1;
 
-enum Input : size_t { kOutputGate = kda::kSlots + 4, kNormWeight };
-enum Attribute : size_t { kOutputGateStrides = kda::kBetaScale + 1, kEpsilon };
+enum Input : size_t { kOutputGate = kda::kSlots + 4, kNormWeight, kConvWeight, kConvState };
+enum Attribute : size_t { kOutputGateStrides = kda::kBetaScale + 1, kEpsilon, kConvPool };
+
+ge::graphStatus InferShape(gert::InferShapeContext* context) {
+  *context->GetOutputShape(2) = *context->GetRequiredInputShape(kConvState);
+  return kda::InferShape(context);
+}
+
+ge::graphStatus InferDataType(gert::InferDataTypeContext* context) {
+  context->SetOutputDataType(2, ge::DT_BF16);
+  return kda::InferDataType(context);
+}
 
 bool ReadNorm(ChunkKdaFwdTiling& t, const gert::TilingContext& context) {
   const int64_t elements = ElementsOf(context, kOutputGate);
@@ -27,6 +37,21 @@ bool ReadNorm(ChunkKdaFwdTiling& t, const gert::TilingContext& context) {
   return ReadLayout(t.outputGate, "output_gate", elements, ge::DT_BF16, sizes, strides, kKeyDim);
 }
 
+bool ReadConv(ChunkKdaFwdTiling& t, const gert::TilingContext& context) {
+  t.convPool = {};
+  const int64_t elements = ElementsOf(context, kConvWeight), channels = 3 * int64_t{t.kda.heads} * kKeyDim;
+  if (elements < 0) return true;
+  K3_REQUIRE(elements == kTaps * channels, "conv_weight: expected [4, %ld]", channels);
+  K3_REQUIRE(t.kda.headGroup == 1 && t.kda.valueDim == kKeyDim && t.kda.gate.form == kGateBounded &&
+                 t.kda.gate.layout.elementBytes == 2,
+             "conv_weight: expected H = HV, V = 128 and a bounded gate in bfloat16");
+  if (!ReadPool(t.convPool, "conv_state", context, kConvState, kConvPool, 1, kConvStateRows, channels))
+    return false;
+  K3_REQUIRE(t.convPool.slots == t.kda.pool.slots && t.convPool.nullSlot == t.kda.pool.nullSlot,
+             "conv_pool: expected the slots and the null slot of pool");
+  return true;
+}
+
 // The kernel counts its items in 32 bits.
 bool CountsItems(int64_t chunks, int64_t heads) {
   K3_REQUIRE(chunks <= kMaxItems / heads, "got up to %ld chunks of %ld heads, expected at most 2^29 in all",
@@ -37,7 +62,8 @@ bool CountsItems(int64_t chunks, int64_t heads) {
 ge::graphStatus Tile(gert::TilingContext* context) {
   ChunkKdaFwdTiling& tiling = *context->GetTilingData<ChunkKdaFwdTiling>();
   if (!kda::ReadArguments(tiling.kda, *context) ||
-      !ReadSlotInputs(tiling.given, *context, kda::kSlots, tiling.kda.packing) || !ReadNorm(tiling, *context))
+      !ReadSlotInputs(tiling.given, *context, kda::kSlots, tiling.kda.packing) ||
+      !ReadNorm(tiling, *context) || !ReadConv(tiling, *context))
     return ge::GRAPH_FAILED;
 
   const platform_ascendc::PlatformAscendC platform(context->GetPlatformInfo());
@@ -65,7 +91,9 @@ namespace ops {
 // KDA chunk by chunk. Without `slots`, [N], sequence n has slot n. Where `resumes`, [N], is false, a sequence
 // starts from zeros. Its state after `checkpoints[n]` tokens, if a chunk of 64 ends there, also goes to slot
 // `checkpoint_slots[n]`. With `output_gate`, which is flat storage, `out` is RMSNorm(o) * norm_weight *
-// sigmoid(output_gate). kda_operator.h describes the other operands.
+// sigmoid(output_gate). With `conv_weight`, q, k and v first pass through CausalConv1dK3's convolution, as
+// one row of channels. Without it, `conv_state` is any placeholder, since CANN has no documented way to leave
+// out an operand that is updated in place. kda_operator.h describes the other operands.
 class ChunkKdaFwdK3 : public OpDef {
  public:
   explicit ChunkKdaFwdK3(const char* name) : OpDef(name) {
@@ -86,8 +114,11 @@ class ChunkKdaFwdK3 : public OpDef {
     k3::Declare(Input("checkpoint_slots"), int32, OPTIONAL);
     k3::Declare(Input("output_gate"), bf16, OPTIONAL);  // [B, T, HV, 128]
     k3::Declare(Input("norm_weight"), fp32, OPTIONAL);  // [128]
+    k3::Declare(Input("conv_weight"), fp32, OPTIONAL);  // [4, 3 H 128]
+    k3::Declare(Input("conv_state"), bf16);             // [slots, 3, 3 H 128]
     k3::Declare(Output("out"), bf16);                   // [B, T, HV, V]
     k3::Declare(Output("state"), states);
+    k3::Declare(Output("conv_state"), bf16);
     Attr("sizes").AttrType(REQUIRED).ListInt();
     Attr("strides").AttrType(REQUIRED).ListInt();
     Attr("pool").AttrType(REQUIRED).ListInt();
@@ -99,7 +130,8 @@ class ChunkKdaFwdK3 : public OpDef {
     Attr("beta_scale").AttrType(REQUIRED).Float();
     Attr("output_gate_strides").AttrType(OPTIONAL).ListInt({0});  // by batch, token and head
     Attr("epsilon").AttrType(REQUIRED).Float();
-    SetInferShape(k3::kda::InferShape).SetInferDataType(k3::kda::InferDataType);
+    Attr("conv_pool").AttrType(OPTIONAL).ListInt({0});  // as CausalConv1dK3's pool
+    SetInferShape(k3::InferShape).SetInferDataType(k3::InferDataType);
     AICore().SetTiling(k3::Tile).AddConfig("ascend910_93").AddConfig("ascend950");
   }
 };

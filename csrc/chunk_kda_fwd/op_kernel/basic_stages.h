@@ -10,9 +10,9 @@ namespace chunk {
 
 class BasicStages {
  public:
-  __aicore__ inline BasicStages(const KdaInputs& inputs, const NormInputs& norm, const KdaArguments& kda,
-                                uint32_t)
-      : operands_(ports, inputs, kda), solve_(ports), norm_(norm) {}
+  __aicore__ inline BasicStages(const KdaInputs& inputs, const ConvInputs& conv, const NormInputs& norm,
+                                const KdaArguments& kda, uint32_t)
+      : operands_(ports, inputs, conv, kda), solve_(ports), norm_(norm) {}
 
   __aicore__ static inline Floats Spare() { return TileQ::Get(); }
   // The cube writes only their lower blocks.

@@ -7,7 +7,7 @@
 // where P = Aqk W and Z = W^T Kend hold the triangular solve W, and do not depend on S. So all chunks can be
 // prepared side by side, and only the scan goes chunk after chunk:
 //
-//   prepare   operands (vector) > Score (cube) > solve (vector) > Join and Fold (cube)
+//   prepare   any convolution, and operands (vector) > Score (cube) > solve (vector) > Join and Fold (cube)
 //   scan      on the cube, with the state in L0C from a sequence's first chunk to its last
 //   norm      with an output gate, on the vector cores
 //
@@ -50,7 +50,7 @@ class Kernel {
     CubePorts ports(workspace_, kda_.gate);
     if (items_.count == 0) return;
     Products products(ports, workspace_, items_, kda_.gate, core_);
-    Scan scan(ports, workspace_, first_, items_, table_, at_, kda_, core_);
+    Scan scan(ports, workspace_, first_, items_, table_, at_, tiling_, core_);
     Meetings meetings(items_.steps);
     // Two more meetings tell of the last steps' scan.
     for (int32_t step = 0; step <= items_.steps + 2; ++step) {
@@ -64,9 +64,11 @@ class Kernel {
   }
 
   template <typename Stages>
-  __aicore__ inline void RunVector(uint32_t side, const NormInputs& norm) {
+  __aicore__ inline void RunVector(uint32_t side, GM_ADDR convWeight, GM_ADDR convPool,
+                                   const NormInputs& norm) {
     const KdaInputs inputs(at_, kda_);
-    Stages stages(inputs, norm, kda_, side);
+    const ConvInputs conv(convWeight, convPool, inputs, norm.out, table_, tiling_);
+    Stages stages(inputs, conv, norm, kda_, side);
     StoreIdentities(workspace_, side, stages.ports.outQueue, Stages::Spare());
     stages.ClearScores(workspace_, side);
     ZeroUnusedOutput(stages.ports.outQueue);
@@ -80,13 +82,18 @@ class Kernel {
       // The registers write the operands straight into L1, where each side has one slot.
       if (UsesRegisters(kda_.gate) && step > 0 && step < items_.steps) Await<PIPE_MTE3>(kOperandsUsed);
 
-      if (const int32_t item = items_.Of(core_, side, step); items_.Has(item)) {
-        items[step % 2] = {prepared.TokensOf(item), workspace_.Staging(side, step), workspace_.Pack(item)};
-        stages.Operands(items[step % 2], step);
+      const int32_t number = items_.Of(core_, side, step);
+      Item& item = items[step % 2];
+      if (items_.Has(number)) {
+        item = prepared.Find(number);
+        item.staging = workspace_.Staging(side, step);
+        item.pack = workspace_.Pack(number);
+        stages.Operands(item, step);
       }
       if (step < items_.steps + (UsesRegisters(kda_.gate) ? 2 : 0)) SignalCube(kOperandsReady);
-      if (const int32_t item = items_.Of(core_, side, old); tiling_.hasNorm && items_.Has(item))
-        stages.Norm(normed.TokensOf(item));
+      if (items_.Has(number)) conv.SaveStates(stages.ports, item);
+      if (const int32_t scanned = items_.Of(core_, side, old); tiling_.hasNorm && items_.Has(scanned))
+        stages.Norm(normed.Find(scanned).tokens);
 
       // The cube has scored the last step meanwhile.
       if (step > 0 && step <= items_.steps) {
@@ -120,13 +127,11 @@ class Kernel {
 }  // namespace chunk
 }  // namespace k3
 
-extern "C" __global__ __aicore__ void chunk_kda_fwd_k3(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR gate,
-                                                       GM_ADDR beta, GM_ADDR state, GM_ADDR aLog,
-                                                       GM_ADDR dtBias, GM_ADDR offsets, GM_ADDR slots,
-                                                       GM_ADDR resumes, GM_ADDR checkpoints,
-                                                       GM_ADDR checkpointSlots, GM_ADDR outputGate,
-                                                       GM_ADDR normWeight, GM_ADDR out, GM_ADDR stateOut,
-                                                       GM_ADDR workspace, GM_ADDR tilingData) {
+extern "C" __global__ __aicore__ void chunk_kda_fwd_k3(
+    GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR gate, GM_ADDR beta, GM_ADDR state, GM_ADDR aLog, GM_ADDR dtBias,
+    GM_ADDR offsets, GM_ADDR slots, GM_ADDR resumes, GM_ADDR checkpoints, GM_ADDR checkpointSlots,
+    GM_ADDR outputGate, GM_ADDR normWeight, GM_ADDR convWeight, GM_ADDR convState, GM_ADDR out,
+    GM_ADDR stateOut, GM_ADDR convStateOut, GM_ADDR workspace, GM_ADDR tilingData) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
   REGISTER_TILING_DEFAULT(k3::ChunkKdaFwdTiling);
   GET_TILING_DATA(tiling, tilingData);
@@ -143,8 +148,8 @@ extern "C" __global__ __aicore__ void chunk_kda_fwd_k3(GM_ADDR q, GM_ADDR k, GM_
         {out, tiling.kda.out}, {outputGate, tiling.outputGate}, k3::Global(normWeight), tiling.normEpsilon};
 #if K3_VECTOR_REGISTERS
     if (k3::chunk::UsesRegisters(tiling.kda.gate))
-      return kernel.RunVector<k3::chunk::RegisterStages>(block % 2, norm);
+      return kernel.RunVector<k3::chunk::RegisterStages>(block % 2, convWeight, convStateOut, norm);
 #endif
-    kernel.RunVector<k3::chunk::BasicStages>(block % 2, norm);
+    kernel.RunVector<k3::chunk::BasicStages>(block % 2, convWeight, convStateOut, norm);
   }
 }

@@ -54,7 +54,8 @@ constexpr int32_t kRingSteps = kScanLag + 5;
 struct ChunkKdaFwdTiling {
   KdaArguments kda;
   TokenLayout outputGate;
-  int32_t groupHeads;  // The kernel goes through the batch once for each group of this many heads.
+  PoolArguments convPool;  // Without slots, there is no convolution.
+  int32_t groupHeads;      // The kernel goes through the batch once for each group of this many heads.
   SlotInputs given;
   int32_t hasNorm;
   float normEpsilon;

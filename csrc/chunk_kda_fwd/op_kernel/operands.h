@@ -6,34 +6,37 @@
 // the vector unit scores the blocks on the diagonal itself.
 #pragma once
 
+#include "conv_stage.h"
 #include "diagonals.h"
-#include "vector_memory.h"
 
 namespace k3 {
 namespace chunk {
 
 class OperandStage {
  public:
-  __aicore__ inline OperandStage(VectorPorts& ports, const KdaInputs& inputs, const KdaArguments& kda)
-      : ports_(ports), inputs_(inputs), kda_(kda), bounded_(kda.gate.form == kGateBounded) {}
+  __aicore__ inline OperandStage(VectorPorts& ports, const KdaInputs& inputs, const ConvInputs& conv,
+                                 const KdaArguments& kda)
+      : ports_(ports), inputs_(inputs), conv_(conv), kda_(kda), bounded_(kda.gate.form == kGateBounded) {}
 
   __aicore__ inline void Run(const Item& item, const Floats& minusBeta) {
     const Floats q = TileQ::Get(), k = TileK::Get(), decay = TileD::Get();
     const TokenRange& range = item.tokens;
     const Bytes &staging = item.staging, &pack = item.pack;
+    if (conv_.isGiven) Convolve(item);
     // A short chunk is completed with tokens that change nothing.
     FillTail(decay, range, 1.0f);
-    FillTail(k, range, 0.0f);
     inputs_.gate.CopyConstants(ports_.constants.Acquire<uint8_t>(), range.head);
     ports_.constants.Publish();
     ports_.inQueue.Load(decay, inputs_.gate.input.Rows(range, kKeyDim), inputs_.gate.input.ElementBytes());
-    ports_.inQueue.Request(inputs_.KeyRows(inputs_.q, range));
-    ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
-    // Its scratch is in other banks than the decays.
-    inputs_.gate.ToDecay(decay, range.count, ports_.constants.Receive<uint8_t>(), q);
+    if (!conv_.isGiven) {
+      ports_.inQueue.Request(inputs_.KeyRows(inputs_.q, range));
+      ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
+    }
+    // The query tile is the better scratch, since it is in other banks than the decays.
+    inputs_.gate.ToDecay(decay, range.count, ports_.constants.Receive<uint8_t>(),
+                         conv_.isGiven ? Scratch::Get() : q);
     ports_.constants.Release();
-    FillTail(q, range, 0.0f);
-    TakeScaled(q, range, kda_.scale);
+    TakeScaled(q, range, conv_.isGiven ? -kda_.scale : kda_.scale);
     TakeScaled(k, range, 1.0f);
     ports_.inQueue.Request(inputs_.beta.Rows(range, 1));
     if (!bounded_) ScoreDiagonal(staging);
@@ -48,7 +51,6 @@ class OperandStage {
       Div(k, k, decay, kTileFloats);
       Barrier();
     } else {
-      FillTail(q, range, 0.0f);
       ports_.inQueue.Request(inputs_.KeyRows(inputs_.k, range));
       TakeScaled(q, range, 1.0f);
       StoreLeft(q, staging[kBlock * kWideRow], Half(QueriesAndKeysOf(pack), 1));
@@ -74,8 +76,19 @@ class OperandStage {
     if (range.count < kChunk) Duplicate(tile[range.count * kKeyDim], value, (kChunk - range.count) * kKeyDim);
   }
 
+  // Leaves -q and -k in their tiles. With -v, such keys give the same state.
+  __aicore__ inline void Convolve(const Item& item) {
+    for (uint32_t i = 0; i < ConvInputs::kParts; ++i) {
+      // The values go first, since they need a tile too.
+      const auto part = ConvInputs::Part((ConvInputs::kV + i) % ConvInputs::kParts);
+      ConvolveNegated(ports_, conv_, part, item, part == ConvInputs::kQ ? TileQ::Get() : TileK::Get());
+      if (part == ConvInputs::kV) ports_.outQueue.Store(conv_.Values(item), TileK::Get(), sizeof(bfloat16_t));
+    }
+  }
+
   __aicore__ inline void TakeScaled(const Floats& x, const TokenRange& range, float scale) {
-    ports_.inQueue.Unpack(x, sizeof(bfloat16_t), range.count * kKeyDim);
+    FillTail(x, range, 0.0f);
+    if (!conv_.isGiven) ports_.inQueue.Unpack(x, sizeof(bfloat16_t), range.count * kKeyDim);
     inputs_.Scale(x, range.count, scale, Scratch::Get());
   }
 
@@ -163,6 +176,7 @@ class OperandStage {
 
   VectorPorts& ports_;
   const KdaInputs& inputs_;
+  const ConvInputs& conv_;
   const KdaArguments& kda_;
   const bool bounded_;
 };

@@ -1,7 +1,9 @@
 // The vector stages in A5's registers, for a bounded gate in bfloat16. operands.h explains the operands.
-// Each stage takes one slot of inputs, which loads during the stage before it.
+// Each stage takes one slot of inputs, which loads during the stage before it. The convolution takes one
+// more.
 #pragma once
 
+#include "conv_inputs.h"
 #include "cube_memory.h"
 #include "norm_stage.h"
 #include "register_solve.h"
@@ -24,36 +26,34 @@ class RegisterStages {
   static_assert(kChunk * kSolvedRow * sizeof(bfloat16_t) <= Outputs::kBytes);
 
  public:
-  __aicore__ inline RegisterStages(const KdaInputs& inputs, const NormInputs& norm, const KdaArguments& kda,
-                                   uint32_t side)
-      : inputs_(inputs), norm_(norm), kda_(kda), operands_(chunk::Operands::Get<bfloat16_t>(side)) {}
+  __aicore__ inline RegisterStages(const KdaInputs& inputs, const ConvInputs& conv, const NormInputs& norm,
+                                   const KdaArguments& kda, uint32_t side)
+      : inputs_(inputs),
+        conv_(conv),
+        norm_(norm),
+        kda_(kda),
+        operands_(chunk::Operands::Get<bfloat16_t>(side)) {}
 
   __aicore__ static inline Floats Spare() { return Keys::Get(); }
 
-  // Solve loads only the blocks that the cube writes, but reads whole rows.
+  // Solve loads only the blocks that the cube writes, but reads whole rows. So does a short chunk's
+  // convolution.
   __aicore__ inline void ClearScores(const Workspace&, uint32_t) {
     for (uint32_t slot = 0; slot < Inputs::kSlots; ++slot) {
       ports.inQueue.Acquire<float>();
       ports.inQueue.Publish();
-      Duplicate(ports.inQueue.Receive<float>(), 0.0f, kLeftRows * kChunk);
+      Duplicate(ports.inQueue.Receive<float>(), 0.0f, Inputs::kBytes / sizeof(float));
       ports.inQueue.Release();
     }
   }
 
   __aicore__ inline void Operands(const Item& item, int32_t step) {
     const TokenRange& range = item.tokens;
-    const Raw slot = ports.inQueue.Acquire<uint8_t>();
-    CopyIn(slot, inputs_.KeyRows(inputs_.q, range));
-    CopyIn(slot[kTileBytes], inputs_.KeyRows(inputs_.k, range));
-    CopyIn(slot[2 * kTileBytes], inputs_.gate.input.Rows(range, kKeyDim));
-    inputs_.gate.CopyConstants(slot[3 * kTileBytes], range.head);
-    ports.inQueue.Publish();
-
-    ports.inQueue.Receive<float>();
+    const Tiles tiles = conv_.isGiven ? LoadAndConvolve(item) : Load(range);
     const Floats keys = Keys::Get(step % 2);
     // A short chunk is completed with tokens that change nothing.
-    ZeroTail(slot, range, kWideRow);
-    ZeroTail(slot[kTileBytes], range, kWideRow);
+    ZeroTail(tiles.q, range, kWideRow);
+    ZeroTail(tiles.k, range, kWideRow);
     if (range.count < kChunk) Duplicate(keys[range.count * kKeyDim], 1.0f, (kChunk - range.count) * kKeyDim);
     ClearSquares(range);
     if (!kda_.l2Norm) {
@@ -61,9 +61,10 @@ class RegisterStages {
       Duplicate(Scales::Get()[kChunk], 1.0f, kChunk);
       Barrier();
     }
-    kda_.l2Norm ? Activate<true>(slot, keys, range) : Activate<false>(slot, keys, range);
+    kda_.l2Norm ? Activate<true>(tiles, keys, range) : Activate<false>(tiles, keys, range);
+    if (conv_.isGiven) ports.inQueue.Release();
 
-    for (uint32_t row = 0; row < kChunk; row += kChunk / 2) StoreLeft(item, slot, keys, row);
+    for (uint32_t row = 0; row < kChunk; row += kChunk / 2) StoreLeft(item, tiles, keys, row);
 
     asc_vf_call<RightOperands>(Output(), Address(keys), Address(Across::Get()));
     ports.outQueue.Publish();
@@ -104,9 +105,9 @@ class RegisterStages {
 
     const Floats weight = ports.inQueue.Receive<float>()[2 * kTileBytes / sizeof(float)];
     ClearSquares(range);
-    asc_vf_call<NormAndGate>(Output(), Address(Scales::Get()), Address(Squares::Get()), Tile(slot, 0),
-                             Tile(slot, 1), Address(weight), kRootOfKeyDim, norm_.epsilon * kKeyDimAsFloat,
-                             static_cast<uint16_t>(range.count));
+    asc_vf_call<NormAndGate>(Output(), Address(Scales::Get()), Address(Squares::Get()), Tile(slot),
+                             Tile(slot[kTileBytes]), Address(weight), kRootOfKeyDim,
+                             norm_.epsilon * kKeyDimAsFloat, static_cast<uint16_t>(range.count));
     ports.inQueue.Release();
     ports.outQueue.Send(norm_.out.Rows(range, kKeyDim));
   }
@@ -117,8 +118,65 @@ class RegisterStages {
   } ports;
 
  private:
-  __aicore__ static inline UbHalves Tile(const Raw& slot, uint32_t index) {
-    return Address(slot[index * kTileBytes].ReinterpretCast<bfloat16_t>());
+  // In the slots of inputs. The gate's constants follow it.
+  struct Tiles {
+    Raw q, k, gate;
+  };
+  // What the convolution needs of q, k or v: the tokens before the chunk, the chunk, and the taps.
+  static constexpr uint32_t kConvTaps = ConvInputs::kStateBytes + kTileBytes;
+  static constexpr uint32_t kConvBytes = kConvTaps + ConvInputs::kTapBytes;
+
+  __aicore__ inline void CopyGate(const Raw& target, const TokenRange& range) const {
+    CopyIn(target, inputs_.gate.input.Rows(range, kKeyDim));
+    inputs_.gate.CopyConstants(target[kTileBytes], range.head);
+  }
+
+  __aicore__ inline Tiles Load(const TokenRange& range) {
+    const Raw slot = ports.inQueue.Acquire<uint8_t>();
+    const Tiles tiles{slot, slot[kTileBytes], slot[2 * kTileBytes]};
+    CopyIn(tiles.q, inputs_.KeyRows(inputs_.q, range));
+    CopyIn(tiles.k, inputs_.KeyRows(inputs_.k, range));
+    CopyGate(tiles.gate, range);
+    ports.inQueue.Publish();
+    ports.inQueue.Receive<uint8_t>();
+    return tiles;
+  }
+
+  // The first slot has the values and the gate, and is free sooner than that of the queries and keys.
+  __aicore__ inline Tiles LoadAndConvolve(const Item& item) {
+    const Raw v = ports.inQueue.Acquire<uint8_t>();
+    CopyConvInputs(v, ConvInputs::kV, item);
+    CopyGate(v[kConvBytes], item.tokens);
+    ports.inQueue.Publish();
+    const Raw q = ports.inQueue.Acquire<uint8_t>(), k = q[kConvBytes];
+    CopyConvInputs(q, ConvInputs::kQ, item);
+    CopyConvInputs(k, ConvInputs::kK, item);
+    ports.inQueue.Publish();
+
+    Convolve(Output(), ports.inQueue.Receive<uint8_t>(), item);
+    ports.outQueue.Send(conv_.Values(item));
+    Convolve(Tile(q), ports.inQueue.ReceiveNext<uint8_t>(), item);
+    Convolve(Tile(k), k, item);
+    return {q, k, v[kConvBytes]};
+  }
+
+  __aicore__ inline void CopyConvInputs(const Raw& target, ConvInputs::Part part, const Item& item) const {
+    const uint32_t count = item.tokens.count;
+    conv_.Copy(target, part, item, item.before + count, kConvStateRows + count);
+    conv_.CopyTaps(target[kConvTaps], part, item);
+  }
+
+  // In whole groups of four tokens, which load each input once. So `y` may replace the inputs.
+  __aicore__ inline void Convolve(UbHalves y, const Raw& inputs, const Item& item) const {
+    const uint32_t count = item.tokens.count;
+    conv_.Clear(inputs, item, item.before + count, kConvStateRows + count);
+    asc_vf_call<reg::ConvolveStrips<Row, bfloat16_t>>(
+        y, kKeyDim, Tile(inputs), Address(inputs[kConvTaps].ReinterpretCast<float>()), kKeyDim,
+        static_cast<uint16_t>(DivideUp<uint32_t>(count, kTaps) * kTaps), uint16_t{1});
+  }
+
+  __aicore__ static inline UbHalves Tile(const Raw& raw) {
+    return Address(raw.ReinterpretCast<bfloat16_t>());
   }
   __aicore__ inline UbHalves Output() { return Address(ports.outQueue.Acquire<bfloat16_t>()); }
 
@@ -137,12 +195,12 @@ class RegisterStages {
   }
 
   template <bool L2Norm>
-  __aicore__ inline void Activate(const Raw& slot, const Floats& decays, const TokenRange& range) const {
-    asc_vf_call<DecaysAndScales<L2Norm>>(Address(decays), Address(Decayed::Get()), Address(Scales::Get()),
-                                         Address(Squares::Get()), Tile(slot, 0), Tile(slot, 1), Tile(slot, 2),
-                                         Address(slot[3 * kTileBytes].ReinterpretCast<float>()),
-                                         static_cast<uint16_t>(kda_.gate.hasBias), kda_.gate.lowerBound,
-                                         kda_.scale, static_cast<uint16_t>(range.count));
+  __aicore__ inline void Activate(const Tiles& tiles, const Floats& decays, const TokenRange& range) const {
+    asc_vf_call<DecaysAndScales<L2Norm>>(
+        Address(decays), Address(Decayed::Get()), Address(Scales::Get()), Address(Squares::Get()),
+        Tile(tiles.q), Tile(tiles.k), Tile(tiles.gate),
+        Address(tiles.gate[kTileBytes].ReinterpretCast<float>()), static_cast<uint16_t>(kda_.gate.hasBias),
+        kda_.gate.lowerBound, kda_.scale, static_cast<uint16_t>(range.count));
   }
 
   template <typename T>
@@ -160,12 +218,12 @@ class RegisterStages {
   }
 
   // Half of the chunk, from token `row`.
-  __aicore__ inline void StoreLeft(const Item& item, const Raw& slot, const Floats& keys, uint32_t row) {
+  __aicore__ inline void StoreLeft(const Item& item, const Tiles& tiles, const Floats& keys, uint32_t row) {
     constexpr uint32_t kPacked = kLeftStride * kKeyDim, kDiagonals = kPacked + kTileFloats;
     const uint32_t at = row * kKeyDim;
     const UbHalves left = Output();
     asc_vf_call<LeftOperands>(left, left + kPacked, Address(keys[at]), Address(Across::Get()[at / kBlock]),
-                              Address(Decayed::Get()), Tile(slot, 0) + at, Tile(slot, 1) + at,
+                              Address(Decayed::Get()), Tile(tiles.q) + at, Tile(tiles.k) + at,
                               Address(Scales::Get()[row]));
     if (row > 0) asc_vf_call<DecayDiagonals>(left + kDiagonals, Address(Decayed::Get()));
     ports.outQueue.Publish();
@@ -178,6 +236,7 @@ class RegisterStages {
   }
 
   const KdaInputs& inputs_;
+  const ConvInputs& conv_;
   const NormInputs& norm_;
   const KdaArguments& kda_;
   const Halves operands_;

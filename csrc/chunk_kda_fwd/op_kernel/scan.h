@@ -26,16 +26,16 @@ class Scan {
  public:
   __aicore__ inline Scan(CubePorts& ports, const Workspace& workspace, const Cursor& first,
                          const Items& items, const SlotTable& table, const KdaAddresses& at,
-                         const KdaArguments& kda, int32_t core)
+                         const ChunkKdaFwdTiling& tiling, int32_t core)
       : ports_(ports),
         workspace_(workspace),
         items_(items),
         table_(table),
-        values_(at.v, kda.v),
-        out_(at.out, kda.out),
-        share_(2 * kda.valueDim),
-        folded_(!UsesRegisters(kda.gate)),
-        at_(first, items, kda.valueDim, core),
+        out_(at.out, tiling.kda.out),
+        values_(tiling.convPool.slots > 0 ? out_ : TokenTensor(at.v, tiling.kda.v)),
+        share_((tiling.convPool.slots > 0 ? 3 : 2) * tiling.kda.valueDim),
+        folded_(!UsesRegisters(tiling.kda.gate)),
+        at_(first, items, tiling.kda.valueDim, core),
         ahead_(at_) {}
 
   // Fills the free slots with packs of the steps that this core has ended.
@@ -218,9 +218,9 @@ class Scan {
   __aicore__ inline void Request(Meetings& meetings) {
     const Halves slot = ports_.packs.Acquire<bfloat16_t>();
     if (hasRequestedState_) {
+      meetings.AwaitAll(ahead_.item / items_.inStep + 1);
       const Bytes pack = workspace_.Pack(ahead_.item);
       LoadPadded(slot[kValues], values_.Rows(ahead_.Tokens(), ahead_.width, ahead_.firstChannel), kChunk);
-      meetings.AwaitAll(ahead_.item / items_.inStep + 1);
       LoadMatrices(slot, QueriesAndKeysOf(pack));
       if (folded_) {
         DataCopy(slot[kPackZ / 2], As<bfloat16_t>(pack[kPackZ]), (kPackBytes - kPackZ) / 2);
@@ -279,8 +279,9 @@ class Scan {
   const Workspace& workspace_;
   const Items& items_;
   const SlotTable& table_;
-  const TokenTensor values_, out_;
-  const int32_t share_;  // of the channels that a step prepares
+  const TokenTensor out_, values_;
+  // The channels of a step's two items. The convolution gives the vector cores work for half as long again.
+  const int32_t share_;
   const bool folded_;
   ScanCursor at_;
   ScanCursor ahead_;    // at the next request

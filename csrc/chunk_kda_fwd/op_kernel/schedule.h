@@ -4,9 +4,9 @@
 // by head. A sequence that is padding has none.
 #pragma once
 
-#include "chunk_kda_fwd_tiling.h"
 #include "common/sequences.h"
 #include "common/slot_table.h"
+#include "workspace.h"
 
 namespace k3 {
 namespace chunk {
@@ -42,9 +42,16 @@ class Cursor {
   __aicore__ inline TokenRange Tokens(int32_t chunk, int32_t head) const {
     return sequence_.Tokens(firstHead_ + head, int64_t{chunk} * kChunk, kChunk);
   }
-  __aicore__ inline TokenRange TokensOf(int32_t item) {
+  // Moves to the item. It has no place in the workspace yet.
+  __aicore__ inline Item Find(int32_t item) {
     Seek(item);
-    return Tokens((item - first) / heads, (item - first) % heads);
+    const int32_t chunk = (item - first) / heads;
+    return {Tokens(chunk, (item - first) % heads),
+            Sequence(),
+            int64_t{chunk} * kChunk,
+            sequence_.Length(),
+            {},
+            {}};
   }
 
   int32_t first = 0, chunks, heads;

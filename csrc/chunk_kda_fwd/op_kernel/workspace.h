@@ -52,6 +52,7 @@ __aicore__ inline GmRows Half(const GmRows& both, uint32_t half) {
 // One chunk of one head, as a vector core prepares it.
 struct Item {
   TokenRange tokens;
+  int64_t sequence, before, length;  // Of its sequence's tokens, `before` precede it.
   Bytes staging;
   Bytes pack;
 };

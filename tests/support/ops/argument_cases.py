@@ -51,11 +51,13 @@ def npu_chunk_kda_fwd():
     (bounded, softplus, given), values = _kda(("q", "k", "v", "g", "beta"))
     pool, states = torch.randn(4, 1, K, K), torch.randn(2, 1, K, K)
     norm = dict(output_gate=bf16(4, 1, K), norm_weight=torch.randn(K))
+    conv = dict(conv_weight=torch.randn(4, 3 * K), conv_pool=bf16(4, 3, 3 * K))
     common = dict(scale=0.1, chunk_size=64, layout="TND", cu_seqlens=[0, 2, 4])
     calls = [
         common | bounded | _prefill() | dict(state_pool=pool),
         common | softplus | dict(initial_state=states, output_final_state=True, state_v_first=True),
         common | given | norm,
+        common | bounded | _prefill() | dict(state_pool=pool.clone()) | conv,
     ]
     return calls, values | _prefill_values() | dict(
         chunk_size=[128],

@@ -18,6 +18,7 @@ MODULES = (
     *PREFILL_MODULES,
     "test_recurrent_kda",
     "test_causal_conv1d",
+    "test_chunk_conv",
     "test_kda_decode",
     "test_kda_commit",
     "test_state_copy",

@@ -14,7 +14,7 @@ NULL_PARAMETER, NULL_INSIDE = 161001, 561103
 # A letter for each parameter: tensor, array, int64_t, double (f) and bool.
 SIGNATURES = {
     "CausalConv1dK3": "t" * 8 + "aa" + "t",
-    "ChunkKdaFwdK3": "t" * 15 + "aaaiffbbfaf" + "t",
+    "ChunkKdaFwdK3": "t" * 17 + "aaaiffbbfafa" + "t",
     "DequantSituQuantK3": "t" * 5 + "ffb" + "tt",
     "ExpertFfnK3": "t" * 10 + "ff",
     "KdaDecodeK3": "t" * 15 + "aaaaaiff" + "t",

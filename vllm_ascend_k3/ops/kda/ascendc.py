@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_ascend_k3.ops.ascendc import aclnn
 from vllm_ascend_k3.ops.ascendc.aclnn import Flat, dense
 from vllm_ascend_k3.ops.ascendc.weights import NZ, TRANSPOSED_ND, by_rows, with_layout
-from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, Projections, StatePool, Tokens
+from vllm_ascend_k3.ops.kda.operands import DecodeStep, Gate, GateForm, Projections, StatePool, Tokens
 from vllm_ascend_k3.ops.layer_tensors import offset_table
 
 
@@ -72,12 +72,30 @@ def chunk_kda_fwd_unsupported_reason(v_dim: int, norm: bool = False, **others: A
 
 def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | None, out: Tensor) -> None:
     per_sequence = map(dense, (has_initial_state, *(pool.checkpoints or (None, None))))
-    if (norm := tokens.norm) is None:
-        _kda("ChunkKdaFwdK3", tokens, pool, (*per_sequence, None, None), ((), 0.0), out)
-        return
-    gate = _rows(norm.gate)
-    inputs = *per_sequence, Flat(gate), dense(norm.weight)
-    _kda("ChunkKdaFwdK3", tokens, pool, inputs, (gate.stride()[:3], norm.epsilon), out)
+    norm, conv = tokens.norm, tokens.conv
+    gate = _rows(norm.gate) if norm else None
+    inputs = (
+        *per_sequence,
+        None if gate is None else Flat(gate),
+        dense(norm.weight) if norm else None,
+        dense(conv.weight) if conv else None,
+        # CANN has no documented way to leave out an operand that is updated in place.
+        Flat(conv.states if conv else out.new_empty(1)),
+    )
+    attributes = (
+        () if gate is None else gate.stride()[:3],
+        norm.epsilon if norm else 0.0,
+        _pool(conv.states, pool.null_slot) if conv else (),
+    )
+    _kda("ChunkKdaFwdK3", tokens, pool, inputs, attributes, out)
+
+
+def chunk_kda_fwd_fuses_conv(tokens: Tokens) -> bool:
+    """Given that it serves the call, and that `causal_conv1d` would serve the convolution."""
+    gate = tokens.gate
+    return (
+        tokens.q.shape == tokens.v.shape and gate.form == GateForm.BOUNDED and gate.x.dtype == torch.bfloat16
+    )
 
 
 def _matrix(x: Tensor) -> Tensor:

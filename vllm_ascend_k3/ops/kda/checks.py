@@ -113,8 +113,17 @@ def convolution(names: Sequence[str], x: Tensor, weight: Tensor, pool: Tensor, s
     if pool.dim() != 3 or pool.shape[0] == 0 or pool.shape[1] < rows or pool.shape[2] != channels:
         raise invalid("conv_pool", f"shape {list(pool.shape)}", f"[slots, {rows} or more, {channels}]")
     no_overlap("conv_pool", pool)
-    dtypes, channels_last = (x.dtype, pool.dtype), pool.stride(2) == 1
-    return {"dtypes": dtypes, "taps": weight.shape[0], "channels": channels, "channels_last": channels_last}
+    return convolution_spec(x, weight, pool)
+
+
+def convolution_spec(x: Tensor, weight: Tensor, pool: Tensor) -> dict:
+    (taps, channels), channels_last = weight.shape, pool.stride(2) == 1
+    return {
+        "dtypes": (x.dtype, pool.dtype),
+        "taps": taps,
+        "channels": channels,
+        "channels_last": channels_last,
+    }
 
 
 def prefill_pool(

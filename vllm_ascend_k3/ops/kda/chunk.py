@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_ascend_k3.ops import checks, dispatch, policy
 from vllm_ascend_k3.ops.kda import checks as kda_checks
+from vllm_ascend_k3.ops.kda import chunk_conv
 from vllm_ascend_k3.ops.kda.operands import GatedNorm, GateForm, StatePool, Tokens
 from vllm_ascend_k3.ops.library import has_values, operator
 
@@ -30,7 +31,7 @@ def _convert_lists(
     return {"cu_seqlens": offsets, "chunk_indices": None}
 
 
-@operator(backends=("ascendc", "triton"), mutates=("state_pool",), convert=_convert_lists)
+@operator(backends=("ascendc", "triton"), mutates=("state_pool", "conv_pool"), convert=_convert_lists)
 def npu_chunk_kda_fwd(
     q: Tensor,
     k: Tensor,
@@ -64,6 +65,8 @@ def npu_chunk_kda_fwd(
     output_gate: Tensor | None = None,
     norm_weight: Tensor | None = None,
     epsilon: float = 1e-5,
+    conv_weight: Tensor | None = None,
+    conv_pool: Tensor | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """KDA's recurrence for prefill, a chunk of tokens at a time.
@@ -111,6 +114,9 @@ def npu_chunk_kda_fwd(
             `RMSNorm(o) * norm_weight * sigmoid(output_gate)`, as in `npu_kda_decode`.
         norm_weight: float32 [V]. Required with `output_gate`, else None.
         epsilon: That of the RMSNorm.
+        conv_weight: float32 [W, 2 * H * K + HV * V]. `q`, `k` and `v` then pass through `npu_causal_conv1d`
+            first, with their channels in that order. It needs `conv_pool`, `state_pool` and `cu_seqlens`.
+        conv_pool: As in `npu_causal_conv1d`, with the slots of `state_pool`. Updated in place.
         out: A contiguous buffer for the output, in its shape and dtype. It may overlap no other argument.
 
     Returns:
@@ -170,19 +176,24 @@ def npu_chunk_kda_fwd(
 
     out = checks.output(out, v, v.shape[1:] if len(layout) == 3 else v.shape)
     norm = _gated_norm(output_gate, norm_weight, epsilon, out)
+    conv = chunk_conv.checked(conv_weight, conv_pool, (q, k, v), state_pool, cu_seqlens)
     if has_values(out):
         tokens = Tokens(
             q, k, v, decay, beta, scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, 1.0, cu_seqlens,
             norm,
         )  # fmt: skip
-        # The three fused activations together keep the state from growing.
-        is_safe = use_gate_in_kernel and use_qk_l2norm_in_kernel and use_beta_sigmoid_in_kernel
-        may_go_wrong = not is_safe and q.dtype == torch.bfloat16
-        if may_go_wrong and policy.ranking("chunk_kda_fwd", device.type).backends[0] != "torch":
-            _mark_growth_with_nan(tokens)
         # With checkpoints Triton compiles another kernel, which may fail where the plain one does not.
         spec = {"dtype": q.dtype, "k_dim": k_dim, "v_dim": v_dim, "checkpoints": pool.checkpoints is not None}
         spec["norm"] = norm is not None
+        # The three fused activations together keep the state from growing.
+        is_safe = use_gate_in_kernel and use_qk_l2norm_in_kernel and use_beta_sigmoid_in_kernel
+        if conv and is_safe and chunk_conv.is_fused(tokens, conv, spec):
+            tokens.conv, spec["conv"] = conv, True
+        elif conv:
+            tokens = chunk_conv.convolved(tokens, conv, pool, has_initial_state)
+        may_go_wrong = not is_safe and q.dtype == torch.bfloat16
+        if may_go_wrong and policy.ranking("chunk_kda_fwd", device.type).backends[0] != "torch":
+            _mark_growth_with_nan(tokens)
         dispatch.launch("chunk_kda_fwd", device, spec, tokens, pool, has_initial_state, out.view(v.shape))
     if not output_final_state:
         return out, None

@@ -39,6 +39,14 @@ class GatedNorm:
 
 
 @dataclass(slots=True)
+class Conv:
+    """The convolution and SiLU of q, k and v, whose channels follow each other in that order."""
+
+    weight: Tensor  # [W, C]
+    states: Tensor  # [slots, W - 1 or more, C], with the slots of the recurrent states
+
+
+@dataclass(slots=True)
 class Tokens:
     """The per-token inputs of KDA, as views with any strides."""
 
@@ -53,6 +61,7 @@ class Tokens:
     beta_scale: float
     cu_seqlens: Tensor | None  # [N + 1] with B = 1; None makes each batch row a sequence
     norm: GatedNorm | None = None  # of the chunk operator's output
+    conv: Conv | None = None  # of its inputs
 
 
 @dataclass(slots=True)

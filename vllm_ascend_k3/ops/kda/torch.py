@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_k3.ops.int8 import dynamic_int8_matmul
+from vllm_ascend_k3.ops.kda.chunk_conv import convolved
 from vllm_ascend_k3.ops.kda.commit import layer_by_layer
 from vllm_ascend_k3.ops.kda.operands import (
     L2_NORM_EPSILON,
@@ -128,6 +129,8 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tens
 
 
 def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | None, out: Tensor) -> None:
+    if tokens.conv:  # AscendC was to fuse it, and did not get as far as its launch.
+        tokens = convolved(tokens, tokens.conv, pool, has_initial_state)
     inputs = [x.transpose(1, 2) for x in _activate(tokens)]
     out.zero_()
     for row, start, end, slot, resumes, offset, copy in prefills(

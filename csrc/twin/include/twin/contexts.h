@@ -124,6 +124,7 @@ class InferShapeContext : public twin::NodeContext {
 
   const Shape* GetInputShape(size_t index) const { return ShapeOf(Given(index)); }
   const Shape* GetOptionalInputShape(size_t index) const { return ShapeOf(Input(index)); }
+  const Shape* GetRequiredInputShape(size_t index) const { return ShapeOf(Input(index)); }
   Shape* GetOutputShape(size_t index) { return index < outputs_.size() ? &outputs_[index] : nullptr; }
 
  private:

@@ -194,7 +194,8 @@ def _in_passes(
     run(scan, ((spans + sequences) * each,), out.device, *carried, order, *checkpoints, out, **tiles)
 
 
-chunk_kda_fwd_unsupported_reason = recurrent_kda_unsupported_reason
+def chunk_kda_fwd_unsupported_reason(conv: bool = False, **others: Any) -> str | None:
+    return "its kernels do not fuse the convolution" if conv else recurrent_kda_unsupported_reason(**others)
 
 
 def chunk_kda_fwd(tokens: Tokens, pool: StatePool, has_initial_state: Tensor | None, out: Tensor) -> None:

@@ -59,7 +59,7 @@ def plan_for(layers: Iterable[str], deployment: Deployment) -> Plan:
     sublayer = {"steps": steps, "hidden": model["hidden_size"], "is_quantized": deployment.is_quantized}
     operators: dict[str, Plan] = {
         "kda": {
-            "chunk_kda_fwd": heads | state | gate,
+            "chunk_kda_fwd": heads | taps | state | gate,
             "causal_conv1d": heads | taps,
             "kda_decode": heads | taps | state | gate | {"steps": steps},
         },

@@ -49,7 +49,9 @@ def _gate(heads: int, dim: int, lower_bound: float | None) -> dict[str, Any]:
     }
 
 
-def chunk_kda_fwd(heads: int, dim: int, dtype: str, state_dtype: str, lower_bound: float | None) -> Calls:
+def chunk_kda_fwd(
+    heads: int, dim: int, dtype: str, taps: int, state_dtype: str, lower_bound: float | None
+) -> Calls:
     q, k, v, g, output_gate = random(_TOKENS, 5, heads, dim, dtype=dtype).unbind(1)
     tokens = {"q": q, "k": k, "v": v, "g": g, "beta": random(_TOKENS, heads, dtype=dtype)}
     others = _prompts() | _gate(heads, dim, lower_bound)
@@ -57,9 +59,11 @@ def chunk_kda_fwd(heads: int, dim: int, dtype: str, state_dtype: str, lower_boun
     others |= {"use_gate_in_kernel": True, "use_qk_l2norm_in_kernel": True}
     others["state_pool"] = _pool(6, heads, dim, dim, dtype=state_dtype, scale=0.1)
     norm = {"output_gate": output_gate, "norm_weight": random(dim)}
+    channels = 3 * heads * dim
+    conv = {"conv_weight": random(taps, channels), "conv_pool": _pool(6, taps, channels, dtype=dtype)}
     yield (
         ops.npu_chunk_kda_fwd,
-        tokens | others | norm | {"layout": "TND", "use_beta_sigmoid_in_kernel": True},
+        tokens | others | norm | conv | {"layout": "TND", "use_beta_sigmoid_in_kernel": True},
     )
     # Beside vllm-ascend's decode, its layer has taken the sigmoid, and has the lengths on the host.
     tokens = {name: x[None] for name, x in tokens.items()} | {"beta": torch.rand(1, _TOKENS, heads)}
