@@ -64,8 +64,8 @@ from vllm_ascend_k3.ops.triton.numbers import LOG2_E, split
 
 _K, _CHUNK, _HALF, _STAGES = map(gl.constexpr, (128, 32, 16, 3))
 _TILE_BYTES = gl.constexpr(2 * 32 * 128)
-# Log decays are summed by products in float16. Lifted, the slowest keep their digits.
-_LIFT = gl.constexpr(256.0)
+# Log decays are summed by products in float16. Times this, the slowest keep their digits.
+_LOG_SCALE = gl.constexpr(256.0)
 # A chunk decays by 2^-231 at most. Times 2^_SHIFT, every decay and its inverse fit in bfloat16.
 _SHIFT = gl.constexpr(115)
 
@@ -155,6 +155,7 @@ def _seek(
 @gluon.jit
 def _fetch(tile: Shared, source: tensor, arrived: Shared, head: tensor, first: tensor, end: tensor) -> None:
     """Starts to copy a chunk from a `chunks_of`. A short one starts at a negative row."""
+    # A copy wants the descriptor's four axes, and Gluon has no public call that retypes a buffer.
     box = tile._reinterpret(gl.bfloat16, [1, 1, _CHUNK, _K], _BOX)
     row = gl.minimum(end - first - _CHUNK, 0)
     tma.async_copy_global_to_shared(source, [first, head, row, 0], arrived, box, first < end)
@@ -200,7 +201,7 @@ def _norm(tile: Shared, L2_NORM: gl.constexpr) -> tuple:
 def _gate(
     g: Shared, rate: tensor, bias: tensor, unit: tensor, padding: tensor, FIRST: gl.constexpr
 ) -> tensor:
-    """The lifted -log2 of the decay, which is the sigmoid divided by `unit`, or 0 in the padding."""
+    """-log2 of the decay, times _LOG_SCALE. That is the sigmoid divided by `unit`, or 0 in the padding."""
     _, tokens = indices(_K, _HALF, WARP)
     e = gl.exp2(_get(g, FIRST) * rate + (rate * bias)[:, None])
     return reciprocal(e * unit + gl.where(tokens >= padding - FIRST, unit, float("inf"))).to(gl.float16)
@@ -208,7 +209,7 @@ def _gate(
 
 @gluon.jit
 def _log2_decay(gate: tensor) -> tensor:
-    total = dot_t(gate, gl.full([1, _HALF], -1 / _LIFT, gl.float16, WARP))
+    total = dot_t(gate, gl.full([1, _HALF], -1 / _LOG_SCALE, gl.float16, WARP))
     return held_as(total.reshape(_K), gl.SliceLayout(1, WARP))
 
 
@@ -220,7 +221,7 @@ def _operands(
     """For half of the tokens. `earlier` is the shifted log2 of the decay before them."""
     query_factor, key_factor, weighted_factor = factors
     i, j = indices(_HALF, _HALF, WARP)
-    spans = gl.where(j <= i, -1 / _LIFT, 0.0).to(gl.float16)
+    spans = gl.where(j <= i, -1 / _LOG_SCALE, 0.0).to(gl.float16)
     decay = gl.exp2(dot_t(gate, spans, gl.broadcast(earlier[:, None], gate)[0]))
     key = _get(inputs.k, FIRST)
     undone = key * by_column(key_factor.slice(FIRST, _HALF), WARP) * reciprocal(decay)
@@ -269,7 +270,7 @@ def _prepare(
     HEADS: gl.constexpr, TASKS: gl.constexpr,
 ) -> None:  # fmt: skip
     sources, v, lower_bound, scale, beta_scale, identity, causal = given
-    unit = 1 / gl.maximum(lower_bound * (-LOG2_E * _LIFT), 1e-30)
+    unit = 1 / gl.maximum(lower_bound * (-LOG2_E * _LOG_SCALE), 1e-30)
     qk, g = shared(gl.bfloat16, [2, _CHUNK, _K]), shared(gl.bfloat16, [_CHUNK, _K])
     arrived = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     decayed = qk._reinterpret(gl.bfloat16, [2 * _CHUNK, _K], qk.layout)
@@ -405,7 +406,8 @@ def _scan(
 
         # 1. The state comes from the pool, or from the share before.
         if continued:
-            # Its programs started no later, and wait for nothing until they are counted here.
+            # That share's programs have lower numbers, so they started no later, even on a busy GPU. They
+            # wait for nothing until they are counted here.
             while gl.atomic_add(cuts + plan.READY, 0, sem="acquire") < HEADS // TASKS:
                 pass
             state = gl.load(handed + (rows * _K + channels), cache_modifier=".cg")

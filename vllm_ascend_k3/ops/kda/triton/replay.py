@@ -28,7 +28,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import shared_memory_descriptor as shared
+from triton.experimental.gluon.language import shared_memory_descriptor as Shared
 from triton.experimental.gluon.language import tensor
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
@@ -42,7 +42,7 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from vllm_ascend_k3.ops.kda.triton.activations import BOUNDED, L2_NORM_EPSILON, gate_weights, log2_decay
-from vllm_ascend_k3.ops.triton.gluon import indices
+from vllm_ascend_k3.ops.triton.gluon import held_as, indices, left_factor
 from vllm_ascend_k3.ops.triton.numbers import LOG2_E, inverse_root, split
 from vllm_ascend_k3.ops.triton.sequences import bounds_among, holds
 
@@ -132,7 +132,7 @@ def _convolve(
 
 
 @gluon.jit
-def _shared(x: tensor) -> shared:
+def _shared(x: tensor) -> Shared:
     return gl.allocate_shared_memory(x.dtype, x.shape, _PLAIN, x)
 
 
@@ -157,12 +157,12 @@ def _pairs(a: tensor, b: tensor) -> tensor:
 
 
 @gluon.jit
-def _operand(x: tensor) -> shared:
+def _operand(x: tensor) -> Shared:
     return gl.allocate_shared_memory(x.dtype, x.shape, gl.NVMMASharedLayout(2 * x.shape[1], 16), x)
 
 
 @gluon.jit
-def _mixes(sources: shared, probes: shared) -> shared:
+def _mixes(sources: Shared, probes: Shared) -> Shared:
     """Row j has Akk[t, j] beside Aqk[t, j], for each t. So few rows need no warpgroup."""
     PAIRS: gl.constexpr = sources.shape[1]
     MIXES: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8])
@@ -174,8 +174,8 @@ def _mixes(sources: shared, probes: shared) -> shared:
 
 @gluon.jit
 def _fold_and_read(
-    pool: tensor_descriptor, slot: tensor, head: tensor, blocks: gl.tuple, changes: tensor, decay: shared,
-    updates: shared, ends: gl.tuple, probes: shared,
+    pool: tensor_descriptor, slot: tensor, head: tensor, blocks: gl.tuple, changes: tensor, decay: Shared,
+    updates: Shared, ends: gl.tuple, probes: Shared,
 ) -> tensor:  # fmt: skip
     """Folds the records into the state, block by block, and returns S K^T beside S Q^T."""
     PAIRS: gl.constexpr = updates.shape[1]
@@ -188,14 +188,14 @@ def _fold_and_read(
         buffer, loaded = blocks[first // _COLUMNS]
         mbarrier.wait(loaded, 0)
         state = buffer.load(LOADED).to(gl.float32).reshape(_D, _COLUMNS // 8, 2, 4).permute(0, 1, 3, 2)
-        state = gl.convert_layout(state.reshape(_D, _COLUMNS), STATE, True)
+        state = held_as(state.reshape(_D, _COLUMNS), STATE)
         state *= decay.slice(first, _COLUMNS, 1).load(STATE)
         state = warpgroup_mma(updates, ends[1].slice(first, _COLUMNS).permute([1, 0]), state, is_async=True)
         state = warpgroup_mma(updates, ends[0].slice(first, _COLUMNS).permute([1, 0]), state, is_async=True)
         state = warpgroup_mma_wait(0, [state])
         stored = state.to(pool.dtype).reshape(_D, _COLUMNS // 8, 4, 2).permute(0, 1, 3, 2)
         buffer.store(stored.reshape(_D, _COLUMNS))
-        high, low = split(gl.convert_layout(state, gl.DotOperandLayout(0, READS, 2), True), gl.bfloat16)
+        high, low = split(left_factor(state, READS), gl.bfloat16)
         reads = warpgroup_mma(low, probes.slice(first, _COLUMNS), reads, is_async=True)
         reads = warpgroup_mma(high, probes.slice(first, _COLUMNS), reads, is_async=True)
         fence_async_shared()
@@ -209,7 +209,7 @@ def _fold_and_read(
 
 
 @gluon.jit
-def _solve(reads: tensor, value: tensor, mixes: shared, strength: tensor) -> tuple:
+def _solve(reads: tensor, value: tensor, mixes: Shared, strength: tensor) -> tuple:
     """U and O. Each update in turn adds to the reads of the later tokens, and to its own token's output."""
     _, places = indices(_D, reads.shape[1], _BY_CHANNEL)
     for step in gl.static_range(value.shape[1]):
@@ -293,10 +293,10 @@ def replay(
         value = _convolve(inputs[2], length, conv_state + 2 * apart, conv_row, STEPS)
         decay = gl.exp2(log2_decay(gate, log_rate, bias, lower_bound, BOUNDED))
         strength = _shared(_sigmoid(strength).permute(1, 0))
-        both = gl.convert_layout(_pairs(key, query), _BY_CHANNEL, True)
+        both = held_as(_pairs(key, query), _BY_CHANNEL)
         both *= _inverse_norms(both, BY_TOKEN)
         key, query = gl.split(both.reshape(_D, STEPS, 2))
-        key, query = gl.convert_layout(key, _BY_CHANNEL, True), gl.convert_layout(query, _BY_CHANNEL, True)
+        key, query = held_as(key, _BY_CHANNEL), held_as(query, _BY_CHANNEL)
         gl.store(record, key, steps < length)
         gl.store(record + 2 * record_part, decay, steps < length)
 
@@ -317,14 +317,15 @@ def replay(
 
         # 6. The updates, and the normalised outputs.
         update, y = _solve(reads, value, mixes, strength.load(_BY_CHANNEL))
-        gl.store(record + record_part, gl.convert_layout(update, _BY_CHANNEL, True), steps < length)
+        gl.store(record + record_part, held_as(update, _BY_CHANNEL), steps < length)
         y = gl.convert_layout(y.permute(1, 0), BY_TOKEN)
         y *= inverse_root(gl.sum(y * y, 1) / _D + epsilon)[:, None] * gamma * _sigmoid(output_gate)
         gl.store(out + row * WIDTH + head * _D + channels, y, real)
         tma.store_wait(0)
         for block in gl.static_range(len(blocks)):
             mbarrier.invalidate(blocks[block][1])
-            blocks[block][0]._keep_alive()  # Or the compiler would reuse it while its store still reads it.
+            # Or the compiler would reuse the buffer while its store still reads it. No public call does this.
+            blocks[block][0]._keep_alive()
 
     # As in `zero_unused`.
     for unused in range(gl.where(sequence == 0, start, 0)):

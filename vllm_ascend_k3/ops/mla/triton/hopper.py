@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import shared_memory_descriptor as shared
+from triton.experimental.gluon.language import shared_memory_descriptor as Shared
 from triton.experimental.gluon.language import tensor
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
@@ -103,7 +103,7 @@ def _load_query(q: tensor, q_row: gl.constexpr, qr: tensor, qr_row: gl.constexpr
 
 
 @gluon.jit
-def _start_scores(query: gl.tuple, latent: shared, rope: shared) -> warpgroup_mma_accumulator:
+def _start_scores(query: gl.tuple, latent: Shared, rope: Shared) -> warpgroup_mma_accumulator:
     pieces, query_rope = query
     scores = gl.zeros([_ROWS, _TILE], gl.float32, _SCORES)
     scores = warpgroup_mma(query_rope, rope.permute([1, 0]), scores, use_acc=False, is_async=True)
@@ -224,8 +224,9 @@ def share_out_wide(
                     (_mix, (ring, tiles, (kv, kr), pages, PAGE)),
                     (_score, (ring, tiles, own, q_row, own_rope, qr_row, count, scale, masses + part, HEADS)),
                 ],
-                [4], [184],
-            )  # fmt: skip
+                worker_num_warps=[4],
+                worker_num_regs=[184],
+            )
             for stage in gl.static_range(_STAGES):
                 mbarrier.invalidate(loaded.index(stage))
                 mbarrier.invalidate(scored.index(stage))
