@@ -86,7 +86,7 @@ def runs(item):
 
 def launch_on_gpu(monkeypatch):
     """Gives each launch GPU copies of its operands, with their offsets, strides and surroundings."""
-    launch = dispatch.launch
+    launch, choose = dispatch.launch, dispatch.choose
 
     def mirrored(operator, device, spec, *operands):
         copies = {}
@@ -107,3 +107,5 @@ def launch_on_gpu(monkeypatch):
             storage.copy_(copy)
 
     monkeypatch.setattr(dispatch, "launch", mirrored)
+    # An operator may ask for the backend before it launches, and its tensors are then still on the CPU.
+    monkeypatch.setattr(dispatch, "choose", lambda operator, _, *rest: choose(operator, "cuda", *rest))
