@@ -58,6 +58,7 @@ INTERPRETED = (
     "ragged_sequences_with_conv_states_and_checkpoints 384",
     "nan_and_huge_values_stay_where_they_are",
     "conv_states_whose_channels_lie_apart",
+    "inputs_that_are_columns_of_one_matrix 9-qkv",
     "plain_decoding 1-1-*",
     "drafts_with_every_accepted_count 1-*",
     "the_fewest_and_the_most_steps *",

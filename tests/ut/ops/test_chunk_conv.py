@@ -1,4 +1,4 @@
-"""The convolution in front of the chunked operator, in one launch or in several."""
+"""The convolution in front of the chunked operator, in one launch or in two."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -114,19 +114,37 @@ def test_nan_stays_in_its_sequence(twin_backend):
 
 @pytest.mark.parametrize(
     ("options", "separate"),
-    [({}, 0), ({"form": "softplus"}, 3), ({"key_heads": 1}, 3), ({"v_dim": 256}, 3)],
+    [({}, 0), ({"form": "softplus"}, 1), ({"key_heads": 1}, 1), ({"v_dim": 256}, 1)],
     ids=["served", "softplus", "shared keys", "wide values"],
 )
-def test_what_the_kernel_does_not_fuse_takes_its_own_launches(twin_backend, options, separate):
+def test_what_the_kernel_does_not_fuse_takes_its_own_launch(twin_backend, options, separate):
     counts = launches(lambda: assert_one_prompt(Case.random(9, 2, **options)))
     assert counts.pop(("causal_conv1d", "ascendc"), 0) == separate
     assert counts == {("chunk_kda_fwd", "ascendc"): 1}
 
 
+@pytest.mark.parametrize("order", ["qkv", "kqv", "q-kv"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_inputs_that_are_columns_of_one_matrix(backend, order, tokens):
+    case = Case.random(tokens, 2, "softplus")
+    matrix = torch.randn(tokens, 5, 2, K).bfloat16()
+    assert_one_prompt(replace(case, **{name: matrix[:, 1 + order.index(name)] for name in "qkv"}))
+
+
+@pytest.mark.parametrize("backend", ["ascendc-a3"], indirect=True)
+def test_a_call_that_no_backend_serves_leaves_the_conv_pool(backend):
+    case = replace(Case.random(3, 1, v_dim=64), activates=False)
+    weight, conv_pool, pool = pools(case, 1)
+    before = conv_pool.clone()
+    with pytest.raises(ValueError, match="V is 64"):
+        case.through_pool("chunk", pool, offsets([3]), int32([0]), conv_weight=weight, conv_pool=conv_pool)
+    assert torch.equal(conv_pool, before)
+
+
 def test_a_setting_for_the_convolution_still_holds(monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_K3_BACKEND", "ascendc,causal_conv1d=torch")
     counts = launches(lambda: assert_one_prompt(Case.random(9, 1)))
-    assert counts == {("causal_conv1d", "torch"): 3, ("chunk_kda_fwd", "ascendc"): 1}
+    assert counts == {("causal_conv1d", "torch"): 1, ("chunk_kda_fwd", "ascendc"): 1}
 
 
 def test_a_fused_call_that_falls_back_convolves_once(monkeypatch):

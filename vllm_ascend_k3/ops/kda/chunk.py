@@ -187,10 +187,10 @@ def npu_chunk_kda_fwd(
         spec["norm"] = norm is not None
         # The three fused activations together keep the state from growing.
         is_safe = use_gate_in_kernel and use_qk_l2norm_in_kernel and use_beta_sigmoid_in_kernel
-        if conv and is_safe and chunk_conv.is_fused(tokens, conv, spec):
-            tokens.conv, spec["conv"] = conv, True
-        elif conv:
-            tokens = chunk_conv.convolved(tokens, conv, pool, has_initial_state)
+        if conv:
+            tokens = chunk_conv.prepared(tokens, conv, pool, has_initial_state, spec, may_fuse=bool(is_safe))
+        if tokens.conv:
+            spec["conv"] = True
         may_go_wrong = not is_safe and q.dtype == torch.bfloat16
         if may_go_wrong and policy.ranking("chunk_kda_fwd", device.type).backends[0] != "torch":
             _mark_growth_with_nan(tokens)

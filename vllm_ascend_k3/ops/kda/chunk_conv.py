@@ -1,7 +1,6 @@
-"""The convolution in front of `npu_chunk_kda_fwd`: its checks, and its launches where no kernel fuses it."""
+"""The convolution in front of `npu_chunk_kda_fwd`: its checks, and its launch where no kernel fuses it."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,35 +27,52 @@ def checked(
     return Conv(weight, conv_pool)
 
 
-def _spec(x: Tensor, conv: Conv) -> dict[str, Any]:
-    return kda_checks.convolution_spec(x, conv.weight, conv.states)
+def prepared(
+    tokens: Tokens, conv: Conv, pool: StatePool, has_initial_state: Tensor | None, spec: dispatch.Spec,
+    may_fuse: bool,
+) -> Tokens:  # fmt: skip
+    """The tokens with `conv` for the chunk kernel to apply, or else already convolved.
 
-
-def is_fused(tokens: Tokens, conv: Conv, spec: dispatch.Spec) -> bool:
-    """Only if each of the two operators would run on AscendC, so that the settings for either still hold."""
+    It is fused only if both operators would run on AscendC, so that the settings for either still hold.
+    """
     device = tokens.q.device.type
-    specs = {"chunk_kda_fwd": spec, "causal_conv1d": _spec(tokens.q, conv)}
-    if any(dispatch.choose(operator, device, each).backend != "ascendc" for operator, each in specs.items()):
-        return False
-    return bool(policy.backend_module("chunk_kda_fwd", "ascendc").chunk_kda_fwd_fuses_conv(tokens))
+    specs = {
+        "chunk_kda_fwd": spec,
+        "causal_conv1d": kda_checks.convolution_spec(tokens.q, conv.weight, conv.states),
+    }
+    # This also refuses a call that either cannot serve, before the conv pool changes.
+    backends = {dispatch.choose(operator, device, each).backend for operator, each in specs.items()}
+    if (
+        may_fuse
+        and backends == {"ascendc"}
+        and policy.backend_module("chunk_kda_fwd", "ascendc").chunk_kda_fwd_fuses_conv(tokens)
+    ):
+        return replace(tokens, conv=conv)
+    return convolved(tokens, conv, pool, has_initial_state)
 
 
 def convolved(tokens: Tokens, conv: Conv, pool: StatePool, has_initial_state: Tensor | None) -> Tokens:
-    """q, k and v need not lie side by side, so each takes a launch."""
-    results, first = {}, 0
-    for name, x in (("q", tokens.q), ("k", tokens.k), ("v", tokens.v)):
-        rows = x[0].flatten(1)
-        columns = slice(first, first := first + rows.shape[1])
-        own = Conv(conv.weight[:, columns].contiguous(), conv.states[..., columns])
-        out = torch.empty(rows.shape, dtype=x.dtype, device=x.device)
-        operands = (
-            rows,
-            own.weight,
-            tokens.cu_seqlens,
-            replace(pool, states=own.states),
-            has_initial_state,
-            out,
-        )
-        dispatch.launch("causal_conv1d", x.device, _spec(x, own), *operands)
-        results[name] = out.view(x.shape)
-    return replace(tokens, q=results["q"], k=results["k"], v=results["v"], conv=None)
+    inputs = tokens.q, tokens.k, tokens.v
+    parts = [x[0].flatten(1) for x in inputs]
+    rows = _side_by_side(parts)
+    out = rows.new_empty(rows.shape)
+    spec = kda_checks.convolution_spec(rows, conv.weight, conv.states)
+    operands = rows, conv.weight, tokens.cu_seqlens, replace(pool, states=conv.states), has_initial_state, out
+    dispatch.launch("causal_conv1d", rows.device, spec, *operands)
+    results = out.split([part.shape[1] for part in parts], 1)
+    q, k, v = (result.view(x.shape) for result, x in zip(results, inputs, strict=True))
+    return replace(tokens, q=q, k=k, v=v, conv=None)
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    """`torch.cat(parts, 1)`, without the copy where they are columns of one matrix, as a layer's are."""
+    first, width = parts[0], 0
+    for part in parts:
+        if (
+            part.untyped_storage().data_ptr() != first.untyped_storage().data_ptr()
+            or part.storage_offset() != first.storage_offset() + width
+            or part.stride() != (first.stride(0), 1)
+        ):
+            return torch.cat(parts, 1)
+        width += part.shape[1]
+    return first.as_strided((len(first), width), first.stride())
