@@ -79,19 +79,14 @@ __aicore__ inline void StoreSumNz(const Bytes& target, uint32_t allRows, const L
   Fixpipe<T, float, CFG_NZ>(As<T>(target), sum, parameters);
 }
 
-// Rounds a sum into L1, as an operand of later products. The target is not transposed.
+// Rounds a sum into L1, as an operand of later products. The target is one matrix and is not transposed. The
+// fractals in each of its columns touch.
 __aicore__ inline void KeepSum(const L1Matrix& target, const LocalTensor<float>& sum, uint16_t m,
                                uint16_t n) {
-  const uint16_t rows = target.rowStep == 1 ? m : kFractalSide;
   const uint32_t stride = target.columnStep * (kNzStrideInElements ? kFractalSize : kFractalSide);
-  FixpipeParamsV220 parameters(n, rows, m, stride, false);
+  FixpipeParamsV220 parameters(n, m, m, stride, false);
   parameters.quantPre = QuantMode_t::F322BF16;
-  for (uint32_t i = 0; i < target.batch; ++i) {
-    for (uint32_t row = 0; row < m; row += rows) {
-      Fixpipe<bfloat16_t, float, CFG_NZ>(target[i].Rows(row, rows).data, sum[i * m * n + row * kFractalSide],
-                                         parameters);
-    }
-  }
+  Fixpipe<bfloat16_t, float, CFG_NZ>(target.data, sum, parameters);
 }
 
 // The factors in L0A and L0B: Load, any number of Mmad, then Release. Each has two slots, so that loads and

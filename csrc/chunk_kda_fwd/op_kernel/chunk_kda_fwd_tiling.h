@@ -54,7 +54,7 @@ constexpr int32_t kRingSteps = kScanLag + 5;
 struct ChunkKdaFwdTiling {
   KdaArguments kda;
   TokenLayout outputGate;
-  PoolArguments convPool;  // Without slots, there is no convolution.
+  PoolArguments convPool;  // It has no slots if there is no convolution.
   int32_t groupHeads;      // The kernel goes through the batch once for each group of this many heads.
   SlotInputs given;
   int32_t hasNorm;

@@ -1,5 +1,5 @@
 // The last vector stage, if there is an output gate: out = RMSNorm(o) * weight * sigmoid(gate), in place.
-// Several cubes scan the channels of one head, so a row of o is whole only once the window's scan is over.
+// Several cubes scan the channels of one head, so a row of o is whole only once all have scanned its step.
 #pragma once
 
 #include "vector_memory.h"

@@ -148,7 +148,8 @@ __simd_vf__ inline void Substitute(UbHalves solved, UbFloats keys, UbFloats scor
   Reg::RegTensor<int32_t> tokens;
   Reg::Arange(tokens, 0);
   for (uint16_t group = 0; group < kChunk / kRows; ++group) {
-    const uint16_t recent = group > 0 ? kRows : 0, older = group * kRows - recent;
+    // A `?:` would keep the compiler from making this a hardware loop.
+    const uint16_t recent = !!group * kRows, older = group * kRows - recent;
     const uint32_t j = kChunk - (group + 1) * kRows;
     Begin(x, j, keys, scores, all);
     // The barrier drains the core. That costs less here than behind the last group's dependent rows.
