@@ -6,7 +6,7 @@
 // a run of tasks. It activates the tokens once, then streams the rows through in tiles. The time goes to
 // moving the state, so one tile loads while the last is updated and the one before it is stored.
 //
-// UB, in KiB: states in 2 x 16, states out 2 x 16, tokens in 22, outputs 2 x 1,
+// UB, in KiB: states in 2 x 16, states out 3 x 16, tokens in 22, outputs 2 x 1,
 //             S 16, q, k, decay and v 4 x 8, scratch 19, small vectors 3.
 #include "common/kda_steps.h"
 #include "common/sequences.h"
@@ -30,7 +30,7 @@ constexpr uint32_t kRawBytes = kRawConstants + 2 * kRowBytes;
 static_assert(kRawConstants + Gate::kConstantBytes <= kRawBytes);
 
 using StatesIn = InUb<0, kRows * kRowBytes, 2>;
-using StatesOut = InUb<StatesIn::kEnd, kRows * kRowBytes, 2>;
+using StatesOut = InUb<StatesIn::kEnd, kRows * kRowBytes, 3>;
 using TokensIn = InUb<StatesOut::kEnd, kRawBytes>;
 using TokensOut = InUb<TokensIn::kEnd, kTokens * kRows * sizeof(bfloat16_t), 2>;
 using State = InUb<TokensOut::kEnd, kRows * kRowBytes>;
@@ -86,10 +86,12 @@ class Kernel {
         const TokenRange range = sequence_.Tokens(head, token, kTokens);
         const bool activates = row == 0 || length > kTokens;
         if (activates) Request(range, firstRow);
-        // The activation's instructions fill their queue and hold up the scalar unit, so this goes first.
-        if (token == 0 && row + kRows < tiling_.taskRows)
-          statesIn_.Request(pool_.Rows(source, head, firstRow + row + kRows, kRows));
+        const bool hasNextTile = token == 0 && row + kRows < tiling_.taskRows;
+        const GmRows nextTile = pool_.Rows(source, head, firstRow + row + kRows, kRows);
+        // The activation holds up the scalar unit, and one token's step is too short to hide a load after it.
+        if (hasNextTile && length == 1) statesIn_.Request(nextTile);
         if (activates) Activate(range);
+        if (hasNextTile && length > 1) statesIn_.Request(nextTile);
         if (token == 0) {
           statesIn_.Unpack(State::Get(), pool_.ElementBytes(), kRows * kKeyDim);
           Barrier();
