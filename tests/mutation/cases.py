@@ -53,6 +53,12 @@ def kda(
     return partial(case.through_pool, operator, pool, offsets(lengths), slots, **options)
 
 
+def recurrent(slots):
+    """One sequence, with a slot for each token."""
+    case = Case.random(len(slots), 1)
+    return partial(case.recurrent, case.states(max(slots) + 1), offsets([len(slots)]), int32([slots]))
+
+
 def decode(lengths, heads, slots=None, accepted=None, **options):
     steps, count = max(lengths), len(lengths)
     layer = Layer(heads, count * steps, steps, **options)
@@ -101,6 +107,7 @@ CASES = {
     ],
     "recurrent_kda": [
         partial(kda, "recurrent", [2, 1], 1, slots=[1, -1]),
+        partial(recurrent, [0, 1, 0]),
         partial(kda, "recurrent", [18], 1, "softplus", state=torch.bfloat16),
         partial(kda, "recurrent", [2], 1, "given", activates=False),
         partial(kda, "recurrent", [1] * 6, 24, slots=[0, -1, 2, 3, -1, 5]),

@@ -93,6 +93,7 @@ class Kernel {
         if (activates) Activate(range);
         if (hasNextTile && length > 1) statesIn_.Request(nextTile);
         if (token == 0) {
+          lastSlots_[0] = lastSlots_[1] = -1;
           statesIn_.Unpack(State::Get(), pool_.ElementBytes(), kRows * kKeyDim);
           Barrier();
         }
@@ -150,6 +151,10 @@ class Kernel {
     const int64_t slot = Slot(token);
     const bool overwritten = token + 1 < sequence_.Length() && Slot(token + 1) == slot;
     if (!pool_.Holds(slot) || overwritten) return;
+    // Stores that are on their way together may land in any order.
+    if (slot == lastSlots_[0] || slot == lastSlots_[1]) PipeBarrier<PIPE_MTE3>();
+    lastSlots_[1] = lastSlots_[0];
+    lastSlots_[0] = slot;
     statesOut_.Store(pool_.Rows(slot, head, row, kRows), State::Get(), pool_.ElementBytes());
   }
 
@@ -164,6 +169,7 @@ class Kernel {
   InQueue<TokensIn, StatesIn::kSlots> tokensIn_;
   OutQueue<StatesOut> statesOut_;
   OutQueue<TokensOut, StatesOut::kSlots> tokensOut_;
+  int64_t lastSlots_[StatesOut::kSlots - 1];  // to which this tile was stored
 };
 
 }  // namespace recurrent

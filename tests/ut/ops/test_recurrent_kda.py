@@ -58,6 +58,14 @@ def test_tokens_without_a_slot_store_no_state(backend):
     assert torch.equal(pool[1], before[1])
 
 
+def test_a_slot_that_comes_again_after_a_token_without_one_keeps_the_later_state(backend):
+    case = Case.random(3, 1)
+    pool = case.states(1)
+    _, want = case.definition(pool[0])
+    case.recurrent(pool, offsets([3]), int32([[0, -1, 0]]))
+    assert_close(pool[0], want)
+
+
 def test_negative_eigenvalues_double_beta(backend):
     case = Case.random(4, 2)
     pool = case.states(1)
