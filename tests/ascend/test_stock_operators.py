@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("ascend_platform")
 
 # Each case's maker, at small sizes.
 WORKS = {
-    "chunk_kda_fwd": (kda.chunk_kda_fwd_with_norm, 1, 70),
+    "chunk_kda_fwd": (kda.chunk_kda_fwd_with_conv, 1, 1, 70),
     "recurrent_kda": (kda.recurrent_kda, 2, 1, 1),
     "causal_conv1d": (kda.causal_conv1d, 1, [9]),
     "kda_decode": (kda.kda_decode, 2, 1, 3, False),

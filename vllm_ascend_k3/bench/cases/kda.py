@@ -55,14 +55,14 @@ def chunk_kda_fwd_with_norm(heads: int, tokens: int, new: Tensors) -> Work:
     return Work(work.function, work.arguments | norm, compulsory, work.operations + 8 * gate.numel())
 
 
-def chunk_kda_fwd_with_conv(heads: int, lengths: list[int], new: Tensors) -> Work:
+def chunk_kda_fwd_with_conv(heads: int, sequences: int, tokens: int, new: Tensors) -> Work:
     """As a layer calls it. q, k, v and the output gate are parts of the packed projection."""
-    work, channels = prompts(heads, lengths, new), 3 * heads * HEAD_DIM
-    q, k, v, gate = new(sum(lengths), 4, heads, HEAD_DIM).unbind(1)
+    work, channels = prompts(heads, [tokens] * sequences, new), 3 * heads * HEAD_DIM
+    q, k, v, gate = new(sequences * tokens, 4, heads, HEAD_DIM).unbind(1)
     more = {"output_gate": gate, "norm_weight": new(HEAD_DIM, dtype=torch.float32)}
     more |= {
         "conv_weight": new(4, channels, dtype=torch.float32),
-        "conv_pool": new(len(lengths), 3, channels),
+        "conv_pool": new(sequences, 3, channels),
     }
     compulsory = work.compulsory_bytes + size_of(*more.values(), more["conv_pool"])
     arguments = work.arguments | more | {"q": q, "k": k, "v": v}
@@ -250,9 +250,9 @@ CASES = [
         for h in (6, 12)
     ),
     *(
-        Case("chunk_kda_fwd", name.format(h), partial(chunk_kda_fwd_with_conv, h, lengths), has_peers=False)
+        Case("chunk_kda_fwd", name.format(h), partial(chunk_kda_fwd_with_conv, h, b, t), has_peers=False)
         for h in (6, 12)
-        for name, lengths in (("h{}_t8192_conv", [8192]), ("b64_h{}_t128_conv", [128] * 64))
+        for name, b, t in (("h{}_t8192_conv", 1, 8192), ("b64_h{}_t128_conv", 64, 128))
     ),
     *(Case("chunk_kda_fwd", name, partial(prompts, h, lengths)) for name, h, lengths in _SERVED_BATCHES),
     *(Case("chunk_kda_fwd", name, partial(prompts, h, lengths), False) for name, h, lengths in _BATCHES),

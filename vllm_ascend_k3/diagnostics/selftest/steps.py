@@ -24,7 +24,7 @@ from vllm_ascend_k3.platforms.ascend import support
 # Of `bench ops`: what a rank meets most at TP16. An operator's first case decides between its backends.
 # One that is not named here gets its first case of `bench ops`.
 _CHOSEN = {case.op: [next(x.name for x in CASES if x.op == case.op)] for case in CASES} | {
-    "chunk_kda_fwd": ["h6_t8192_norm"],
+    "chunk_kda_fwd": ["h6_t8192_norm", "h6_t8192_conv"],
     "kda_decode": ["b32_h6_t1", "b32_h6_t8", "b32_h6_t8_replay"],
     "kda_sublayer": ["b8_h6_t4_int8"],
     "recurrent_kda": ["b32_h6_t1"],

@@ -54,9 +54,14 @@ def _chunk_kda_fwd(a: Any) -> Run:
 
     tokens = len(a.q)  # Of one sequence.
     chunks = [index for chunk in range(-(-tokens // KDA_CHUNK_SIZE)) for index in (0, chunk)]
-    inputs = [x[None] for x in (a.q, a.k, a.v, a.g)]
+    convolve = None
+    if hasattr(a, "conv_weight"):
+        packed = torch.stack([a.q, a.k, a.v], 1).flatten(1)
+        convolve = _causal_conv1d(SimpleNamespace(**vars(a), x=packed, weight=a.conv_weight))
 
     def run() -> object:
+        qkv = convolve().view(tokens, 3, *a.q.shape[1:]).unbind(1) if convolve else (a.q, a.k, a.v)
+        inputs = [x[None] for x in (*qkv, a.g)]
         o, state = run_chunk_kda(
             *inputs, a.beta[None].float().sigmoid(), a.state_pool, [0, tokens], chunks, a.A_log, a.dt_bias,
             lower_bound=LOWER_BOUND,
