@@ -17,7 +17,7 @@ from vllm_ascend_k3.diagnostics.selftest import stock_experts
 from vllm_ascend_k3.ops.ascendc.weights import ACL_FRACTAL_NZ
 from vllm_ascend_k3.ops.mla.fractal_nz import as_matrix
 
-Run = Callable[[], object]
+Run = Callable[[], Any]
 LOWER_BOUND = -5.0
 
 
