@@ -116,7 +116,8 @@ def npu_chunk_kda_fwd(
         epsilon: That of the RMSNorm.
         conv_weight: float32 [W, 2 * H * K + HV * V]. `q`, `k` and `v` then pass through `npu_causal_conv1d`
             first, with their channels in that order. It needs `conv_pool`, `state_pool` and `cu_seqlens`.
-        conv_pool: As in `npu_causal_conv1d`, with the slots of `state_pool`. Updated in place.
+        conv_pool: bfloat16, float16 or float32 [slots, W - 1 or more, 2 * H * K + HV * V], as in
+            `npu_causal_conv1d`, with the slots of `state_pool`. Updated in place.
         out: A contiguous buffer for the output, in its shape and dtype. It may overlap no other argument.
 
     Returns:
