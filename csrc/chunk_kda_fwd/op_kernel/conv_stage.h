@@ -38,14 +38,6 @@ __aicore__ inline void ConvolveNegated(VectorPorts& ports, const ConvInputs& con
   Barrier();
   Div(y, y, x, count);
   Barrier();
-
-  // Rounded as causal_conv1d's output is, so that fusing changes no result. v is rounded by its store.
-  if (part == ConvInputs::kV) return;
-  const LocalTensor<bfloat16_t> rounded = x.ReinterpretCast<bfloat16_t>();
-  Cast(rounded, y, RoundMode::CAST_RINT, count);
-  Barrier();
-  Cast(y, rounded, RoundMode::CAST_NONE, count);
-  Barrier();
 }
 
 }  // namespace chunk

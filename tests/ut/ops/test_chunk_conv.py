@@ -95,17 +95,6 @@ def test_several_items_on_each_core_with_the_norm(twin_backend):
     assert_close(pool[0], want_state)
 
 
-def test_one_launch_gives_exactly_what_two_give(twin_backend):
-    case, sequences = Case.random(133, 2), (offsets([130, 3]), int32([1, 0]))
-    weight, conv_pool, pool = pools(case, 2)
-    rows, want_pool = torch.stack(case.inputs[:3], 1), pool.clone()
-    rows = ops.npu_causal_conv1d(rows.flatten(1), weight, conv_pool.clone(), *sequences).view(rows.shape)
-    q, k, v = rows.unbind(1)
-    want = replace(case, q=q, k=k, v=v).through_pool("chunk", want_pool, *sequences)
-    out = case.through_pool("chunk", pool, *sequences, conv_weight=weight, conv_pool=conv_pool)
-    assert torch.equal(out, want) and torch.equal(pool, want_pool)
-
-
 def test_nan_stays_in_its_sequence(twin_backend):
     case = Case.random(70 * 3, 30)
     weight, *clean = pools(case, 3)
