@@ -1,7 +1,5 @@
 """vLLM's MLP, for the dense layer and the shared experts."""
 
-from typing import Any
-
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.models.kimi_k3.amd.linear import KimiMLP
@@ -13,12 +11,6 @@ from vllm_ascend_k3.platforms.host.layers.packed_linear import matrices
 
 class Mlp(KimiMLP):
     """Where both matmuls round their inputs alike, one operator does all that lies between them."""
-
-    def __init__(self, *arguments: Any, prefix: str = "", **options: Any) -> None:
-        super().__init__(*arguments, prefix=prefix, **options)
-        # As on Ascend, the dense layer keeps vLLM's exact SiTU. Our kernel approximates its tanh.
-        if not prefix.endswith("shared_experts"):
-            self.act_fn.forward = self.act_fn.forward_native
 
     def forward(self, x: Tensor) -> Tensor:
         gate_up, (down,) = matrices(self.gate_up_proj), matrices(self.down_proj)
