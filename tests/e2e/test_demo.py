@@ -118,7 +118,7 @@ def test_it_recites_and_counts_kernels(kept):
         ("chunk_kda_fwd", "ascendc", str(KDA_LAYERS)),
         ("kda_decode", "ascendc", str(KDA_LAYERS * 19)),
         ("mla_prolog_v3", "ascendc", "20"),
-        ("situ_and_mul", "ascendc", str(6 * 20)),  # Each MoE layer's two kinds of expert.
+        ("situ_and_mul", "ascendc", str(7 * 20)),  # The dense layer, and each MoE layer's two kinds.
         ("state_copy", "ascendc", "20"),
     ]
 
